@@ -36,6 +36,10 @@ class Job(Machine):
         self.writes: set[Write] = set()  # every copy that can still land
         self.written: list[int] = []
 
+    def is_stuck(self) -> bool:
+        """Whether the batch has not landed, and no copy of it still can."""
+        return self.batch is not None and all(w.pages != self.batch.pages for w in self.writes)
+
 
 class PrefillRank:
     """Each method returns what the engine must now do, in order.
@@ -106,9 +110,8 @@ class PrefillRank:
         job.writes.remove(write)
         if landed:
             self._credit(job, write)
-        elif job.batch and all(other.pages != job.batch.pages for other in job.writes):
-            if effects := self.retry(job.ticket) or self.fail(job.ticket):
-                return effects
+        elif job.state is State.SENDING and job.is_stuck():
+            return self.retry(job.ticket) or self.fail(job.ticket)
         return self._advance(job, [])
 
     def fail(self, ticket: Ticket) -> list[Effect]:

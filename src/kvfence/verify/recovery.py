@@ -1,0 +1,68 @@
+"""Checks that every page comes back from a world, once faults stop."""
+
+from collections.abc import Iterator
+
+from kvfence.protocol import DECODE, ROUTER, Cancel, Open, State
+from kvfence.protocol.messages import Page, Party
+from kvfence.verify.moves import decoding, handover
+from kvfence.verify.world import Move, Rules, World
+
+
+class Recovery:
+    """Runs one fair schedule after every message between decode and a rank has been lost.
+
+    With all ranks alive, pages must return with no restart. With a `dead` rank, a restart may
+    return them. Decode's own deadline for a transfer is never used: it would hide a hang.
+    """
+
+    def __init__(self, rules: Rules, dead: Party | None) -> None:
+        self._rules, self._dead = rules, dead
+        start = rules.start()
+        self._pages = frozenset(row for row in start.free if row[0] != dead)
+        self._recovers: set[World] = set()
+
+    def failure(self, world: World) -> tuple[World, list[Move], tuple[Party, Page]] | None:
+        """None, or the world after the losses, the moves from there and a page that stays out."""
+        kept = (m for m in world.network if m.to == ROUTER or isinstance(m, Open | Cancel))
+        first = world = world._replace(network=frozenset(kept))
+        path: dict[World, Move] = {}
+        while (key := self._books(world)) not in self._recovers:
+            move = None if key in path else next(self._fair_moves(world), None)
+            if move is None:
+                if missing := self._pages - world.free:
+                    return first, list(path.values()), min(missing)
+                break
+            path[key] = move
+            world = self._rules.apply(world, move)
+        self._recovers.update(path)
+        return None
+
+    def _books(self, world: World) -> World:
+        """Without what no move depends on."""
+        fenced = frozenset(fact for fact in world.history if fact[0] == "fenced")
+        return World(world.parties, world.network, world.writes, world.free, (), history=fenced)
+
+    def _fair_moves(self, world: World) -> Iterator[Move]:
+        rules, decode = self._rules, self._rules.decode(world)
+        for ticket in rules.tickets:
+            for move in handover(rules, world, ticket, consume=True):
+                if self._dead is None or _actor(move) != self._dead:
+                    yield move
+        for ticket in rules.tickets:
+            yield from decoding(rules, world, ticket)
+        yield from (("end_offload", page) for page in decode.ledger.copying)
+        if self._dead and decode.state is State.RESTARTING:
+            yield ("restart",)
+        yield from (("call", ROUTER, "cancel", ticket) for ticket in rules.router(world).pairs)
+        for ticket, transfer in decode.transfers.items():
+            if transfer.state in (State.HELD, State.QUARANTINED):
+                yield ("call", DECODE, "time_out", ticket)
+        yield from (("evict", page) for page in decode.ledger.cached)
+
+
+def _actor(move: Move) -> Party:
+    kind, subject = move[:2]
+    if kind == "deliver":
+        subject = subject.to
+    actor: Party = getattr(subject, "rank", subject)
+    return actor

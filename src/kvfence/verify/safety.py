@@ -1,0 +1,25 @@
+"""Looks at the bytes under each request that decode is reading."""
+
+from kvfence.protocol import PUBLIC, State
+from kvfence.protocol.messages import Page, Ticket
+from kvfence.verify.world import Rules, World
+
+
+def foreign_read(rules: Rules, world: World) -> tuple[Ticket, Page, Ticket | None] | None:
+    """A reader, its page and whose data is there, if that is not for it to read."""
+    decode, requests = rules.decode(world), rules.scenario.requests
+    for ticket, transfer in decode.transfers.items():
+        if transfer.state is not State.READING:
+            continue
+        reserved = [fact[2] for fact in world.history if fact[:2] == ("mine", ticket)]
+        for page in sorted({*reserved, *decode.ledger.pages(ticket)}):
+            borrowed = page not in reserved and page in decode.ledger.cached
+            for author in world.memory[page]:
+                lent = (
+                    borrowed
+                    and author is not None
+                    and requests[author].scope in (PUBLIC, requests[ticket].scope)
+                )
+                if author != ticket and not lent:
+                    return ticket, page, author
+    return None

@@ -1,0 +1,93 @@
+"""The small worlds in which every state of the real classes is searched."""
+
+from dataclasses import dataclass
+
+from kvfence.protocol.messages import PUBLIC, Scope
+
+
+@dataclass(frozen=True)
+class Request:
+    """A calm request meets no fault, and its hand-over runs at once. It keeps a search small."""
+
+    scope: Scope
+    pages: int = 1
+    calm: bool = False
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A page holds one token and a batch one page, and all requests carry the same request id.
+
+    Unless `routed`, the router hears nothing and cancels nothing. Each half still ends a request
+    by itself at any moment, which is all that a cancellation does to it.
+    """
+
+    name: str
+    requests: tuple[Request, ...]
+    pages: int = 1
+    ranks: int = 1
+    sources: int = 1  # on each rank
+    decode_limit: int = 2
+    retries: int = 0
+    routed: bool = False
+    calm_arrive_first: bool = False  # and not at any moment; they still reserve at any
+    grows: bool = False
+    shares: bool = False
+    offloads: int = 0
+
+    def describe(self) -> str:
+        counts = {"request": len(self.requests), "page": self.pages, "rank": self.ranks}
+        return ", ".join(f"{n} {noun}{'s' * (n > 1)}" for noun, n in counts.items())
+
+
+_A, _CALM_A, _CALM_B = Request("a"), Request("a", calm=True), Request("b", calm=True)
+
+RACE = Scenario("race", (_A, Request("b")))
+LATE_WRITE = Scenario("late-write", (_A, _CALM_B), sources=2, retries=1)
+TWO_RANKS = Scenario("two-ranks", (_A, _CALM_B), ranks=2, sources=2, calm_arrive_first=True)
+BATCHES = Scenario("batches", (Request("a", 2),), pages=3, sources=2, retries=1, grows=True)
+OVER_PREFILL = Scenario("over-prefill-limit", (Request("a", 2),), pages=2, routed=True)
+OVER_DECODE = Scenario(
+    "over-decode-limit", (Request("a", 2),), sources=2, decode_limit=1, routed=True
+)
+ROUTED = Scenario("routed", (_A, _CALM_B), routed=True)
+PREFIXES = Scenario(
+    "prefixes",
+    (_CALM_A, _CALM_B, _CALM_A),
+    pages=2,
+    shares=True,
+    calm_arrive_first=True,
+    offloads=1,
+)
+PUBLIC_PREFIX = Scenario(
+    "public-prefix", (Request(PUBLIC, calm=True), _A), pages=2, shares=True, calm_arrive_first=True
+)
+
+SCENARIOS = (
+    RACE,
+    TWO_RANKS,
+    PREFIXES,
+    PUBLIC_PREFIX,
+    ROUTED,
+    LATE_WRITE,
+    BATCHES,
+    OVER_PREFILL,
+    OVER_DECODE,
+)
+
+# Where each faulty design goes wrong. Its trace is the shortest in that scenario.
+EXPOSED_IN = {
+    "rejected-goes-on": OVER_PREFILL,
+    "free-on-abort": LATE_WRITE,
+    "release-on-timeout": LATE_WRITE,
+    "counting-tokens": BATCHES,
+    "digest-of-sent": OVER_PREFILL,
+    "allocator-tags": OVER_PREFILL,
+    "single-rank-ack": TWO_RANKS,
+    "free-on-failure": LATE_WRITE,
+    "forgotten-abort": LATE_WRITE,
+    "cancel-one-half": OVER_PREFILL,
+    "early-source-reuse": LATE_WRITE,
+    "early-offload-reuse": PREFIXES,
+    "unscoped-prefix": PREFIXES,
+}
