@@ -1,6 +1,5 @@
 """A small HTTP client for the simulator's tests, with one body for each route."""
 
-import asyncio
 import json
 from contextlib import asynccontextmanager
 
@@ -73,8 +72,6 @@ def prefill_work(client, monkeypatch):
     work = []
 
     class Clock:
-        CancelledError = asyncio.CancelledError
-
         @staticmethod
         async def sleep(seconds):
             work.append(seconds)

@@ -53,3 +53,6 @@ def assert_pages_conserved(engine: Engine) -> None:
     decode, prefill = engine.decode.pool, engine.prefill.pool
     assert decode.free_pages == decode.total_pages
     assert prefill.free_pages + engine.prefill.cache.held_pages == prefill.total_pages
+    handover = engine.handover
+    assert (handover.router.pairs, handover.node.transfers, handover.rank.jobs) == ({}, {}, {})
+    assert not handover.node.ledger.owners

@@ -55,7 +55,7 @@ def test_options_reach_the_settings(monkeypatch):
 
     monkeypatch.setattr(sys.modules[sim.__module__], "_serve", serve)
     switches = ["whole_prompt_only", "server_time_header", "multimodal"]
-    switches += ["restamp_replies", "store_only_greedy"]
+    switches += ["restamp_replies", "store_only_greedy", "guard"]
     arguments = [
         "--key-env",
         "KEY_A",

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from kvfence.sim import Fault
-from kvfence.sim.pool import PagePool
+from kvfence.sim.pool import PagePool, to_numbers, to_runs
 from tests.sim.helpers import abort, ask, assert_pages_conserved, filler, make_engine
 
 
@@ -20,6 +20,12 @@ async def test_pages_come_back_in_order_and_unwiped():
     assert pool.read(second, 3) == b"\0\0\0\0aaaabbbb"
     pool.write(second, b"xxxx", at=2)
     assert pool.read(first, 3) == b"aaaaxxxxcccc"
+
+
+def test_runs_and_page_numbers_convert_both_ways():
+    runs = (range(5, 8), range(2), range(3, 4))
+    assert to_numbers(runs) == (5, 6, 7, 0, 1, 3)
+    assert to_runs(to_numbers(runs)) == runs
 
 
 async def test_access_past_a_reservation_is_an_error():

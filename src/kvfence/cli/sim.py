@@ -24,6 +24,12 @@ def sim(
             "Repeatable.",
         ),
     ] = None,
+    guard: Annotated[
+        bool,
+        Option(
+            help="Keep prefill's faults, but run a sound decode and router that know its limit."
+        ),
+    ] = False,
     seed: Annotated[int, Option(help="Seed for the model's choices.")] = 0,
     context_length: Annotated[int, Option(help="Most tokens of prompt and reply.")] = 2048,
     prefill_pool: Annotated[
@@ -105,6 +111,7 @@ def sim(
         config = SimConfig(
             seed=seed,
             faults=parse_names(Fault, fault or ()),
+            guard=guard,
             context_length=context_length,
             prefill_pool=prefill_pool,
             decode_pool=decode_pool,
@@ -174,7 +181,8 @@ async def _serve(config: "SimConfig", host: str, port: int) -> None:
         typer.echo(
             f"Simulator: context {config.context_length}, prefill pool {config.prefill_capacity}, "
             f"decode pool {config.decode_capacity}, "
-            f"faults: {', '.join(sorted(config.faults)) or 'none'}. Ctrl-C stops it.",
+            f"faults: {', '.join(sorted(config.faults)) or 'none'}"
+            f"{', guarded' if config.guard else ''}. Ctrl-C stops it.",
             err=True,
         )
         await stop.wait()

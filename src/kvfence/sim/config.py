@@ -69,6 +69,7 @@ class SimConfig:
 
     seed: int = 0
     faults: frozenset[Fault] = frozenset()
+    guard: bool = False  # a sound decode and router, whatever the faults
     context_length: int = 2048
     prefill_pool: int | None = None
     decode_pool: int | None = None
@@ -116,6 +117,14 @@ class SimConfig:
         if self.decode_pool is not None:
             return self.decode_pool
         return self.context_length + 4 * self.page_size
+
+    @property
+    def admission_limit(self) -> int:
+        """The longest prompt that decode admits."""
+        # With one of these faults, only a guard tells decode the size of prefill's pool.
+        if self.faults & OVERFLOW_FAULTS and not self.guard:
+            return self.context_length
+        return self.prefill_capacity
 
     @property
     def longest_prompt(self) -> int:

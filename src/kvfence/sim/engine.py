@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kvfence.sim.config import Fault, SimConfig
 from kvfence.sim.decode import Decode
 from kvfence.sim.frontend import Frontend
+from kvfence.sim.handover import Handover
 from kvfence.sim.model import embed
 from kvfence.sim.pool import Pages
 from kvfence.sim.prefill import Prefill
@@ -37,19 +38,25 @@ class Engine:
         self.tokenizer = Tokenizer()
         self.prefill = Prefill(config, self.tokenizer)
         self.decode = Decode(config, self.tokenizer)
+        self.handover = Handover(config, self.prefill, self.decode.pool)
         self._frontend = Frontend(config, self.tokenizer)
         replays = config.faults & {Fault.STORED_REPLIES, Fault.SEMANTIC_REPLIES}
         self._replies = ResponseCache(config) if replays else None
-        self._transfers: set[asyncio.Task[bool]] = set()
 
     def admit(self, request: Request, account: str = "") -> Sequence:
-        """Return a sequence for `generate`, or raise RequestError."""
+        """Return a sequence for `generate` or `withdraw`, or raise RequestError."""
         self.stats.requests += 1
         try:
-            return self._frontend.admit(request, account, self.stats.requests - 1)
+            sequence = self._frontend.admit(request, account, self.stats.requests - 1)
+            self.handover.open(sequence)
         except RequestError:
             self.stats.refused += 1
             raise
+        return sequence
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """End a sequence that may never have started. It does nothing to one that has ended."""
+        self.handover.leave(sequence)
 
     def measure(self, request: Request, account: str = "") -> int:
         return self._frontend.measure(request, account)
@@ -83,33 +90,20 @@ class Engine:
             stats.prompt_tokens += sequence.prompt_tokens
         finally:
             stats.active -= 1
+            self.withdraw(sequence)
 
     async def drain(self) -> None:
         """Wait until every transfer under way has landed, those of aborted requests too."""
-        if self._transfers:
-            await asyncio.wait(self._transfers)
+        await self.handover.drain()
 
     async def close(self) -> None:
-        for transfer in self._transfers:
-            transfer.cancel()
-        await self.drain()
+        await self.handover.close()
 
     @asynccontextmanager
     async def _prefilled(self, sequence: Sequence) -> AsyncIterator[Pages]:
-        """Reserve decode pages, and lend them once prefill says that it is done."""
-        pool = self.decode.pool
-        pages = await pool.allocate(sequence.prompt_tokens + sequence.max_tokens)
-        # Prefill is another machine: a client that leaves does not stop it.
-        transfer = asyncio.create_task(self.prefill.run(sequence, pool, pages))
-        self._transfers.add(transfer)
-        transfer.add_done_callback(self._transfers.discard)
-        try:
-            if not await asyncio.shield(transfer):
-                self.stats.hung += 1
-                await asyncio.Event().wait()  # the refusal never reaches decode
-            yield pages
-        finally:
-            if transfer.done() or Fault.LATE_WRITE in self.config.faults:
-                pool.free(pages)
-            else:
-                transfer.add_done_callback(lambda _: pool.free(pages))
+        """Reserve decode pages, and lend them once the hand-over commits."""
+        await self.handover.reserve(sequence)
+        if self.handover.orphaned(sequence):
+            self.stats.hung += 1
+        yield await self.handover.committed(sequence)
+        self.handover.finish(sequence)

@@ -2,9 +2,17 @@
 
 from dataclasses import replace
 
-from kvfence.sim.config import OVERFLOW_FAULTS, Fault, Route, SimConfig
+from kvfence.sim.config import Fault, Route, SimConfig
 from kvfence.sim.media import Media
-from kvfence.sim.request import RESPONSE_PREFIX, Message, Request, RequestError, Scope, Sequence
+from kvfence.sim.request import (
+    RESPONSE_PREFIX,
+    Message,
+    Request,
+    RequestError,
+    Scope,
+    Sequence,
+    too_long,
+)
 from kvfence.sim.scope import cache_scope, caller_scope
 from kvfence.sim.store import Store
 from kvfence.sim.template import ChatTemplate
@@ -76,13 +84,6 @@ class Frontend:
             )
         return turns
 
-    @property
-    def _longest_prompt(self) -> int:
-        # With one of these faults, nothing in front of prefill knows the size of its pool.
-        if self._config.faults & OVERFLOW_FAULTS:
-            return self._config.context_length
-        return self._config.prefill_capacity
-
     def _encode(self, request: Request) -> bytes:
         needs_end = Fault.TRUNCATE_START in self._config.faults
         limit = None if needs_end else self._config.context_length
@@ -92,27 +93,14 @@ class Frontend:
 
     def _drop_start(self, prompt: bytes, max_tokens: int) -> bytes:
         total = min(self._config.context_length, self._config.decode_capacity)
-        keep = min(total - max_tokens, self._longest_prompt)
+        keep = min(total - max_tokens, self._config.admission_limit)
         return prompt[-keep * WIDTH :] if keep > 0 else prompt
 
     def _check_length(self, length: int, max_tokens: int) -> None:
         config = self._config
         if length + max_tokens > config.context_length:
-            problem = (
+            raise too_long(
                 f"This model's maximum context length is {config.context_length} tokens. However, "
                 f"you requested {max_tokens} output tokens and your prompt contains at least "
                 f"{length} input tokens."
             )
-        elif length > self._longest_prompt:
-            problem = (
-                f"Input length ({length} tokens) exceeds the maximum allowed length "
-                f"({self._longest_prompt} tokens)."
-            )
-        elif length + max_tokens > config.decode_capacity:
-            problem = (
-                f"Input and output ({length + max_tokens} tokens) exceed the maximum allowed "
-                f"length ({config.decode_capacity} tokens)."
-            )
-        else:
-            return
-        raise RequestError(f"{problem} Please shorten the prompt.", param="input_tokens")

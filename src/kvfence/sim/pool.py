@@ -3,10 +3,25 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from kvfence.sim.tokenizer import WIDTH
 
 Pages = tuple[range, ...]  # runs of page numbers, so that a long prompt costs a few slices
+
+
+def to_numbers(pages: Pages) -> tuple[int, ...]:
+    """The protocol names each page."""
+    return tuple(chain.from_iterable(pages))
+
+
+def to_runs(numbers: tuple[int, ...]) -> Pages:
+    runs, start = [], 0
+    for end in range(1, len(numbers) + 1):
+        if end == len(numbers) or numbers[end] != numbers[end - 1] + 1:
+            runs.append(range(numbers[start], numbers[end - 1] + 1))
+            start = end
+    return tuple(runs)
 
 
 class PagePool:
@@ -14,7 +29,7 @@ class PagePool:
 
     def __init__(self, capacity: int, page_size: int) -> None:
         self.page_size = page_size
-        self.total_pages = self.free_pages = self._pages_for(capacity)
+        self.total_pages = self.free_pages = self.pages_for(capacity)
         self._memory = memoryview(bytearray(self.total_pages * page_size * WIDTH))
         self._free = deque([range(self.total_pages)])
         self._turn = asyncio.Lock()  # fair, so short requests cannot starve a long one
@@ -25,7 +40,7 @@ class PagePool:
 
         A caller gets all of its pages at once, so two callers cannot deadlock.
         """
-        needed = self._pages_for(tokens)
+        needed = self.pages_for(tokens)
         if needed > self.total_pages:
             raise ValueError(f"{tokens} tokens can never fit in this pool")
         async with self._turn:
@@ -58,7 +73,7 @@ class PagePool:
     def read(self, pages: Pages, tokens: int) -> bytes:
         return b"".join(self._spans(pages, 0, tokens * WIDTH))
 
-    def _pages_for(self, tokens: int) -> int:
+    def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def _take(self, needed: int) -> Pages:

@@ -1,26 +1,40 @@
 """The prefill node: it computes a prompt's pages and writes them into decode's pool."""
 
 import asyncio
+from dataclasses import dataclass, field
 
+from kvfence.protocol.messages import Ticket, Write
 from kvfence.sim.config import Fault, SimConfig
-from kvfence.sim.pool import PagePool, Pages
+from kvfence.sim.pool import PagePool, Pages, to_runs
 from kvfence.sim.prefix_cache import PrefixCache
 from kvfence.sim.request import Scope, Sequence
-from kvfence.sim.tokenizer import WIDTH, Tokenizer, count
+from kvfence.sim.tokenizer import Tokenizer, count
+
+
+@dataclass(slots=True)
+class _Pinned:
+    scope: Scope
+    prompt: bytes = field(repr=False)
+    pages: Pages
+    seconds: float  # of compute
+    sent: int = 0  # tokens
 
 
 class Prefill:
+    """The first write is posted as compute starts, and lands when it ends.
+
+    So a client that leaves during compute leaves a write under way, which nothing can cancel.
+    """
+
     def __init__(self, config: SimConfig, tokenizer: Tokenizer) -> None:
         self._config = config
-        self._placeholder = tokenizer.add_control_token("placeholder")
+        self._pinned: dict[Ticket, _Pinned] = {}
+        self.placeholder = tokenizer.add_control_token("placeholder")
         self.pool = PagePool(config.prefill_capacity, config.page_size)
         self.cache = PrefixCache(self.pool)
 
-    async def run(self, sequence: Sequence, remote: PagePool, destination: Pages) -> bool:
-        """Compute the prompt and transfer it. False if it was refused and nothing was sent."""
-        prompt = self._accept(sequence.prompt)
-        if prompt is None:
-            return False
+    async def start(self, sequence: Sequence, prompt: bytes) -> Pages:
+        """Wait for source pages for `prompt`, which is what the rank took the request to be."""
         cached = self._match(sequence.scope, prompt)
         sequence.cached_tokens = count(cached)
         if Fault.HIDDEN_HITS in self._config.faults:
@@ -28,29 +42,30 @@ class Prefill:
             cached = max(hits, key=len, default=b"")
         computed = prompt[len(cached) :]
         pages = await self.pool.allocate(count(prompt), self.cache.evict)
-        try:
-            await asyncio.sleep(count(computed) * self._config.prefill_seconds_per_token)
-        except asyncio.CancelledError:
-            self.pool.free(pages)
-            raise
         self.pool.write(pages, cached + computed)
-        remote.write(destination, self.pool.read(pages, count(prompt)))
-        self.cache.insert(sequence.scope, prompt, pages)
-        return True
+        seconds = count(computed) * self._config.prefill_seconds_per_token
+        self._pinned[sequence.ticket] = _Pinned(sequence.scope, prompt, pages, seconds)
+        return pages
+
+    async def copy(self, write: Write, remote: PagePool) -> None:
+        """Land the next batch in `remote`, whoever owns those pages by then."""
+        pinned = self._pinned[write.ticket]
+        if not pinned.sent:
+            await asyncio.sleep(pinned.seconds)
+        tokens = min(len(write.sources) * self.pool.page_size, count(pinned.prompt) - pinned.sent)
+        remote.write(to_runs(write.pages), self.pool.read(to_runs(write.sources), tokens))
+        pinned.sent += tokens
+
+    def unpin(self, ticket: Ticket) -> None:
+        """Cache the source pages, unless the request ended before its compute began."""
+        pinned = self._pinned.pop(ticket)
+        if pinned.sent:
+            self.cache.insert(pinned.scope, pinned.prompt, pinned.pages)
+        else:
+            self.pool.free(pinned.pages)
 
     def _match(self, scope: Scope, prompt: bytes) -> bytes:
         if self._config.whole_prompt_only and not self.cache.holds(scope, prompt):
             return b""
         cached = self.cache.match(scope, prompt)
         return cached if count(cached) >= self._config.smallest_prefix else b""
-
-    def _accept(self, prompt: bytes) -> bytes | None:
-        """What prefill takes the prompt to be. Decode is not told of any difference."""
-        capacity = self._config.prefill_capacity
-        if count(prompt) <= capacity:
-            return prompt
-        if Fault.STALE_PAGES in self._config.faults:
-            return self._placeholder
-        if Fault.TRUNCATE in self._config.faults:
-            return prompt[: capacity * WIDTH]
-        return None

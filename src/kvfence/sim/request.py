@@ -19,6 +19,10 @@ class RequestError(Exception):
         self.param = param
 
 
+def too_long(problem: str) -> RequestError:
+    return RequestError(f"{problem} Please shorten the prompt.", param="input_tokens")
+
+
 @dataclass(frozen=True, slots=True)
 class Image:
     uuid: str | None
@@ -81,6 +85,7 @@ class Sequence:
     stopped_by: str | None = None
     caller: Scope = Scope()
     serial: int = 0
+    ticket: int = 0  # its name in the hand-over
     temperature: float = 0
     conversation: tuple[Message, ...] | None = field(default=None, repr=False)  # to be stored
     embedding: tuple[float, ...] = ()

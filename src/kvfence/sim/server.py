@@ -147,7 +147,10 @@ async def _generate(kind: type[Api], request: web.Request) -> web.StreamResponse
     claims = read_claims(body, request.headers, engine.config)
     sequence = engine.admit(replace(api.request, claims=claims), account)
     if isinstance(api, TextApi) and api.stream:
-        return await _stream(request, api, sequence)
+        try:
+            return await _stream(request, api, sequence)
+        finally:
+            engine.withdraw(sequence)  # the client can leave before the first step
     text = "".join([piece async for step in engine.generate(sequence) for piece in step])
     response = _json(api.reply(text, sequence))
     if engine.config.server_time_header:
