@@ -14,7 +14,7 @@ from kvfence.sim.stress.prefill import PrefillEngine
 from kvfence.sim.stress.world import LONG, PATIENCE, Violation, World
 
 _WORKERS = 2  # prefill workers, of which each request uses one
-_SHARDS = 3  # ranks in a worker
+_SHARDS = 2  # ranks in a worker
 _BATCH = 2  # pages
 
 _RUNNING = frozenset((State.ADMITTED, State.WAITING, State.READING, State.PREPARING, State.SENDING))
