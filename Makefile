@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CASES ?=
 ENGINES ?= sglang 0.5.19 0.5.23 vllm 0.33.0 llamacpp
 
-.PHONY: demo test lint demo-sglang test-engines benchmark
+.PHONY: demo test lint verify demo-sglang test-engines benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+verify: $(VENV)/.installed-dev
+	$(BIN)/kvfence verify
 
 # The audit must find the leak, which is exit status 1.
 demo-sglang: $(VENV)/.installed

@@ -15,6 +15,7 @@ from kvfence.check.rules import RULES, judge, manual
 from kvfence.cli.explain import explain
 from kvfence.errors import InputError
 from kvfence.findings import Report
+from kvfence.verify.claims import CLAIMS
 from tests.check.pictures import AT, GUARD, gateway, node, picture, router, sglang, vllm
 
 STARTED = {"pool": 9000, "context": 2048, "device": "cuda"}
@@ -92,7 +93,7 @@ def test_odd_values_crash_no_rule_and_every_problem_has_a_remedy(
 
 
 def test_every_id_is_explained(capsys):
-    assert set(explanations()) == {*RULES, *PROBES, *(a.id for a in advisories())}
+    assert set(explanations()) == {*RULES, *PROBES, *CLAIMS, *(a.id for a in advisories())}
     explain()
     listing = capsys.readouterr().out
     for name, entry in explanations().items():

@@ -1,4 +1,4 @@
-"""What each rule, probe and advisory means. The texts are in explanations.toml."""
+"""What each rule, probe, claim and advisory means. The texts are in explanations.toml."""
 
 import tomllib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from kvfence.catalog.advisories import advisories
 @dataclass(frozen=True)
 class Explanation:
     id: str
-    kind: Literal["rule", "probe", "advisory"]
+    kind: Literal["rule", "probe", "claim", "advisory"]
     title: str
     text: str  # Markdown paragraphs
 
@@ -22,7 +22,7 @@ class Explanation:
 def explanations() -> Mapping[str, Explanation]:
     text = files("kvfence.catalog").joinpath("explanations.toml").read_text(encoding="utf-8")
     data = tomllib.loads(text)
-    kinds: tuple[Literal["rule", "probe"], ...] = ("rule", "probe")
+    kinds: tuple[Literal["rule", "probe", "claim"], ...] = ("rule", "probe", "claim")
     every = [
         Explanation(name, kind, entry["title"], entry["text"].strip())
         for kind in kinds

@@ -16,6 +16,7 @@ from kvfence.cli.gate import gate
 from kvfence.cli.gateway import gateway
 from kvfence.cli.judge import judge
 from kvfence.cli.sim import sim
+from kvfence.cli.verify import verify
 from kvfence.cli.watch import watch
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus
@@ -23,7 +24,7 @@ from kvfence.text import printable
 
 # Typer's own tracebacks can print local variables, and those hold keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, watch, judge, check, gate, explain, demo, sim):
+for command in (audit, watch, judge, check, gate, verify, explain, demo, sim):
     app.command()(command)
 app.add_typer(gateway, name="gateway")
 

@@ -41,7 +41,12 @@ def explain(
 def _listing() -> str:
     from kvfence.catalog.explanations import explanations
 
-    headings = {"rule": "Rules (check)", "probe": "Probes (audit)", "advisory": "Advisories"}
+    headings = {
+        "rule": "Rules (check)",
+        "probe": "Probes (audit)",
+        "claim": "Claims (verify)",
+        "advisory": "Advisories",
+    }
     width = max(map(len, explanations()))
     return "\n".join(
         f"{heading}\n"

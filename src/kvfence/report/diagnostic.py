@@ -52,6 +52,15 @@ def headline(finding: Finding) -> Text:
     )
 
 
+def title(finding: Finding) -> Text:
+    severity = f" ({finding.severity})" if finding.verdict is Verdict.FAIL else ""
+    return Text.assemble(
+        (f"{finding.verdict.upper()}{severity}", STYLES[finding.verdict]),
+        (printable(f" {finding.id}"), "bold"),
+        printable(f" {finding.subject}"),
+    )
+
+
 def few(names: Iterable[str]) -> str:
     every = list(dict.fromkeys(names))
     rest = len(every) - MAX_NAMES

@@ -17,3 +17,9 @@ def notes(finding: Finding) -> list[str]:
     if finding.untested:
         lines.append(f"Not tested: {'; '.join(finding.untested)}.")
     return lines
+
+
+def story(finding: Finding) -> list[str]:
+    """The numbered steps that lead to a failure."""
+    trace = finding.evidence.get("trace", ()) if finding.is_open else ()
+    return [f"{number}. {step['text']}" for number, step in enumerate(trace, 1)]

@@ -96,7 +96,10 @@ def _result(finding: Finding, target: dict[str, Any]) -> dict[str, Any]:
         "ruleId": _rule_id(finding),
         "level": _level(finding),
         "message": _message(
-            label + finding.summary, f"On: {finding.subject}", *prose.notes(finding)
+            label + finding.summary,
+            f"On: {finding.subject}",
+            *prose.story(finding),
+            *prose.notes(finding),
         ),
         "locations": [_location(first)],
         "properties": {"verdict": _verdict(finding), "severity": finding.severity},
@@ -112,7 +115,8 @@ def _result(finding: Finding, target: dict[str, Any]) -> dict[str, Any]:
 
 def _stand_in(target: dict[str, Any]) -> Location:
     """GitHub refuses a result that has no location."""
-    return Location(target.get("url") or "deployment", 1)
+    whole = "protocol" if target.get("command") == "verify" else "deployment"
+    return Location(target.get("url") or whole, 1)
 
 
 def _location(at: Location) -> dict[str, Any]:

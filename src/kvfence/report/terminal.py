@@ -10,12 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from kvfence.findings import Finding, Report, Severity, Verdict, worst_first
-from kvfence.report import diagnostic, nodes, prose
+from kvfence.report import diagnostic, nodes, prose, verification
 from kvfence.report.diagnostic import STYLES
 from kvfence.text import printable
 
 
 def render(report: Report) -> RenderableType:
+    if report.target.get("command") == "verify":
+        return Group(*verification.draw(report.findings), _totals(report))
     parts = _check(report) if _is_check(report) else _audit(report)
     if skipped := list(_skipped(report.findings, _is_check(report))):
         parts += [*skipped, Text()]
@@ -45,7 +47,7 @@ def _audit(report: Report) -> list[RenderableType]:
         if finding.waiver or (finding.is_open and finding.locations):
             parts += [*diagnostic.draw(finding), Text()]
         elif finding.verdict is not Verdict.SKIPPED:
-            parts += [_title(finding), _details(finding), Text()]
+            parts += [diagnostic.title(finding), _details(finding), Text()]
     return parts
 
 
@@ -72,15 +74,6 @@ def _skipped(findings: Iterable[Finding], check: bool) -> Iterator[Text]:
         yield Text(printable(line), "dim")
 
 
-def _title(finding: Finding) -> Text:
-    severity = f" ({finding.severity})" if finding.verdict is Verdict.FAIL else ""
-    return Text.assemble(
-        (f"{finding.verdict.upper()}{severity}", STYLES[finding.verdict]),
-        (printable(f" {finding.id}"), "bold"),
-        printable(f" {finding.subject}"),
-    )
-
-
 def _details(finding: Finding) -> Table:
     rows = [("", finding.summary)]
     if finding.verdict is not Verdict.PASS:
@@ -105,7 +98,7 @@ def _totals(report: Report) -> Text:
     if waived := len(report.findings) - counts.total():
         verdicts.append(Text(f"{waived} waived"))
     line, cost = Text(", ").join(verdicts) + ".", report.cost
-    if not _is_check(report):
+    if report.target.get("command") not in ("check", "verify"):
         line += f" {cost.requests:,} requests, {cost.prompt_tokens:,} prompt tokens."
     if report.fail_on is not Severity.INFO:
         below = sum(f.is_open and not report.counts(f) for f in report.findings)

@@ -23,6 +23,7 @@ from kvfence.protocol import (
     Write,
 )
 from kvfence.protocol.messages import Page, Party, Ticket
+from kvfence.verify import mistakes
 from kvfence.verify.world import Move, Rules, World
 
 
@@ -34,6 +35,7 @@ class Line:
     source: Party
     label: str
     target: Party | None = None
+    faulty: bool = False  # the sound design would not have done this
 
 
 def tell(rules: Rules, world: World, moves: Iterable[Move]) -> list[Line]:
@@ -46,8 +48,12 @@ def tell(rules: Rules, world: World, moves: Iterable[Move]) -> list[Line]:
         line = _event(rules, world, move)
         outcome = [text for party, effects in results for text in _outcome(party, effects)]
         outcome += _notable(rules, world, after, move)
+        wrong = list(mistakes.of_move(rules, world, after, move))
+        for party, effects in results:
+            wrong += (text for each in effects for text in mistakes.of_effect(after, party, each))
+        outcome += (f"the fault: {text}" for text in dict.fromkeys(wrong))
         text = ". ".join(_capital(part) for part in (line.text, *outcome))
-        lines.append(Line(f"{text}.", line.source, line.label, line.target))
+        lines.append(Line(f"{text}.", line.source, line.label, line.target, bool(wrong)))
         world = after
     return lines
 
@@ -94,7 +100,9 @@ def _event(rules: Rules, world: World, move: Move) -> Line:
             return Line(text, rank, f"compute {_name(ticket)}")
         case ("land", write):
             text = f"{_write(write)} lands"
-            return Line(text, write.rank, f"{_name(write.ticket)} → {_pages(write.pages)}", DECODE)
+            return Line(
+                text, write.rank, f"{_name(write.ticket)} into {_pages(write.pages)}", DECODE
+            )
         case ("settle", write, landed):
             word = "complete" if landed else "given up"
             return Line(f"{_write(write)} is reported {word}", write.rank, f"write {word}")
@@ -172,23 +180,16 @@ def _outcome(party: Party, effects: Sequence[object]) -> list[str]:
 
 
 def _notable(rules: Rules, before: World, after: World, move: Move) -> list[str]:
-    """What a step left undone or unsaid, where that is the point."""
+    """What a step did that its effects do not show."""
     old, new = rules.decode(before), rules.decode(after)
     texts = [
         f"decode holds {_pages(transfer.pages)}"
         for ticket, transfer in new.transfers.items()
         if transfer.state is State.HELD and old.state_of(ticket) is not State.HELD
     ]
-    if move[0] == "deliver":
-        message, sent = move[1], after.network - before.network
-        if isinstance(message, Refused) and not sent:
-            texts.append("it cancels nothing")
-        if isinstance(message, Open) and message.to != DECODE:
-            size = rules.rank(after, message.to).to_compute(message.ticket)
-            if size is not None and size < message.size:
-                texts.append(f"that is over its limit, but it goes on with {_count(size, 'token')}")
-        if isinstance(message, Abort) and any(isinstance(each, Drained) for each in sent):
-            texts.append("it answers that it has drained")
+    if move[0] == "deliver" and isinstance(move[1], Abort):
+        sent = after.network - before.network
+        texts += ("it answers that it has drained" for each in sent if isinstance(each, Drained))
     return texts
 
 
@@ -204,6 +205,8 @@ def _name(ticket: Ticket) -> str:
 def _pages(pages: Sequence[Page]) -> str:
     if not pages:
         return "nothing"
+    if len(pages) == 2 and pages[0] == pages[1]:
+        return f"page {pages[0]} twice"
     return f"page{'s' * (len(pages) > 1)} {' and '.join(map(str, pages))}"
 
 

@@ -1,0 +1,176 @@
+"""Each claim of `kvfence verify`, checked and put as a finding. z3 is imported only where used."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from kvfence.findings import Finding, Severity, Verdict
+from kvfence.protocol.designs import SOUND, Design
+from kvfence.report.sequence import mermaid
+from kvfence.verify.scenarios import EXPOSED_IN, Scenario
+from kvfence.verify.search import Search, search
+from kvfence.verify.world import Rules
+
+if TYPE_CHECKING:
+    from kvfence.verify.proof import Obligation
+
+PROOF = "protocol-proof"
+COMPLETES = "protocol-completes"
+SEARCH = "protocol-search"
+COVERAGE = "protocol-coverage"
+REFUTED = "variant-refuted"
+STRESS = "protocol-stress"
+CLAIMS = {
+    PROOF: Severity.CRITICAL,
+    COMPLETES: Severity.HIGH,
+    SEARCH: Severity.CRITICAL,
+    COVERAGE: Severity.MEDIUM,
+    REFUTED: Severity.HIGH,
+    STRESS: Severity.CRITICAL,
+}
+
+_BROKEN = {
+    "safety": "a page reaches the wrong request",
+    "recovery": "a page never comes back",
+    "conformance": "the code leaves the proved model",
+}
+_MORE_TIME = "Run it again with a larger --timeout."
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    subject: str
+
+    def found(self, verdict: Verdict, summary: str, remedy: str = "", **evidence: Any) -> Finding:
+        remedy = "" if verdict is Verdict.PASS else remedy
+        return Finding(self.id, verdict, CLAIMS[self.id], self.subject, summary, evidence, remedy)
+
+
+def proof(claim: Claim, seconds: float) -> Finding:
+    from kvfence.verify.invariant import THEOREM
+    from kvfence.verify.proof import prove
+
+    every = list(prove(seconds))
+    evidence = {"theorem": THEOREM, "obligations": [asdict(each) for each in every]}
+    if failed := [each for each in every if each.verdict is Verdict.FAIL]:
+        remedy = "Undo the change to the model, or strengthen the invariant."
+        return claim.found(Verdict.FAIL, _unmet(failed, len(every), "failed"), remedy, **evidence)
+    if unknown := [each for each in every if each.verdict is not Verdict.PASS]:
+        summary = _unmet(unknown, len(every), "got no answer from z3")
+        return claim.found(Verdict.INCONCLUSIVE, summary, _MORE_TIME, **evidence)
+    return claim.found(Verdict.PASS, f"{len(every)} obligations, for any size", **evidence)
+
+
+def completion(claim: Claim, seconds: float) -> Finding:
+    from kvfence.verify.proof import completes
+
+    result = completes(seconds)
+    if result.verdict is Verdict.PASS:
+        return claim.found(Verdict.PASS, "A request can complete")
+    if result.verdict is Verdict.FAIL:
+        summary = "The model's request cannot complete, so the theorem may say nothing."
+        return claim.found(Verdict.FAIL, summary, "Find the action whose guard is too strong.")
+    return claim.found(Verdict.INCONCLUSIVE, f"z3 gave no answer: {result.detail}.", _MORE_TIME)
+
+
+def sound_search(claim: Claim, scenario: Scenario) -> Finding:
+    from kvfence.verify.conformance import Conformance
+
+    rules = Rules(SOUND, scenario)
+    conformance = Conformance(rules)
+    result = search(rules, conformance)
+    evidence = _searched(scenario, result) | {"actions": sorted(conformance.exercised)}
+    if result.broken:
+        remedy = "Undo the change to the protocol, or change the model and the code together."
+        return claim.found(Verdict.FAIL, f"{_refutation(result)}.", remedy, **evidence)
+    summary = f"{result.states:,} states, {result.steps:,} steps"
+    return claim.found(Verdict.PASS, summary, **evidence)
+
+
+def coverage(claim: Claim, searches: Sequence[Finding]) -> Finding:
+    from kvfence.verify.model import ACTIONS
+
+    taken = {action for each in searches for action in each.evidence.get("actions", ())}
+    missing = sorted(ACTIONS.keys() - taken)
+    evidence: dict[str, Any] = {"actions": sorted(taken), "missing": missing}
+    if not missing:
+        return claim.found(Verdict.PASS, f"The code took all {len(ACTIONS)} actions", **evidence)
+    summary = f"The code was not seen to take these actions of the model: {', '.join(missing)}."
+    if any(each.is_open for each in searches):
+        remedy = "A search stopped early. Settle that first."
+        return claim.found(Verdict.INCONCLUSIVE, summary, remedy, **evidence)
+    remedy = "Add a scenario that takes them, or remove them from the model."
+    return claim.found(Verdict.FAIL, summary, remedy, **evidence)
+
+
+def faulty_search(claim: Claim, design: Design) -> Finding:
+    """One faulty design, judged as if it were meant to serve."""
+    scenario = EXPOSED_IN[design.name]
+    result = search(Rules(design, scenario))
+    evidence = _searched(scenario, result)
+    if result.broken:
+        summary = f"{design.summary} {_refutation(result)}."
+        return claim.found(Verdict.FAIL, summary, design.remedy, **evidence)
+    summary = f"No fault showed in the scenario {scenario.name}, though the design has one."
+    return claim.found(Verdict.INCONCLUSIVE, summary, "Find what hides it.", **evidence)
+
+
+def refutation(claim: Claim, design: Design) -> Finding:
+    """One faulty design as a positive control: a search that misses it shows nothing."""
+    alone = faulty_search(claim, design)
+    if alone.verdict is not Verdict.FAIL:
+        return claim.found(Verdict.FAIL, alone.summary, alone.remedy, **alone.evidence)
+    harm = "A lost page" if alone.evidence["broken"] == "recovery" else "A foreign page"
+    summary = f"{harm} in {len(alone.evidence['trace'])} steps"
+    return claim.found(Verdict.PASS, summary, **alone.evidence)
+
+
+def stress(claim: Claim, design: Design, requests: int, seed: int) -> Finding:
+    from kvfence.sim.stress import stress
+
+    outcome = stress(design, requests, seed)
+    replay = f"kvfence verify --design {design.name} --stress {requests} --seed {seed}"
+    evidence = asdict(outcome) | {"seed": seed, "replay": replay}
+    if outcome.violation is not None:
+        summary = f"{outcome.violation} To replay it: {replay}"
+        return claim.found(Verdict.FAIL, summary, design.remedy, **evidence)
+    ran = f"{outcome.requests:,} simulated request{'s' * (outcome.requests != 1)}"
+    if design.name != SOUND.name:
+        summary = f"The design's fault did not show in {ran}."
+    elif not outcome.counts["served"]:
+        summary = f"Of {ran}, none was served."
+    else:
+        summary = f"{ran}, {outcome.counts['served']:,} served: no foreign page read, none lost"
+        return claim.found(Verdict.PASS, summary, **evidence)
+    return claim.found(Verdict.INCONCLUSIVE, summary, "Raise --stress.", **evidence)
+
+
+def _unmet(unmet: Sequence["Obligation"], total: int, how: str) -> str:
+    first = unmet[0]
+    return f'{len(unmet)} of {total} obligations {how}, first "{first.claim}" ({first.detail}).'
+
+
+def _refutation(result: Search) -> str:
+    return f"In {len(result.trace)} steps, {_BROKEN[result.broken]}"
+
+
+def _searched(scenario: Scenario, result: Search) -> dict[str, Any]:
+    bounds = {
+        "requests": len(scenario.requests),
+        "pages": scenario.pages,
+        "ranks": scenario.ranks,
+        "sources": scenario.sources,
+        "retries": scenario.retries,
+        "offloads": scenario.offloads,
+    }
+    evidence = {
+        "scenario": scenario.name,
+        "bounds": bounds,
+        "states": result.states,
+        "steps": result.steps,
+    }
+    if result.broken:
+        trace = [asdict(line) for line in result.trace]
+        evidence |= {"broken": result.broken, "trace": trace, "diagram": mermaid(trace)}
+    return evidence
