@@ -42,7 +42,9 @@ class Claim:
     id: str
     subject: str
 
-    def found(self, verdict: Verdict, summary: str, remedy: str = "", **evidence: Any) -> Finding:
+    def found(
+        self, verdict: Verdict, summary: str, remedy: str = "", /, **evidence: Any
+    ) -> Finding:
         remedy = "" if verdict is Verdict.PASS else remedy
         return Finding(self.id, verdict, CLAIMS[self.id], self.subject, summary, evidence, remedy)
 

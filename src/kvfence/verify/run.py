@@ -55,9 +55,9 @@ def _prove(options: Options, observe: Observer) -> list[Finding]:
         raise InputError(
             "the proof needs z3. Install the `verify` extra: in a clone, pip install '.[verify]'"
         )
-    # The longest jobs start first, so that the workers end together.
+    # The longest jobs, those with most ranks, start first, so that the workers end together.
     jobs: _Jobs = {}
-    for scenario in SCENARIOS:
+    for scenario in sorted(SCENARIOS, key=lambda each: -each.ranks):
         jobs |= _job(claims.SEARCH, scenario.name, claims.sound_search, scenario)
     jobs |= _job(claims.PROOF, "model", claims.proof, options.timeout)
     for design in FAULTY if options.design is None else ():
