@@ -36,6 +36,7 @@ class PageLedger:
         self._generations: Counter[Page] = Counter()
         self._tags: dict[Ticket, dict[Page, int]] = {}  # the generations that a ticket expects
         self._readers: Counter[Page] = Counter()
+        self._spoiled: set[Page] = set()  # handed out while in use, and not rightly since
 
     def is_free(self, page: Page) -> bool:
         return page not in self.owners and page not in self.cached
@@ -52,12 +53,12 @@ class PageLedger:
                 raise OwnershipError(f"page {page} is not a prefix that this scope may read")
         tags = self._tags.setdefault(ticket, {})
         self._readers.update(set(prefix).difference(tags))
+        self._issue(pages)
         self.owners.update(dict.fromkeys(pages, ticket))
-        self.reallocated(pages)
         tags.update({page: self._generations[page] for page in (*prefix, *pages)})
 
     def may_borrow(self, page: Page, scope: Scope) -> bool:
-        return page in self.cached and may_read(scope, self.cached[page].scope)
+        return self._is_intact_prefix(page) and may_read(scope, self.cached[page].scope)
 
     def release(self, ticket: Ticket) -> Pages:
         """End the ticket's loans, and return the pages that it owned, which are now free."""
@@ -74,12 +75,17 @@ class PageLedger:
 
     def reallocated(self, pages: Iterable[Page]) -> None:
         """The allocator handed these pages out, rightly or not: older tags on them are stale."""
-        self._generations.update(pages)
+        for page in pages:
+            self._generations[page] += 1
+            if not self.is_free(page):
+                self._spoiled.add(page)
 
     def stale(self, ticket: Ticket) -> Pages:
         """The ticket's pages that were handed out again since it got them."""
         tags = self._tags.get(ticket, {})
-        return tuple(page for page, tag in tags.items() if self._generations[page] != tag)
+        # This runs before every token, so it must not walk all the pages of a long prompt.
+        suspects = sorted(tags.keys() & self._spoiled)
+        return tuple(page for page in suspects if self._generations[page] != tags[page])
 
     def publish(self, ticket: Ticket, pages: Pages, scope: Scope) -> None:
         """Pass the ticket's pages to the cache. It goes on reading them, as a borrower."""
@@ -98,14 +104,19 @@ class PageLedger:
         return True
 
     def begin_offload(self, page: Page) -> bool:
-        if page not in self.cached or page in self.copying:
+        if not self._is_intact_prefix(page) or page in self.copying:
             return False
         self.copying[page] = self.cached[page]
         return True
 
     def end_offload(self, page: Page) -> None:
-        """The copy has read its last byte."""
-        self.saved.add((page, self.copying.pop(page)))
+        """The copy has read its last byte. It is not kept if the page was handed out meanwhile."""
+        if (prefix := self.copying.pop(page, None)) is None:
+            raise OwnershipError(f"page {page} is not being copied")
+        if page not in self._spoiled:
+            self.saved.add((page, prefix))
+        else:
+            self.discard((page, prefix))
 
     def discard(self, copy: tuple[Page, Prefix]) -> None:
         self.saved.discard(copy)
@@ -115,8 +126,15 @@ class PageLedger:
         if copy not in self.saved:
             raise OwnershipError("host memory holds no such copy")
         self._require_free((page,))
-        self.reallocated((page,))
+        self._issue((page,))
         self.cached[page] = copy[1]
+
+    def _issue(self, pages: Pages) -> None:
+        self._generations.update(pages)
+        self._spoiled.difference_update(pages)
+
+    def _is_intact_prefix(self, page: Page) -> bool:
+        return page in self.cached and page not in self._spoiled
 
     def _in_use(self, page: Page) -> bool:
         return page in self._readers or page in self.copying
