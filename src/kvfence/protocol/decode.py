@@ -39,6 +39,11 @@ class Transfer(Machine):
         self.ranks = 0
         self.pending: set[Party] = set()  # the ranks that have not drained
 
+    @property
+    def weight(self) -> int:
+        """Its part of the budget. Holds of no pages would otherwise pile up for ever."""
+        return len(self.pages) or 1
+
 
 class DecodeNode(Machine):
     """One decode worker. Each method returns what the engine must now do, in order.
@@ -58,6 +63,7 @@ class DecodeNode(Machine):
         self.ledger = ledger or PageLedger()
         self.transfers: dict[Ticket, Transfer] = {}
         self.quarantined = 0  # pages
+        self._under_way: set[Ticket] = set()  # not held, so a restart waits for them
         self._ended = Tombstones(floor)
 
     @property
@@ -131,11 +137,8 @@ class DecodeNode(Machine):
     def drain(self) -> list[Effect]:
         """Take no more work, and ask for a restart once the requests under way have ended."""
         self.move(Event.OVERFLOW)
-        if self.state is not State.DRAINING:
+        if self._under_way or not self.move(Event.IDLE):
             return []
-        if any(transfer.state not in _HOLDING for transfer in self.transfers.values()):
-            return []
-        self.move(Event.IDLE)
         return [Restart()]
 
     def fenced(self) -> None:
@@ -199,12 +202,12 @@ class DecodeNode(Machine):
 
     def _acknowledge(self, transfer: Transfer) -> None:
         if transfer.state is State.QUARANTINED:
-            self.quarantined -= len(transfer.pages)
+            self.quarantined -= transfer.weight
         transfer.move(Event.ACKNOWLEDGE)
 
     def _overdue(self, transfer: Transfer) -> list[Effect]:
         if transfer.move(Event.TIME_OUT):
-            self.quarantined += len(transfer.pages)
+            self.quarantined += transfer.weight
         return self._ask(transfer)
 
     def _ask(self, transfer: Transfer) -> list[Effect]:
@@ -212,6 +215,10 @@ class DecodeNode(Machine):
 
     def _settle(self, transfer: Transfer, effects: list[Effect]) -> list[Effect]:
         """Bring the books into line with the transfer's new state. Pages are freed only here."""
+        if transfer.state in (State.ADMITTED, State.WAITING, State.READING):
+            self._under_way.add(transfer.ticket)
+        else:
+            self._under_way.discard(transfer.ticket)
         if transfer.state is State.ENDED:
             self.transfers.pop(transfer.ticket, None)
             self._ended.add(transfer.ticket)

@@ -54,7 +54,10 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Decode to a rank: write your share of the prompt into these pages."""
+    """Decode to a rank: write your share of the prompt into these pages.
+
+    If they are fewer than the prompt's, they are its last ones: decode has the rest as a prefix.
+    """
 
     ticket: Ticket
     to: Party

@@ -69,6 +69,8 @@ class PrefillRank:
         return job.size if job.state is State.PREPARING and job.sources is None else None
 
     def receive(self, message: Open | Cancel | Reserve | Abort) -> list[Effect]:
+        if message.to != self.name:
+            return []  # for the rank that had this address: decode would not wait for our writes
         job = self._find(message.ticket)
         effects: list[Effect] = []
         match message:
@@ -90,7 +92,9 @@ class PrefillRank:
     def computed(self, ticket: Ticket, sources: Pages) -> list[Effect]:
         """The prompt is in `sources`. They stay pinned until a Free returns them."""
         if self.to_compute(ticket) is None:
-            return [Free(ticket, sources)]
+            pinned = set(self._find(ticket).sources or ())  # a repeated call must not free these
+            spare = tuple(page for page in sources if page not in pinned)
+            return [Free(ticket, spare)] if spare else []
         job = self.jobs[ticket]
         job.sources = sources
         return self._advance(job, [])
@@ -162,9 +166,10 @@ class PrefillRank:
         if len(job.written) >= total:
             job.move(Event.SENT)
         elif job.batch is None:
-            span = slice(job.posted, min(job.posted + self.batch, total))
-            job.posted = span.stop
-            return [self._post(job, Write(job.ticket, self.name, sources[span], pages[span]))]
+            start, job.posted = job.posted, min(job.posted + self.batch, total)
+            skip = len(sources) - total  # decode has the start of the prompt as a cached prefix
+            read, filled = sources[skip + start : skip + job.posted], pages[start : job.posted]
+            return [self._post(job, Write(job.ticket, self.name, read, filled))]
         return []
 
     def _remember(self, job: Job) -> None:

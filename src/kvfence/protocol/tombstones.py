@@ -6,8 +6,8 @@ from kvfence.protocol.messages import Ticket
 class Tombstones:
     """Past `limit`, the older half is folded into a floor below which every ticket has ended.
 
-    That errs on the safe side: a straggler is refused, and no ended ticket ever looks new.
-    Callers look among their live tickets first.
+    That errs on the safe side: no ended ticket ever looks new. A straggler is ignored, and the
+    router's deadline ends its pair. Callers look among their live tickets first.
     """
 
     def __init__(self, floor: Ticket = 0, limit: int = 1 << 16) -> None:
