@@ -11,7 +11,6 @@ from kvfence.verify.world import Rules, World
 
 _PHASES = {
     State.WAITING: "waiting",
-    State.READING: "reading",
     State.HELD: "held",
     State.QUARANTINED: "held",
 }
@@ -52,6 +51,7 @@ class Conformance:
         return self._interned.setdefault(facts, facts)
 
     def _physical(self, world: World) -> Iterator[Fact]:
+        yield from (("reading", ticket) for ticket in world.readers)
         for write, _ in world.writes:
             yield ("in_flight", write.ticket, write.rank, *write.pages, *write.sources)
         for page, shares in enumerate(world.memory):

@@ -46,7 +46,7 @@ class FiniteModel:
                 changes[relation] = self._bindings(row), self._compile(definition(*row))
             guard = self._compile(z3.And(taken.requires))
             self._actions[name] = self._bindings(terms), guard, changes
-        self._successors = cache(self._successors_of)
+        self.successors = cache(self._successors_of)
         self.explain = cache(self._explain)
 
     def _explain(self, before: Facts, after: Facts) -> tuple[str, ...] | None:
@@ -58,7 +58,7 @@ class FiniteModel:
         for name, (_, _, changes) in self._actions.items():
             if relations.isdisjoint(changes):
                 continue
-            for changed in self._successors(before, name):
+            for changed in self.successors(before, name):
                 if changed <= difference:
                     rest = self.explain(before ^ changed, after)
                     if rest is not None:

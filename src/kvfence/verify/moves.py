@@ -23,7 +23,7 @@ def every_move(rules: Rules, world: World) -> Iterator[Move]:
         if ticket not in calm:
             yield from _faults(rules, world, ticket)
     yield from _cache(rules, world)
-    if rules.decode(world).state is State.RESTARTING:
+    if world.restarting:
         yield ("restart",)
 
 

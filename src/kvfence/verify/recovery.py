@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.protocol import DECODE, ROUTER, Cancel, Open, State
+from kvfence.protocol import DECODE, ROUTER, Cancel, Open, State, Write
 from kvfence.protocol.messages import Page, Party
 from kvfence.verify.moves import decoding, handover
 from kvfence.verify.world import Move, Rules, World
@@ -29,7 +29,7 @@ class Recovery:
         while (key := self._books(world)) not in self._recovers:
             move = None if key in path else next(self._fair_moves(world), None)
             if move is None:
-                if missing := self._pages - world.free:
+                if missing := self._missing(world):
                     return first, list(path.values()), min(missing)
                 break
             path[key] = move
@@ -37,10 +37,17 @@ class Recovery:
         self._recovers.update(path)
         return None
 
+    def _missing(self, world: World) -> frozenset[tuple[Party, Page]]:
+        """A page is back when the allocator has it and the ledger would let it be taken."""
+        ledger = self._rules.decode(world).ledger
+        booked = {(DECODE, page) for page in (*ledger.owners, *ledger.cached)}
+        return (self._pages - world.free) | booked
+
     def _books(self, world: World) -> World:
         """Without what no move depends on."""
         fenced = frozenset(fact for fact in world.history if fact[0] == "fenced")
-        return World(world.parties, world.network, world.writes, world.free, (), history=fenced)
+        books = world.parties, world.network, world.writes, world.free
+        return World(*books, memory=(), history=fenced, restarting=world.restarting)
 
     def _fair_moves(self, world: World) -> Iterator[Move]:
         rules, decode = self._rules, self._rules.decode(world)
@@ -51,7 +58,7 @@ class Recovery:
         for ticket in rules.tickets:
             yield from decoding(rules, world, ticket)
         yield from (("end_offload", page) for page in decode.ledger.copying)
-        if self._dead and decode.state is State.RESTARTING:
+        if self._dead and world.restarting:
             yield ("restart",)
         yield from (("call", ROUTER, "cancel", ticket) for ticket in rules.router(world).pairs)
         for ticket, transfer in decode.transfers.items():
@@ -64,5 +71,5 @@ def _actor(move: Move) -> Party:
     kind, subject = move[:2]
     if kind == "deliver":
         subject = subject.to
-    actor: Party = getattr(subject, "rank", subject)
+    actor: Party = subject.rank if isinstance(subject, Write) else subject
     return actor

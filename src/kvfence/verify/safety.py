@@ -1,6 +1,6 @@
 """Looks at the bytes under each request that decode is reading."""
 
-from kvfence.protocol import PUBLIC, State
+from kvfence.protocol import PUBLIC
 from kvfence.protocol.messages import Page, Ticket
 from kvfence.verify.world import Rules, World
 
@@ -8,8 +8,8 @@ from kvfence.verify.world import Rules, World
 def foreign_read(rules: Rules, world: World) -> tuple[Ticket, Page, Ticket | None] | None:
     """A reader, its page and whose data is there, if that is not for it to read."""
     decode, requests = rules.decode(world), rules.scenario.requests
-    for ticket, transfer in decode.transfers.items():
-        if transfer.state is not State.READING:
+    for ticket in rules.tickets:
+        if ticket not in world.readers and not decode.may_read(ticket):
             continue
         reserved = [fact[2] for fact in world.history if fact[:2] == ("mine", ticket)]
         for page in sorted({*reserved, *decode.ledger.pages(ticket)}):

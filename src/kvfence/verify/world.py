@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from kvfence.protocol import DECODE, ROUTER, DecodeNode, PrefillRank, Prefix, Router, State
 from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import (
+    Commit,
     Drained,
     Effect,
     Free,
@@ -14,6 +15,7 @@ from kvfence.protocol.messages import (
     Pages,
     Party,
     Reserve,
+    Restart,
     Ticket,
     Write,
 )
@@ -34,6 +36,9 @@ class World(NamedTuple):
     host: frozenset[tuple[tuple[Page, Prefix], Shares]] = frozenset()
     history: frozenset[tuple[Any, ...]] = frozenset()  # as the model's facts
     offloads: int = 0
+    # An engine acts on what it is told, whatever state the node is in.
+    readers: frozenset[Ticket] = frozenset()  # told to read, and not ended since
+    restarting: bool = False
 
 
 class Rules:
@@ -83,6 +88,10 @@ class Rules:
             self.log.append((party, result))
         if number != world.parties[index]:
             world = world._replace(parties=_put(world.parties, index, number))
+            if party == DECODE and world.readers:
+                state_of = self.decode(world).state_of
+                readers = frozenset(t for t in world.readers if state_of(t) is not State.ENDED)
+                world = world._replace(readers=readers)
         return self._perform(world, party, result) if isinstance(result, list) else world
 
     def deliver(self, world: World, message: Message, consume: bool) -> World:
@@ -154,6 +163,7 @@ class Rules:
             parties=_put(world.parties, 1, worker),
             free=world.free | self._pool,
             host=frozenset(),
+            restarting=False,
             history=world.history | {("fenced", ticket) for ticket in seen},
         )
 
@@ -164,6 +174,10 @@ class Rules:
         for effect in effects:
             if isinstance(effect, Write):
                 world = world._replace(writes=world.writes | {(effect, False)})
+            elif isinstance(effect, Commit):
+                world = world._replace(readers=world.readers | {effect.ticket})
+            elif isinstance(effect, Restart):
+                world = world._replace(restarting=True)
             elif isinstance(effect, Free):
                 world = world._replace(free=world.free | {(party, p) for p in effect.pages})
             elif isinstance(effect, Message) and (self.scenario.routed or effect.to != ROUTER):

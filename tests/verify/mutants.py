@@ -1,0 +1,27 @@
+"""The proved model, with one action changed."""
+
+from functools import wraps
+
+from kvfence.verify.logic import Step
+from kvfence.verify.model import ACTIONS
+
+
+def changed(name, change):
+    """`change` takes the action's Step and then its arguments, and returns another Step."""
+
+    @wraps(ACTIONS[name])
+    def action(*arguments):
+        return change(ACTIONS[name](*arguments), *arguments)
+
+    return {**ACTIONS, name: action}
+
+
+def stricter(name, guard):
+    return changed(name, lambda step, *terms: Step([*step.requires, guard(*terms)], step.changes))
+
+
+def without_effect(name, relation):
+    def drop(step, *_):
+        return Step(step.requires, {k: v for k, v in step.changes.items() if k != relation})
+
+    return changed(name, drop)
