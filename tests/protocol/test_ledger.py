@@ -109,3 +109,14 @@ def test_a_copy_is_dropped_if_its_page_was_handed_out_meanwhile():
     ledger.reallocated([0])
     ledger.end_offload(0)
     assert not ledger.saved
+
+
+def test_two_host_copies_never_share_a_name():
+    ledger = PageLedger()
+    ledger.claim(1, (5,), "a")
+    ledger.publish(1, (5,), "a")
+    assert ledger.begin_offload(5)
+    ledger.end_offload(5)
+    assert not ledger.begin_offload(5)
+    ledger.discard((5, Prefix(1, "a")))
+    assert ledger.begin_offload(5)

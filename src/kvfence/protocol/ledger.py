@@ -106,6 +106,8 @@ class PageLedger:
     def begin_offload(self, page: Page) -> bool:
         if not self._is_intact_prefix(page) or page in self.copying:
             return False
+        if (page, self.cached[page]) in self.saved:  # two copies would share one name
+            return False
         self.copying[page] = self.cached[page]
         return True
 

@@ -5,17 +5,25 @@ the router it may be late or repeated, but arrives: a closed connection is seen 
 """
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import ClassVar, TypeAlias
+
+
+class Public(Enum):
+    """Neither a string nor None, so that no tenant's salt, and no missing one, can equal it."""
+
+    SCOPE = "public"
+
 
 Ticket: TypeAlias = int  # one attempt at one request; the router counts them up
 Party: TypeAlias = str  # a restarted rank has a new name
 Page: TypeAlias = int
 Pages: TypeAlias = tuple[Page, ...]
-Scope: TypeAlias = str | None
+Scope: TypeAlias = str | Public
 
 DECODE: Party = "decode"
 ROUTER: Party = "router"
-PUBLIC: Scope = None  # not a string, so that no tenant's name or salt can equal it
+PUBLIC = Public.SCOPE
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from copy import deepcopy
+from enum import Enum
 from operator import attrgetter
 from typing import Any
 
@@ -41,7 +42,7 @@ def _frozen(value: Any) -> Hashable:
         return frozenset(value)
     if isinstance(value, list):
         return tuple(map(_frozen, value))
-    if hasattr(value, "__dict__") and not isinstance(value, str):
+    if hasattr(value, "__dict__") and not isinstance(value, Enum):
         return type(value).__qualname__, _frozen(vars(value))
     hashable: Hashable = value
     return hashable
