@@ -1,0 +1,65 @@
+"""Figures that an engine's processes share, so that its HTTP front can tell how the guard is."""
+
+import atexit
+import mmap
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from kvfence.guard.errors import Reason
+
+_FOLDER = "_KVFENCE_BOARD"  # set by the first process, and inherited by those that it starts
+
+FIGURES = (
+    "active",
+    "failed",
+    "draining",
+    "verified",
+    "refused",
+    "quarantined",
+    "holds_acknowledged",
+    "holds_timeout",
+    "held_slots",
+    "quarantined_slots",
+    "budget_slots",
+    "hook_seconds",
+    "step_seconds",
+    "steps",
+    *Reason,
+)
+_INDEX = {name: index for index, name in enumerate(FIGURES)}
+
+
+def folder() -> Path:
+    if _FOLDER not in os.environ:
+        path, creator = tempfile.mkdtemp(prefix="kvfence-guard-"), os.getpid()
+        os.environ[_FOLDER] = path
+        atexit.register(lambda: os.getpid() == creator and shutil.rmtree(path, ignore_errors=True))
+    return Path(os.environ[_FOLDER])
+
+
+class Board:
+    """One process's figures, in a mapped file: an update is a store, with no system call."""
+
+    def __init__(self) -> None:
+        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
+            file.truncate(8 * len(FIGURES))
+            self._values = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+
+    def __getitem__(self, name: str) -> float:
+        return self._values[_INDEX[name]]
+
+    def __setitem__(self, name: str, value: float) -> None:
+        self._values[_INDEX[name]] = value
+
+
+def totals() -> dict[str, float]:
+    """Each figure, summed over the processes."""
+    sums: Counter[str] = Counter(dict.fromkeys(FIGURES, 0))
+    for path in folder().glob("*"):
+        with suppress(OSError):
+            sums.update(dict(zip(FIGURES, memoryview(path.read_bytes()).cast("d"), strict=False)))
+    return dict(sums)

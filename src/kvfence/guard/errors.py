@@ -1,0 +1,41 @@
+"""Why the guard cannot run, and why it ended a request."""
+
+from enum import StrEnum
+
+
+class GuardError(Exception):
+    """The guard cannot do its job here. The message says why, and holds no secret."""
+
+
+class Reason(StrEnum):
+    """A caller sees the value's text in `MESSAGES`, which says nothing of other requests."""
+
+    TOO_LONG = "too_long"
+    NO_SALT = "no_salt"
+    DRAINING = "draining"
+    TRANSFER_FIELDS = "transfer_fields"
+    NO_SEAL = "no_seal"
+    BAD_SEAL = "bad_seal"
+    STALE_TAG = "stale_tag"
+    OVERWRITTEN = "overwritten"
+
+    @property
+    def is_violation(self) -> bool:
+        """Whether pages were wrong, as against a request that was turned away beforehand."""
+        return self in (Reason.NO_SEAL, Reason.BAD_SEAL, Reason.STALE_TAG, Reason.OVERWRITTEN)
+
+    @property
+    def message(self) -> str:
+        return f"kvfence guard: {MESSAGES[self]}"
+
+
+MESSAGES = {
+    Reason.TOO_LONG: "the prompt is longer than the maximum context length that the KV pools hold",
+    Reason.NO_SALT: "the request reached the engine with no cache_salt",
+    Reason.DRAINING: "this worker is draining for a restart",
+    Reason.TRANSFER_FIELDS: "the request's transfer fields are reserved or already in use",
+    Reason.NO_SEAL: "the KV transfer came with no seal",
+    Reason.BAD_SEAL: "the KV transfer does not match this request",
+    Reason.STALE_TAG: "a KV page of this request was freed or given to another",
+    Reason.OVERWRITTEN: "a KV page of this request changed after it was sealed",
+}

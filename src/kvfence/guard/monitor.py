@@ -1,0 +1,89 @@
+"""One process's guard: whether it is on, what it has seen, and what happens when it breaks."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import ParamSpec, TypeVar
+
+from kvfence.guard import board
+from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.settings import Mode, Settings
+
+EXIT_STATUS = 78  # EX_CONFIG
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def say(line: str) -> None:
+    """Not through `logging`, which an engine may not have set up yet, or may have turned down."""
+    print(f"kvfence guard {line}", file=sys.stderr, flush=True)
+
+
+class Monitor:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.enforcing = settings.mode is Mode.ENFORCE
+        self.board = board.Board()
+        self.counts = True  # False on all ranks but one, which see the same requests
+        self.broken = False
+        self._depth = 0
+
+    def activate(self, coverage: dict[str, object]) -> None:
+        if not self.broken:
+            self.board["active"] = 1
+            covered = " ".join(f"{name}={value}" for name, value in coverage.items())
+            say(f"active: mode={self.settings.mode} {covered}")
+
+    def count(self, figure: str, amount: float = 1) -> None:
+        if self.counts:
+            self.board[figure] += amount
+
+    def refuses(self, request: str, reason: Reason) -> bool:
+        """Record the reason, and say whether to end the request. Its id is the caller's text."""
+        self.count(reason)
+        if self.enforcing:
+            self.count("refused")
+        say(f"{'refused' if self.enforcing else 'would refuse'} {request[:64]!a}: {reason}")
+        return self.enforcing
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the engine, or when observing, stop the guard. An engine would swallow a raise."""
+        self.broken = True
+        self.board["failed"] = 1
+        say(f"failed: {_describe(error)}")
+        if self.enforcing:
+            os._exit(EXIT_STATUS)
+
+    def hook(self, function: Callable[_P, _R]) -> Callable[_P, _R | None]:
+        """Time the guard's own code, and fail if it raises. None means that it did not run."""
+
+        @functools.wraps(function)
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+            if self.broken:
+                return None
+            self._depth += 1
+            start = perf_counter()
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                self.fail(error)
+                return None
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self.count("hook_seconds", perf_counter() - start)
+
+        return guarded
+
+
+def _describe(error: BaseException) -> str:
+    """Another's exception may quote a prompt or a salt, so give only its type and place."""
+    if isinstance(error, GuardError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = " from ".join(f"{Path(f.filename).name}:{f.lineno}" for f in reversed(frames))
+    return f"{type(error).__name__} at {places}"

@@ -1,0 +1,33 @@
+"""The entry points that SGLang and vLLM call in each of their processes."""
+
+import functools
+from importlib import import_module
+
+from kvfence.guard.errors import GuardError
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.settings import Mode, Settings, read_mode, read_settings
+
+
+def sglang() -> None:
+    _load("sglang")
+
+
+def vllm() -> None:
+    _load("vllm")
+
+
+@functools.cache
+def _load(engine: str) -> None:
+    mode = Mode.ENFORCE  # what a misspelt mode is taken for
+    try:
+        if (mode := read_mode()) is Mode.OFF:
+            return
+        settings = read_settings()
+    except GuardError as error:
+        Monitor(Settings(mode)).fail(error)
+        return
+    monitor = Monitor(settings)
+    try:
+        import_module(f"kvfence.guard.{engine}").install(monitor)
+    except Exception as error:
+        monitor.fail(error)
