@@ -8,9 +8,11 @@ TORCH = "torch==2.13.0"
 
 LIBRARIES = {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1"}
 
+# Each release's own pins, and what it imports beyond IMPORTED.
 PINS = {
     "0.5.19": "openai==2.6.1 transformers==5.12.1 xgrammar==0.2.1",
     "0.5.23": "openai==2.8.0 transformers==5.19.0 xgrammar==0.2.7",
+    "1.0.1": "openai==2.8.0 transformers==5.19.0 xgrammar==0.2.9 blake3 meteorjson",
 }
 VERSIONS = tuple(PINS)
 

@@ -9,9 +9,9 @@ from lab.engines import ENGINES, releases
 
 
 def test_several_engines_in_one_install() -> None:
-    assert releases(["sglang", "0.5.19", "0.5.23", "llamacpp", "vllm", "0.33.0"]) == [
+    assert releases(["sglang", "0.5.19", "1.0.1", "llamacpp", "vllm", "0.33.0"]) == [
         ("sglang", "0.5.19"),
-        ("sglang", "0.5.23"),
+        ("sglang", "1.0.1"),
         ("llamacpp",),
         ("vllm", "0.33.0"),
     ]
