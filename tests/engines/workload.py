@@ -1,0 +1,3 @@
+from lab.workload import greedy, metrics, mixed
+
+__all__ = ["greedy", "metrics", "mixed"]
