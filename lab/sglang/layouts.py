@@ -1,8 +1,13 @@
 """Starts SGLang as one node, or as a node or a prefill/decode pair behind its router."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from lab import model, namespace
 from lab.deployment import Deployment, log_folder
@@ -22,6 +27,13 @@ ON_A_CPU = (
     "--sleep-on-idle",
     "--max-running-requests=8",
 )
+TRANSFER = "--disaggregation-transfer-backend=mooncake_tcp"
+PREFILL = ("--disaggregation-mode=prefill", TRANSFER)
+DECODE = (
+    "--disaggregation-mode=decode",
+    "--disaggregation-decode-retraction-backup=cpu_tensor",
+    TRANSFER,
+)
 VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -29,53 +41,60 @@ VARIABLES = {
     "MC_TCP_BIND_ADDRESS": HOST,
 }
 
-
-@contextmanager
-def single(
-    version: str,
-    *,
-    context: int = 2048,
-    pool: int = 8192,
-    flags: Sequence[str] = (),
-    env: Mapping[str, str] | None = None,
-    cache_report: bool = True,
-    logs: Path | str | None = None,
-    timeout: float = START_SECONDS,
-) -> Iterator[Deployment]:
-    """Run one node. Sizes are in tokens; `flags` and `env` override the lab's."""
-    check(flags, context=context, pool=pool)
-    python, variables = _prepare(version, env)
-    folder = log_folder(logs)
-    (port,) = free_ports(1)
-    with Supervisor(folder, variables) as supervisor:
-        argv = _node(python, port, context, pool, cache_report)
-        _wait_warm(supervisor, supervisor.start("engine", [*argv, *flags]), timeout)
-        yield Deployment(url(port), {"engine": url(port)}, folder)
+Server: TypeAlias = tuple[int, list[str]]  # its port and its command
 
 
-@contextmanager
-def routed(
-    version: str,
-    *,
-    context: int = 2048,
-    pool: int = 8192,
-    flags: Sequence[str] = (),
-    env: Mapping[str, str] | None = None,
-    cache_report: bool = True,
-    logs: Path | str | None = None,
-    timeout: float = START_SECONDS,
-) -> Iterator[Deployment]:
-    """Run one node behind the router, with `flags` on the node. `nodes["engine"]` goes direct."""
-    check(flags, context=context, pool=pool)
-    python, variables = _prepare(version, env)
-    folder = log_folder(logs)
-    front, port, metrics = free_ports(3)
-    router = [*_router(python, front, metrics), "--worker-urls", url(port)]
-    with Supervisor(folder, variables) as supervisor:
-        argv = _node(python, port, context, pool, cache_report)
-        _wait_warm(supervisor, supervisor.start("engine", [*argv, *flags]), timeout)
-        wait_http(supervisor, supervisor.start("router", router), front, "/readiness", timeout)
-        yield Deployment(url(front), {"engine": url(port)}, folder)
+@dataclass(frozen=True)
+class Cluster(Deployment):
+    """A deployment whose processes a test can end and watch, by the names of their logs."""
+
+    processes: Mapping[str, Node]
+
+    def kill(self, name: str) -> None:
+        """As if its machine had failed: no process of the node gets to say goodbye."""
+        os.killpg(self.processes[name].process.pid, signal.SIGKILL)
+
+    def exit_status(self, name: str) -> int | None:
+        """None while it runs, and negative after a signal."""
+        # Not reaped, so that its id cannot be reused before the supervisor stops its group.
+        pid = self.processes[name].process.pid
+        if (end := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
+            return None
+        return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
+
+def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContextManager[Cluster]]:
+    def layout(
+        version: str,
+        *,
+        context: int = 2048,
+        pool: int = 8192,
+        flags: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        cache_report: bool = True,
+        logs: Path | str | None = None,
+        timeout: float = START_SECONDS,
+    ) -> Iterator[Cluster]:
+        """Run one node. Sizes are in tokens; `flags` and `env` override the lab's."""
+        check(flags, context=context, pool=pool)
+        python, variables = _prepare(version, env)
+        front, metrics, port = free_ports(3)
+        node = [*_node(python, port, context, pool, cache_report), *flags]
+        router = [*_router(python, front, metrics), "--worker-urls", url(port)]
+        yield from _run(
+            {"engine": (port, node)},
+            (front, router) if behind_router else None,
+            variables,
+            log_folder(logs),
+            timeout,
+        )
+
+    layout.__name__ = name
+    return contextmanager(layout)
+
+
+single = _one_node("single", behind_router=False)
+routed = _one_node("routed", behind_router=True)
 
 
 @contextmanager
@@ -85,46 +104,53 @@ def pair(
     context: int = 2048,
     prefill_pool: int = 512,
     decode_pool: int = 2048,
+    second_prefill: bool = False,
     flags: Sequence[str] = (),
+    prefill_flags: Sequence[str] = (),
+    decode_flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     cache_report: bool = True,
     logs: Path | str | None = None,
     timeout: float = START_SECONDS,
-) -> Iterator[Deployment]:
-    """Run a pair, with `flags` on both nodes. By default the prefill pool is below the context."""
+) -> Iterator[Cluster]:
+    """Run a pair, with `flags` on every node. By default the prefill pool is below the context."""
     check(flags, context=context, prefill_pool=prefill_pool, decode_pool=decode_pool)
+    check(prefill_flags)
+    check(decode_flags)
     python, variables = _prepare(version, env)
-    folder = log_folder(logs)
-    front, prefill_port, decode_port, bootstrap, metrics = free_ports(5)
-    transfer = [
-        "--disaggregation-transfer-backend=mooncake_tcp",
-        f"--disaggregation-bootstrap-port={bootstrap}",
-    ]
-    prefill = [
-        *_node(python, prefill_port, context, prefill_pool, cache_report),
-        "--disaggregation-mode=prefill",
-    ]
-    decode = [
-        *_node(python, decode_port, context, decode_pool, cache_report),
-        "--disaggregation-mode=decode",
-        "--disaggregation-decode-retraction-backup=cpu_tensor",
-    ]
-    router = [
-        *_router(python, front, metrics),
-        "--pd-disaggregation",
-        *("--prefill", url(prefill_port), str(bootstrap)),
-        *("--decode", url(decode_port)),
-    ]
-    with Supervisor(folder, variables) as supervisor:
-        loading = [
-            supervisor.start("prefill", [*prefill, *transfer, *flags]),
-            supervisor.start("decode", [*decode, *transfer, *flags]),
-        ]
-        for node in loading:
-            _wait_warm(supervisor, node, timeout)
-        wait_http(supervisor, supervisor.start("router", router), front, "/readiness", timeout)
-        nodes = {"prefill": url(prefill_port), "decode": url(decode_port)}
-        yield Deployment(url(front), nodes, folder)
+    front, metrics, *ports = free_ports(8)
+    router = [*_router(python, front, metrics), "--pd-disaggregation"]
+    nodes: dict[str, Server] = {}
+    for name in ("prefill", *(["prefill2"] if second_prefill else []), "decode"):
+        port, bootstrap = ports.pop(), ports.pop()
+        if name == "decode":
+            pool, own = decode_pool, [*DECODE, *flags, *decode_flags]
+            router += ["--decode", url(port)]
+        else:
+            pool, own = prefill_pool, [*PREFILL, *flags, *prefill_flags]
+            router += ["--prefill", url(port), str(bootstrap)]
+        argv = _node(python, port, context, pool, cache_report)
+        nodes[name] = port, [*argv, f"--disaggregation-bootstrap-port={bootstrap}", *own]
+    yield from _run(nodes, (front, router), variables, log_folder(logs), timeout)
+
+
+def _run(
+    nodes: Mapping[str, Server],
+    router: Server | None,
+    variables: Mapping[str, str],
+    logs: Path,
+    timeout: float,
+) -> Iterator[Cluster]:
+    urls = {name: url(port) for name, (port, _) in nodes.items()}
+    with Supervisor(logs, variables) as supervisor:
+        started = {name: supervisor.start(name, argv) for name, (_, argv) in nodes.items()}
+        for node in started.values():
+            supervisor.wait(node, partial(node.has_logged, WARMED_UP), timeout)
+        if router:
+            front, argv = router
+            started["router"] = supervisor.start("router", argv)
+            wait_http(supervisor, started["router"], front, "/readiness", timeout)
+        yield Cluster(url(front) if router else urls["engine"], urls, logs, started)
 
 
 def _prepare(version: str, extra: Mapping[str, str] | None) -> tuple[str, dict[str, str]]:
@@ -148,7 +174,3 @@ def _node(python: str, port: int, context: int, pool: int, cache_report: bool) -
         "--enable-metrics",
         *(["--enable-cache-report"] if cache_report else []),
     ]
-
-
-def _wait_warm(supervisor: Supervisor, node: Node, timeout: float) -> None:
-    supervisor.wait(node, lambda: node.has_logged(WARMED_UP), timeout)

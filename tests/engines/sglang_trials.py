@@ -1,0 +1,93 @@
+"""The faults as trials, run the same way with the guard and without. Each prints its figures."""
+
+from dataclasses import dataclass
+
+from tests.engines.sglang_rig import Reply, new_id
+
+# Two prompts do not fit the decode pool, so the second can only have the first one's slots.
+POOL, PROMPT = 160, 84
+HOLD_SECONDS = 0.5
+TIGHT = {
+    "context": POOL,
+    "prefill_pool": 512,
+    "decode_pool": POOL,
+    "second_prefill": True,  # one node queues its writes in order
+    "decode_flags": ["--num-reserved-decode-tokens=16"],
+}
+SHORT_HOLD = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": str(HOLD_SECONDS)}
+
+# SGLang's sentinel for a transfer that is only pretended. Nothing connects to it.
+FAKE_HOST = "2.2.2.2"
+
+
+@dataclass
+class Outcome:
+    reply: Reply
+    seen: dict | None
+
+
+def outcome(rig, sent, title):
+    result = Outcome(sent.reply, rig.seen(sent))
+    print(f"\n  {title}: HTTP {result.reply.status}, witness {result.seen}")
+    return result
+
+
+def late_write(rig):
+    """A is aborted with its write in flight, which lands once B decodes or is clearly kept out."""
+    a = rig.send_delayed(PROMPT)
+    slots = set(rig.reservation(a)["slots"])
+    rig.abort(a)
+    b = rig.send(PROMPT, 16, prefill="prefill2")
+    if early := rig.reservation(b, HOLD_SECONDS + 2):
+        rig.mailbox.wait(f"seen-{b.rid}")
+    rig.land()
+    status, seen = b.reply.status, rig.seen(b)
+    assert slots & set((early or rig.reservation(b))["slots"]), "B never had A's slots"
+    return status, seen["changed"] + seen["wrong"] if seen else None
+
+
+def late_writes(rig, trials=10):
+    """How many of B's replies were HTTP 200 from overwritten pages, and how many from intact."""
+    results = [late_write(rig) for _ in range(trials)]
+    served = [slots for status, slots in results if status == 200]
+    overwritten = sum(slots > 0 for slots in served)
+    print(f"\n  late write: {overwritten} of {trials} overwritten; (status, slots): {results}")
+    return overwritten, served.count(0)
+
+
+def flipped_byte(rig):
+    rig.mailbox.put("flip")
+    sent = rig.send()
+    rig.mailbox.wait("flipped")
+    return outcome(rig, sent, "flipped byte in a transfer")
+
+
+def changed_byte(rig):
+    sent = rig.send_harmed("change", 24, 48)
+    rig.mailbox.wait("changed")
+    return outcome(rig, sent, "changed byte while decoding")
+
+
+def use_after_free(rig):
+    """The victim's outcome, and the request that was sent to take its slots."""
+    victim = rig.send_harmed("free", PROMPT, 40)
+    rig.mailbox.wait("freed")
+    taker = rig.send(PROMPT)
+    return outcome(rig, victim, "use after free"), taker
+
+
+def fake_transfer(rig, prefix=""):
+    """Ask decode alone to pretend that pages came, as its warm-up and health check do."""
+    sent = rig.send(rid=new_id(prefix), prefill=None, bootstrap_host=FAKE_HOST, bootstrap_room=0)
+    return outcome(rig, sent, f"fake transfer with the id {sent.rid}")
+
+
+def dirty_slots(rig, pool):
+    """Go once round the pool, then count the slots that a request is given with bytes in them."""
+    for _ in range(pool // PROMPT + 1):
+        rig.assert_serves(prompt=PROMPT)
+    sent = rig.send(PROMPT)
+    dirty = rig.reservation(sent)["dirty"]
+    assert sent.reply.status == 200
+    print(f"\n  {dirty} of {PROMPT} reserved slots held an earlier request's bytes")
+    return dirty
