@@ -37,8 +37,13 @@ def folder() -> Path:
     if _FOLDER not in os.environ:
         path, creator = tempfile.mkdtemp(prefix="kvfence-guard-"), os.getpid()
         os.environ[_FOLDER] = path
-        atexit.register(lambda: os.getpid() == creator and shutil.rmtree(path, ignore_errors=True))
+        atexit.register(_remove, path, creator)
     return Path(os.environ[_FOLDER])
+
+
+def _remove(path: str, creator: int) -> None:
+    if os.getpid() == creator:  # not in a child that was forked
+        shutil.rmtree(path, ignore_errors=True)
 
 
 class Board:
@@ -61,5 +66,7 @@ def totals() -> dict[str, float]:
     sums: Counter[str] = Counter(dict.fromkeys(FIGURES, 0))
     for path in folder().glob("*"):
         with suppress(OSError):
-            sums.update(dict(zip(FIGURES, memoryview(path.read_bytes()).cast("d"), strict=False)))
+            # A file is empty for a moment while its process starts.
+            if len(data := path.read_bytes()) == 8 * len(FIGURES):
+                sums.update(dict(zip(FIGURES, memoryview(data).cast("d"), strict=True)))
     return dict(sums)

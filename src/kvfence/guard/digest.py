@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
 
 from kvfence.guard.errors import GuardError
+from kvfence.guard.readback import own_copy
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 26  # bytes gathered at once: a core's cache, or a launch
-_SHORTEST_RUN = 1 << 14  # bytes that repay a call of their own
+_SHORTEST_RUN = 1 << 16  # bytes that repay a call of their own
 
 
 class Pool:
@@ -23,6 +26,8 @@ class Pool:
     def __init__(self, buffers: Sequence[torch.Tensor], key: bytes) -> None:
         if not buffers or len({(len(each), each.device) for each in buffers}) > 1:
             raise GuardError("the KV buffers do not have the same rows on one device")
+        if not all(each.numel() for each in buffers):
+            raise GuardError("a KV buffer is empty")
         self.device = buffers[0].device
         self.rows = len(buffers[0])
         self.buffers = [_as_words(each) for each in buffers]
@@ -32,39 +37,69 @@ class Pool:
             weights(key, f"buffer {index}", each.shape[1]).to(self.device)
             for index, each in enumerate(self.buffers)
         ]
+        self._widest = max(each.shape[1] for each in self.buffers)  # in words
+        # On a CPU, NumPy reads the same memory a third faster than torch, and a call costs less.
+        self._arrays = [
+            (buffer.numpy(), factors.numpy())
+            for buffer, factors in zip(self.buffers, self._weights, strict=True)
+            if buffer.is_cpu
+        ]
 
     def digest(self, rows: torch.Tensor, buffers: range | None = None) -> torch.Tensor:
         """The digests of `rows`, as [buffer, row]."""
         buffers = range(len(self.buffers)) if buffers is None else buffers
-        rows = rows.long()
-        digests = torch.empty((len(buffers), len(rows)), dtype=torch.int64, device=self.device)
-        pieces = list(self._pieces(rows))
-        for index, out in zip(buffers, digests, strict=True):
-            buffer, factors = self.buffers[index], self._weights[index]
-            for place, which in pieces:
-                words = buffer[which] if isinstance(which, slice) else buffer.index_select(0, which)
-                if words.is_cpu:
-                    torch.mv(words.long(), factors, out=out[place])
-                else:  # accelerators have no integer matrix product
-                    torch.sum(words * factors, 1, out=out[place])
-        return digests
+        compute = self._on_cpu if self._arrays else self._on_accelerator
+        return compute(rows.long(), buffers)
 
     def wipe(self, rows: torch.Tensor) -> None:
-        rows = rows.to(self.device, torch.int64)
-        for buffer in self.buffers:
-            buffer.index_fill_(0, rows, 0)
+        rows = own_copy(rows, self.device)
+        if self._arrays:
+            places = self._checked(rows)
+            for words, _ in self._arrays:
+                words[places] = 0
+            return
+        with torch.inference_mode():  # the engine may have made its buffers in that mode
+            for buffer in self.buffers:
+                buffer.index_fill_(0, rows, 0)
 
-    def _pieces(self, rows: torch.Tensor) -> Iterator[tuple[slice, slice | torch.Tensor]]:
-        """Places in the result, each with its rows. Only on a CPU can runs be seen for free."""
+    def _on_accelerator(self, rows: torch.Tensor, buffers: range) -> torch.Tensor:
+        """Accelerators have no integer matrix product, and nothing here may look at `rows`."""
+        digests = rows.new_empty((len(buffers), len(rows)))
+        size = max(1, _DEVICE_BLOCK // (8 * self._widest))
+        for index, out in zip(buffers, digests, strict=True):
+            for start in range(0, len(rows), size):
+                words = self.buffers[index].index_select(0, rows[start : start + size])
+                torch.sum(words * self._weights[index], 1, out=out[start : start + size])
+        return digests
+
+    def _on_cpu(self, rows: torch.Tensor, buffers: range) -> torch.Tensor:
+        digests = np.empty((len(buffers), len(rows)), np.int64)
+        pieces = list(self._pieces(self._checked(rows)))
+        for index, out in zip(buffers, digests, strict=True):
+            words, factors = self._arrays[index]
+            dense = words.flags.c_contiguous  # `take` is faster, but would copy any other buffer
+            for place, which in pieces:
+                gather = dense and not isinstance(which, slice)
+                part = words.take(which, 0) if gather else words[which]
+                np.einsum("ij,j->i", part, factors, out=out[place])
+        return torch.from_numpy(digests)
+
+    def _checked(self, rows: torch.Tensor) -> np.ndarray:
+        """NumPy would count a negative row from the end, and cut a slice short."""
+        places = rows.numpy()
+        if len(places) and places.view(np.uint64).max() >= self.rows:
+            raise GuardError("a row lies outside the KV buffers")
+        return places
+
+    def _pieces(self, rows: np.ndarray) -> Iterator[tuple[slice, slice | np.ndarray]]:
+        """Places in the result, each with its rows: long runs where they lie, or else blocks."""
         widest = max(self.row_bytes)
-        if rows.is_cpu and len(rows):
-            starts = [0, *((rows.diff() != 1).nonzero().flatten() + 1).tolist()]
-            if len(starts) * _SHORTEST_RUN <= len(rows) * widest:
-                firsts, ends = rows[starts].tolist(), [*starts[1:], len(rows)]
-                for start, end, first in zip(starts, ends, firsts, strict=True):
-                    yield slice(start, end), slice(first, first + end - start)
-                return
-        size = max(1, (_CPU_BLOCK if rows.is_cpu else _DEVICE_BLOCK) // widest)
+        breaks = (rows[1:] != rows[:-1] + 1).nonzero()[0] + 1
+        if (len(breaks) + 1) * _SHORTEST_RUN <= len(rows) * widest:
+            for start, end in pairwise([0, *breaks.tolist(), len(rows)]):
+                yield slice(start, end), slice(rows[start], rows[start] + end - start)
+            return
+        size = max(1, _CPU_BLOCK // widest)
         for start in range(0, len(rows), size):
             yield slice(start, start + size), rows[start : start + size]
 
@@ -79,7 +114,7 @@ def _as_words(buffer: torch.Tensor) -> torch.Tensor:
     inner = sorted(range(1, buffer.dim()), key=buffer.stride, reverse=True)
     try:
         raw = buffer.detach().permute(0, *inner).view(len(buffer), -1).view(torch.uint8)
+        measures = (raw.shape[1], raw.stride(0), raw.storage_offset())
+        return raw.view(next(_WORDS[n] for n in _WORDS if not any(m % n for m in measures)))
     except RuntimeError:
         raise GuardError("a row of a KV buffer is not one stretch of memory") from None
-    measures = (raw.shape[1], raw.stride(0), raw.storage_offset())
-    return raw.view(next(kind for n, kind in _WORDS.items() if not any(m % n for m in measures)))

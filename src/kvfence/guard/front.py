@@ -25,6 +25,8 @@ class GuardFront:
     async def __call__(
         self, scope: Event, receive: Callable[[], Awaitable[Event]], send: Send
     ) -> None:
+        if scope["type"] == "websocket" and self._mode is Mode.ENFORCE and self._unfit(""):
+            return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
@@ -61,6 +63,8 @@ class GuardFront:
                 await send(event)
             return
         own = b"".join(event.get("body", b"") for event in events) if status == 200 else b""
+        if own and not own.endswith(b"\n"):
+            own += b"\n"
         body = own + exposition(self._mode, board.totals()).encode()
         await _answer(send, 200, b"text/plain; version=0.0.4; charset=utf-8", body)
 

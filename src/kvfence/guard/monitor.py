@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 from typing import ParamSpec, TypeVar
@@ -20,7 +21,15 @@ _R = TypeVar("_R")
 
 def say(line: str) -> None:
     """Not through `logging`, which an engine may not have set up yet, or may have turned down."""
-    print(f"kvfence guard {line}", file=sys.stderr, flush=True)
+    # A log that is closed or full must not keep the guard from stopping an engine.
+    with suppress(OSError, ValueError):
+        print(f"kvfence guard {line}", file=sys.stderr, flush=True)
+
+
+def give_up(mode: Mode, error: BaseException) -> None:
+    say(f"failed: {_describe(error)}")
+    if mode is Mode.ENFORCE:
+        os._exit(EXIT_STATUS)
 
 
 class Monitor:
@@ -54,9 +63,7 @@ class Monitor:
         """Stop the engine, or when observing, stop the guard. An engine would swallow a raise."""
         self.broken = True
         self.board["failed"] = 1
-        say(f"failed: {_describe(error)}")
-        if self.enforcing:
-            os._exit(EXIT_STATUS)
+        give_up(self.settings.mode, error)
 
     def hook(self, function: Callable[_P, _R]) -> Callable[_P, _R | None]:
         """Time the guard's own code, and fail if it raises. None means that it did not run."""

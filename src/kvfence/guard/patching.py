@@ -32,4 +32,6 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any], *parameters: str)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    # A class would otherwise pass its instance to what was a static or class method.
+    unbound = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
+    setattr(owner, name, staticmethod(wrapped) if unbound and inspect.isclass(owner) else wrapped)

@@ -3,9 +3,8 @@
 import functools
 from importlib import import_module
 
-from kvfence.guard.errors import GuardError
-from kvfence.guard.monitor import Monitor
-from kvfence.guard.settings import Mode, Settings, read_mode, read_settings
+from kvfence.guard.monitor import Monitor, give_up
+from kvfence.guard.settings import Mode, read_mode, read_settings
 
 
 def sglang() -> None:
@@ -22,11 +21,10 @@ def _load(engine: str) -> None:
     try:
         if (mode := read_mode()) is Mode.OFF:
             return
-        settings = read_settings()
-    except GuardError as error:
-        Monitor(Settings(mode)).fail(error)
+        monitor = Monitor(read_settings())
+    except Exception as error:  # an engine would log it, and serve unguarded
+        give_up(mode, error)
         return
-    monitor = Monitor(settings)
     try:
         import_module(f"kvfence.guard.{engine}").install(monitor)
     except Exception as error:

@@ -12,18 +12,35 @@ class Readback:
 
     def later(self, value: torch.Tensor, then: Callable[[torch.Tensor], object]) -> None:
         """At the next `flush`, call `then` with the value as a flat int64 tensor on the host."""
-        self._pending.append((value.reshape(-1).long(), then))
+        self._pending.append((value.reshape(-1).to(torch.int64, copy=True), then))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
         if not pending:
             return
         self.syncs += 1
-        values = [value for value, _ in pending]
-        parts = torch.cat(values).cpu().split([value.numel() for value in values])
-        for (_, then), part in zip(pending, parts, strict=True):
-            then(part)
+        # An adapter may keep its tags on the host, beside seals on an accelerator.
+        remote = [value for value, _ in pending if not value.is_cpu]
+        parts = iter(
+            torch.cat(remote).cpu().split([len(each) for each in remote]) if remote else ()
+        )
+        for value, then in pending:
+            then(value if value.is_cpu else next(parts))
 
 
 def to_device(values: list[int], device: torch.device) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+    return _upload(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
+
+
+def own_copy(indices: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As int64 on `device`, in memory that the engine will not use again."""
+    if indices.is_cpu:
+        return _upload(indices.to(torch.int64, copy=True), device)
+    return indices.to(device, torch.int64, copy=True)
+
+
+def _upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to CUDA waits for the stream, as may any from memory that is not pinned."""
+    if torch.device(device).type == "cuda":
+        values = values.pin_memory()
+    return values.to(device, non_blocking=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kvfence.guard.digest import Pool, weights
+from kvfence.guard.readback import own_copy
 
 SEAL_BYTES = 32
 _VERSION = "kvfence seal 1"
@@ -44,7 +45,7 @@ class Sealer:
 
     def read(self, rows: torch.Tensor, watched: int | None = None) -> Reading:
         """Digest the rows. Only the first `watched` will stay as they are, to be swept."""
-        rows = rows.to(self.pool.device, torch.int64, copy=True)
+        rows = own_copy(rows, self.pool.device)
         watched = len(rows) if watched is None else watched
         span = max(1, _SPAN // (len(self.pool.buffers) * self.chunk)) * self.chunk
         digests, marks = [], []
@@ -66,7 +67,7 @@ class Sealer:
     def seal(self, binding: Binding, digests: bytes) -> bytes:
         """`digests` are a reading's, through `as_bytes`."""
         words = (_VERSION, self.pool.layout, binding.request, binding.salt, binding.shard)
-        mac = hmac.new(self._key, ascii((*words, binding.start)).encode(), hashlib.sha256)
+        mac = hmac.new(self._key, ascii((*words, int(binding.start))).encode(), hashlib.sha256)
         for part in (array("q", binding.tokens).tobytes(), digests):
             mac.update(len(part).to_bytes(8) + part)
         return mac.digest()

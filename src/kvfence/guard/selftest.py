@@ -40,9 +40,10 @@ def check_seals(sealer: Sealer) -> None:
     seal = sealer.seal(binding, digests())
     _expect(sealer.matches(binding, digests(), seal) and not changed, "seal")
     _expect(not sealer.matches(replace(binding, salt="other"), digests(), seal), "seal's binding")
-    pool.buffers[-1][-1, -1:].bitwise_xor_(1)
-    flipped = digests()
-    pool.buffers[-1][-1, -1:].bitwise_xor_(1)
+    with torch.inference_mode():  # the engine may have made its buffers in that mode
+        pool.buffers[-1][-1, -1:].bitwise_xor_(1)
+        flipped = digests()
+        pool.buffers[-1][-1, -1:].bitwise_xor_(1)
     _expect(not sealer.matches(binding, flipped, seal), "digest")
     _expect(bool(changed), "sweep")
 

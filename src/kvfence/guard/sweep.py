@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from kvfence.guard.readback import Readback
+from kvfence.guard.errors import GuardError
+from kvfence.guard.readback import Readback, own_copy
 from kvfence.guard.seal import Reading, Sealer
 
 Changed = Callable[[Hashable], object]
@@ -30,29 +31,36 @@ class Sweep:
         self._sealer = sealer
         self._bytes_a_step = bytes_a_step
         self._watches: OrderedDict[Hashable, _Watch] = OrderedDict()
+        self._chunks = 0  # of all watches, in all buffers
 
     def __contains__(self, request: Hashable) -> bool:
         return request in self._watches
 
     def watch(self, request: Hashable, reading: Reading) -> None:
+        self.forget(request)
         if len(reading.rows):
             self._watches[request] = _Watch(reading)
+            self._chunks += reading.marks.numel()
 
     def moved(self, request: Hashable, rows: torch.Tensor) -> None:
         """The same bytes are now in these rows, as after a retraction."""
         old = self._watches[request].reading
-        rows = rows[: len(old.rows)].to(old.rows.device, torch.int64, copy=True)
+        if len(rows) < len(old.rows):
+            raise GuardError("sealed rows were moved to fewer rows")
+        rows = own_copy(rows[: len(old.rows)], old.rows.device)
         self.watch(request, Reading(rows, old.digests, old.marks))
 
     def forget(self, request: Hashable) -> Reading | None:
-        watch = self._watches.pop(request, None)
-        return watch.reading if watch else None
+        if (watch := self._watches.pop(request, None)) is None:
+            return None
+        self._chunks -= watch.reading.marks.numel()
+        return watch.reading
 
     def step(self, readback: Readback, changed: Changed) -> None:
         """Check as many chunks as fit the budget. `changed` is called at the flush."""
         sealer, budget = self._sealer, self._bytes_a_step
         cost = sealer.chunk * max(sealer.pool.row_bytes)
-        for _ in range(max(1, budget // cost) if budget and self._watches else 0):
+        for _ in range(min(max(1, budget // cost), self._chunks) if budget else 0):
             request, watch = next(iter(self._watches.items()))
             self._watches.move_to_end(request)
             buffers, chunks = watch.reading.marks.shape

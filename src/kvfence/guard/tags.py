@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kvfence.guard.readback import Readback, to_device
+from kvfence.guard.readback import Readback, own_copy, to_device
 from kvfence.protocol import PUBLIC
 from kvfence.protocol.messages import Scope
 
 _FREE, _FRESH = 0, 1  # any other label is a scope's number plus the page's place in its request
 _LOW = (1 << 32) - 1
 _TAIL = 256  # generated pages that a request gathers before they join its other tags
+_BACKLOG = 4096  # tensors of touched pages that may wait for a check
 
 
 @dataclass
@@ -35,14 +36,17 @@ class PageTags:
 
     def __init__(self, pages: int, device: torch.device) -> None:
         self._device = device
-        self._generation = torch.ones(pages, dtype=torch.int64, device=device)
-        self._label = torch.zeros_like(self._generation)
-        self._readers = torch.zeros_like(self._generation)
-        self._expected = torch.zeros_like(self._generation)
-        self._tails = self._generation.new_zeros((0, _TAIL))
+        # A tensor made in inference mode could not be changed by a hook that runs outside it.
+        with torch.inference_mode(False):
+            self._generation = torch.ones(pages, dtype=torch.int64, device=device)
+            self._label = torch.zeros_like(self._generation)
+            self._readers = torch.zeros_like(self._generation)
+            self._expected = torch.zeros_like(self._generation)
+            self._tails = self._generation.new_zeros((0, _TAIL))
         self._spare_rows: list[int] = []
         self._holders: dict[Hashable, _Holder] = {}
         self._touched: list[torch.Tensor] = []
+        self._touches = 0  # pages in `_touched`
         self._public = _number(PUBLIC)
 
     def __contains__(self, request: Hashable) -> bool:
@@ -79,7 +83,7 @@ class PageTags:
         holder.length += len(pages)
 
     def expect_each(self, requests: Sequence[Hashable], pages: torch.Tensor) -> None:
-        """Record one more page for each of these requests, which `expect` has seen."""
+        """Record one newly allocated page for each of these requests, which `expect` has seen."""
         labels, places = [], []
         for request in requests:
             holder = self._holders[request]
@@ -90,7 +94,7 @@ class PageTags:
             holder.length += 1
             holder.in_tail += 1
         both = to_device(labels + places, self._device).view(2, -1)
-        self._tails.view(-1).index_copy_(0, both[1], self._tag(pages, both[0], 0))
+        self._tails.view(-1).index_copy_(0, both[1], self._tag(pages, both[0], 0, only_fresh=True))
 
     def forget(self, request: Hashable) -> None:
         if (holder := self._holders.pop(request, None)) is None:
@@ -114,9 +118,10 @@ class PageTags:
         if not self._touched:
             return
         pages, self._touched = torch.cat(self._touched), []
+        self._touches = 0
         due = self._readers.index_select(0, pages) * self._generation.index_select(0, pages)
         mismatch = (self._expected.index_select(0, pages) != due).any()
-        readback.later(mismatch, lambda found: found.item() and self._search(stale))
+        readback.later(mismatch, lambda found: self._search(stale) if found.item() else None)
 
     def _search(self, stale: Callable[[Hashable], object]) -> None:
         requests = list(self._holders)
@@ -127,34 +132,47 @@ class PageTags:
             if bad:
                 stale(request)
 
+    def _touch(self, pages: torch.Tensor) -> None:
+        """With no check for a long time, the list gives way to one of the whole pool."""
+        self._touched.append(pages)
+        self._touches += len(pages)
+        if len(self._touched) > _BACKLOG or self._touches > 4 * len(self._generation) + _BACKLOG:
+            self._touches = len(self._generation)
+            self._touched = [torch.arange(self._touches, device=self._device)]
+
     def _renew(self, pages: torch.Tensor) -> torch.Tensor:
-        pages = pages.to(self._device, torch.int64, copy=True)
+        pages = own_copy(pages, self._device)
         # It wraps before the 32 bits of a tag do, and skips 0, which marks a tag as bad.
         following = self._generation.index_select(0, pages).remainder_(_LOW).add_(1)
         self._generation.index_put_((pages,), following)
-        self._touched.append(pages)
+        self._touch(pages)
         return pages
 
-    def _tag(self, pages: torch.Tensor, labels: torch.Tensor, shared: int) -> torch.Tensor:
-        pages = pages.to(self._device, torch.int64, copy=True)
+    def _tag(
+        self, pages: torch.Tensor, labels: torch.Tensor, shared: int, only_fresh: bool = False
+    ) -> torch.Tensor:
+        pages = own_copy(pages, self._device)
         before = self._label.index_select(0, pages)
-        fresh = before == _FRESH
-        if shared:
-            fresh[:shared] = False
-        self._label.index_put_((pages,), torch.where(fresh, labels, before))
-        # Read back, so that of two requests that take one fresh page, one is found out.
-        rightful = self._label.index_select(0, pages) == labels
-        generations = self._generation.index_select(0, pages).mul_(rightful)
+        if_alone = self._readers.index_select(0, pages).add_(1)
         self._readers.index_add_(0, pages, torch.ones_like(pages))
+        # A page that is here twice goes to neither: which write won would differ between ranks.
+        fresh = (before == _FRESH) & (self._readers.index_select(0, pages) == if_alone)
+        if shared:
+            fresh[:shared].zero_()
+        after = torch.where(fresh, labels, before)
+        self._label.index_put_((pages,), after)
+        rightful = fresh if only_fresh else after == labels
+        generations = self._generation.index_select(0, pages).mul_(rightful)
         self._expected.index_add_(0, pages, generations)
-        self._touched.append(pages)
+        self._touch(pages)
         return generations.add_(pages, alpha=1 << 32)
 
     def _holder(self, request: Hashable, scope: Scope) -> _Holder:
         if request not in self._holders:
             if not self._spare_rows:
                 rows = len(self._tails)
-                self._tails = torch.cat([self._tails, self._tails.new_zeros((rows + 8, _TAIL))])
+                with torch.inference_mode(False):
+                    self._tails = torch.cat([self._tails, self._tails.new_zeros((rows + 8, _TAIL))])
                 self._spare_rows += range(rows, len(self._tails))
             self._holders[request] = _Holder(_number(scope), self._spare_rows.pop())
         return self._holders[request]

@@ -85,6 +85,10 @@ class Transfers:
     def arrived(self, key: Hashable, sealed: bool) -> bool:
         """Every rank is done. Only a matching seal shows that they covered the reservation."""
         reservation, committed = self._live[key], False
+        if key in self._held:  # too late to be read, but nothing more will be written
+            for rank in reservation.ranks:
+                self.acknowledged(key, rank)
+            return False
         written = reservation.extents if sealed else ()
         for rank in reservation.ranks:
             effects = self._node.receive(Drained(reservation.ticket, rank, written))
