@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lab import foreground, namespace
+from lab import foreground, namespace, plugins
 from lab.deployment import log_folder
 from lab.engines import ENGINES, Layout, choices, releases
 from lab.errors import LabError
@@ -53,6 +53,10 @@ def _run(options: argparse.Namespace, command: list[str]) -> int:
     given["logs"] = logs = log_folder(given.get("logs"))
     if "env" in given:
         given["env"] = dict(given["env"])
+    if guard := getattr(options, "guard", None):
+        variables, mine = plugins.environment(guard), given.get("env", {})
+        paths = filter(None, (variables["PYTHONPATH"], mine.get("PYTHONPATH")))
+        given["env"] = {**variables, **mine, "PYTHONPATH": os.pathsep.join(paths)}
     engine.install(*version)  # while there is still a network
     namespace.enter()
     print(f"lab: starting {' '.join([engine.title, *version])}; logs in {logs}", file=sys.stderr)
@@ -130,6 +134,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_options(parser: argparse.ArgumentParser, layout: Layout) -> None:
     parser.set_defaults(start=layout)
+    parameters = inspect.signature(layout).parameters
     for name, (option, settings) in OPTIONS.items():
-        if name in inspect.signature(layout).parameters:
+        if name in parameters:
             parser.add_argument(option, dest=name, default=argparse.SUPPRESS, **settings)
+    if "env" in parameters:
+        summary = "load this checkout's guard; give its settings with --env"
+        parser.add_argument("--guard", choices=("enforce", "observe"), help=summary)
