@@ -116,10 +116,10 @@ class Rig:
         body |= fields
         return Sent(rid, {n: self._threads.submit(self.call, n, "/generate", body) for n in nodes})
 
-    def send_delayed(self, prompt):
+    def send_delayed(self, prompt, **options):
         """Start a request, and return once prefill is about to write its pages."""
         self.mailbox.put("delay")
-        sent = self.send(prompt)
+        sent = self.send(prompt, **options)
         self.mailbox.wait("delayed")
         return sent
 
@@ -164,6 +164,12 @@ class Rig:
 
     def violations(self, reason):
         return self.figure(f'violations_total{{reason="{reason}"}}')
+
+    def rejections(self, reason):
+        return self.figure(f'rejections_total{{reason="{reason}"}}')
+
+    def requests(self, outcome, node=None):
+        return self.figure(f'requests_total{{outcome="{outcome}"}}', node)
 
     def log(self, node):
         return (self.cluster.logs / f"{node}.log").read_text()

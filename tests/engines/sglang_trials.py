@@ -1,12 +1,15 @@
 """The faults as trials, run the same way with the guard and without. Each prints its figures."""
 
+import json
 from dataclasses import dataclass
 
-from tests.engines.sglang_rig import Reply, new_id
+from kvfence.guard.errors import Reason
+from tests.engines.sglang_rig import Reply, assert_refused, new_id
 
 # Two prompts do not fit the decode pool, so the second can only have the first one's slots.
 POOL, PROMPT = 160, 84
 HOLD_SECONDS = 0.5
+SWEEP_STEPS = 72  # by default a sweep reads one of this model's 60 buffers a step
 TIGHT = {
     "context": POOL,
     "prefill_pool": 512,
@@ -32,11 +35,12 @@ def outcome(rig, sent, title):
     return result
 
 
-def late_write(rig):
+def late_write(rig, after_abort=lambda: None):
     """A is aborted with its write in flight, which lands once B decodes or is clearly kept out."""
     a = rig.send_delayed(PROMPT)
     slots = set(rig.reservation(a)["slots"])
     rig.abort(a)
+    after_abort()
     b = rig.send(PROMPT, 16, prefill="prefill2")
     if early := rig.reservation(b, HOLD_SECONDS + 2):
         rig.mailbox.wait(f"seen-{b.rid}")
@@ -63,9 +67,22 @@ def flipped_byte(rig):
 
 
 def changed_byte(rig):
-    sent = rig.send_harmed("change", 24, 48)
+    sent = rig.send_harmed("change", 24, SWEEP_STEPS)
     rig.mailbox.wait("changed")
     return outcome(rig, sent, "changed byte while decoding")
+
+
+def tokens_after_change(rig):
+    """A streamed reply, and how many of its tokens were computed from a changed page."""
+    sent = rig.send_harmed("change", 24, 12, stream=True)
+    before = rig.mailbox.wait("changed")["tokens"]
+    lines = sent.reply.text.splitlines()
+    events = [
+        json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data: {")
+    ]
+    delivered = max(len(event.get("output_ids") or ()) for event in events)
+    print(f"\n  {delivered} tokens streamed, {before} of them before the byte changed")
+    return sent.reply, delivered - before
 
 
 def use_after_free(rig):
@@ -74,6 +91,17 @@ def use_after_free(rig):
     rig.mailbox.wait("freed")
     taker = rig.send(PROMPT)
     return outcome(rig, victim, "use after free"), taker
+
+
+def assert_use_after_free_caught(rig):
+    victim, taker = use_after_free(rig)
+    assert_refused(victim.reply, Reason.STALE_TAG)
+    assert victim.seen["changed"] == 0
+    assert (taker.reply.status, rig.seen(taker)["changed"]) == (200, 0)
+    assert rig.violations(Reason.STALE_TAG) == 1
+    # Slots freed twice would fail the engine's idle check, or be given to two requests.
+    assert rig.call(rig.decoder, "/health").status == 200
+    rig.assert_serves(prompt=PROMPT)
 
 
 def fake_transfer(rig, prefix=""):
