@@ -75,6 +75,9 @@ class EventKind(StrEnum):
     CANARY_INSTALLED = "canary-installed"
     GUARD_ACTIVE = "guard-active"
     GUARD_FAILED = "guard-failed"
+    GUARD_REFUSED = "guard-refused"  # a request with wrong pages
+    GUARD_OBSERVED = "guard-observed"  # one that it let through
+    GUARD_DRAINING = "guard-draining"
 
 
 @dataclass(frozen=True, slots=True)

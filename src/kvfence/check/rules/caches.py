@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program, Role, Unresolved
-from kvfence.check.rules.nodes import guarded, role
+from kvfence.check.rules.nodes import role
 from kvfence.check.rules.settings import (
     Setting,
     setting,
@@ -40,7 +40,3 @@ def _prefix_cache(node: Node) -> Setting:
         return switch(node, "disaggregation_decode_enable_radix_cache")
     off = switch(node, "disable_radix_cache")
     return off if off.unknown else replace(off, value=not off.value)
-
-
-def requires_salt(node: Node) -> bool:
-    return guarded(node) and setting(node, "KVFENCE_GUARD_REQUIRE_SALT").value == "1"

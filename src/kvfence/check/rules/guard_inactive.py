@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node, Origin
 from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import guard_mode, samples, unverified
 from kvfence.check.rules.nodes import (
     engines,
     events,
-    guard_mode,
     has_started,
 )
 from kvfence.check.rules.rule import Result, Rule
@@ -25,24 +25,30 @@ def check(picture: Picture) -> Iterator[Result]:
 
 def _judge(node: Node) -> Result | None:
     asked, mode = setting(node, "KVFENCE_GUARD"), guard_mode(node)
-    gauges = [
-        fact for name, fact in node.counters.items() if name.startswith("kvfence_guard_active")
-    ]
+    word = str(asked.value).strip().lower()  # as the guard reads it
+    gauges = sorted(samples(node, "active"), key=lambda fact: fact.value)
     if failed := events(node, EventKind.GUARD_FAILED):
         return Result(
             node,
             Verdict.FAIL,
-            "The guard could not attach, so it verifies nothing.",
+            "The guard failed, so it verifies nothing.",
             _INSTALL,
             [failed[0].at],
         )
-    if mode == "observe" and asked.value == "enforce":
+    if served := unverified(node):
+        summary = "The node has served requests, and the guard has verified and refused none."
+        remedy = "Its hooks miss this release's request path. Run a release that the guard covers."
+        return Result(node, Verdict.FAIL, summary, remedy, [served.at])
+    if mode == "observe" and word == "enforce":
         summary = "The guard was asked to enforce, and only observes."
         return Result(
             node, Verdict.FAIL, summary, "Restart the node with KVFENCE_GUARD=enforce.", [asked.at]
         )
+    if mode == "observe":
+        summary = "The guard observes. It refuses nothing, so no other rule counts it as in force."
+        return Result(node, Verdict.PASS, summary)
     if mode:
-        return Result(node, Verdict.PASS, f"The guard is verifying, in {mode} mode.")
+        return Result(node, Verdict.PASS, "The guard is verifying, in enforce mode.")
     if gauges:
         return Result(
             node,
@@ -51,11 +57,11 @@ def _judge(node: Node) -> Result | None:
             _INSTALL,
             [gauges[0].at],
         )
-    if "KVFENCE_GUARD" not in node.env or str(asked.value).lower() in ("", "0", "off"):
+    if "KVFENCE_GUARD" not in node.env or word in ("", "0", "off"):
         return None
     if asked.unknown:
         return asked.inconclusive(node)
-    if asked.value not in ("enforce", "observe"):
+    if word not in ("enforce", "observe"):
         summary = "KVFENCE_GUARD names no mode of the guard."
         return Result(node, Verdict.FAIL, summary, "Set it to enforce or observe.", [asked.at])
     if Origin.LOG in node.origins and node.started and has_started(node):

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import EventKind, Node, Position, Program
 from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import (
     device,
     engines,
     events,
-    guarded,
     has_started,
 )
 from kvfence.check.rules.rule import Result, Rule

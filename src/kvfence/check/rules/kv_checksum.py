@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node
 from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import (
     NOT_DISAGGREGATED,
     PAIR,
     device,
     events,
-    guarded,
     has_started,
     role,
     role_unknown,

@@ -58,22 +58,6 @@ def events(node: Node, *kinds: EventKind) -> list[Event]:
     return [event for event in node.events if event.kind in kinds]
 
 
-def guard_mode(node: Node) -> str | None:
-    """The mode in which the guard is seen to verify. Asking for it is not enough."""
-    if events(node, EventKind.GUARD_FAILED):
-        return None
-    modes = ("observe", "enforce")  # the weaker first, should ranks differ
-    gauges = {m: node.counters.get(f"kvfence_guard_active{{mode={m}}}") for m in modes}
-    if any(gauges.values()):
-        return next((mode for mode, gauge in gauges.items() if gauge and gauge.value > 0), None)
-    lines = [event.at.text for event in events(node, EventKind.GUARD_ACTIVE)]
-    return next((mode for mode in modes if any(f"mode={mode}" in line for line in lines)), None)
-
-
-def guarded(node: Node) -> bool:
-    return guard_mode(node) == "enforce"
-
-
 def behind_gateway(deployment: Deployment) -> bool:
     """A published engine or router is a way round the gateway."""
     behind = (*deployment.engines, *deployment.routers)

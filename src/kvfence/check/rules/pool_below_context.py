@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.picture import Deployment, Picture
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.guard import admits_for_both
 from kvfence.check.rules.nodes import PAIR, behind_gateway, role
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, has, label
@@ -20,6 +21,7 @@ class _Demand:
     context: Fact[int] | None  # the largest that is known
     complete: bool  # whether every node's is
     limit: Fact[int] | None  # the gateway's
+    guarded: bool  # whether a guard does admission on every node
 
     def met_by(self, node: Node, capacity: int) -> bool:
         if self.limit and longest_prompt(node, capacity) >= self.limit.value:
@@ -60,6 +62,7 @@ def _demand(deployment: Deployment, *, fronted: bool) -> _Demand:
         all(contexts)
         or (not any(contexts) and all(n.program is Program.VLLM for n in deployment.engines)),
         max(filter(None, limits), key=lambda fact: fact.value) if bounded else None,
+        admits_for_both(deployment.engines),
     )
 
 
@@ -121,6 +124,8 @@ def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result
         severity, effect = Severity.LOW, "A single node refuses a longer prompt; nothing leaks."
     elif node.program is Program.VLLM:
         severity, effect = Severity.MEDIUM, "One role refuses a prompt that the other accepts."
+    elif demand.guarded:
+        severity, effect = Severity.LOW, "The guard refuses a longer prompt on both roles."
     elif has(node, "rejection-stops-decode"):
         severity = Severity.HIGH
         effect = f"On {label(node)} one role refuses a longer prompt and the other hangs."

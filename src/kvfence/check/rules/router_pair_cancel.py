@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Node
 from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import admits_for_both
 from kvfence.check.rules.nodes import (
     PAIR,
-    guarded,
     role,
 )
 from kvfence.check.rules.routers import behaviour, title
@@ -18,7 +18,7 @@ from kvfence.findings import Severity, Verdict
 def check(picture: Picture) -> Iterator[Result]:
     for deployment in picture.deployments:
         paired = [node for node in deployment.engines if role(node) in PAIR]
-        protected = bool(paired) and all(map(guarded, paired))
+        protected = admits_for_both(paired)
         for router in deployment.routers:
             if paired or any(
                 switch(router, flag).value
@@ -29,7 +29,7 @@ def check(picture: Picture) -> Iterator[Result]:
 
 def _judge(router: Node, protected: bool) -> Result:
     if protected:
-        return Result(router, Verdict.PASS, "A guard is in force on both roles.")
+        return Result(router, Verdict.PASS, "A guard does admission on both roles.")
     known, name = behaviour(router), title(router)
     if known is None or known.cancels is None:
         return Result(
@@ -47,8 +47,9 @@ def _judge(router: Node, protected: bool) -> Result:
         Verdict.FAIL,
         f"When prefill refuses {known.only or 'a request'}, {name} leaves decode waiting with "
         "its pages reserved, and the client hangs.",
-        "Run the kvfence guard on both roles, or keep prompts that prefill would refuse from the "
-        "router (pool-below-context) and waive this. No router that was measured ends every pair.",
+        "Run the kvfence guard on both roles with admission on, and add their logs, or keep "
+        "prompts that prefill would refuse from the router (pool-below-context) and waive this. "
+        "No router that was measured ends every pair.",
         [flag.at if flag else None],
     )
 

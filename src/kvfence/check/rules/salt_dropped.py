@@ -8,7 +8,8 @@ from packaging.version import Version
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program
 from kvfence.check.picture import Picture
-from kvfence.check.rules.caches import any_cache, requires_salt, tiers
+from kvfence.check.rules.caches import any_cache, tiers
+from kvfence.check.rules.guard import requires_salt
 from kvfence.check.rules.nodes import (
     behind_gateway,
 )

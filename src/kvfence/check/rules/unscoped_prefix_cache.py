@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Program
 from kvfence.check.picture import Picture
-from kvfence.check.rules.caches import any_cache, requires_salt
+from kvfence.check.rules.caches import any_cache
+from kvfence.check.rules.guard import requires_salt
 from kvfence.check.rules.nodes import (
     behind_gateway,
 )

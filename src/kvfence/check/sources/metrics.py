@@ -23,7 +23,13 @@ _COUNTERS = {
     "sglang:num_decode_deferred_kv_release_reqs": "",
     "sglang:num_bootstrap_failed_reqs_total": "",
     "sglang:num_transfer_failed_reqs_total": "",
+    "sglang:num_requests_total": "",
+    "vllm:request_success_total": "finished_reason",
     GUARD: "mode",
+    "kvfence_guard_requests_total": "outcome",
+    "kvfence_guard_violations_total": "reason",
+    "kvfence_guard_rejections_total": "reason",
+    "kvfence_guard_draining": "",
 }
 _NAMES = (POOL, CONTEXT, CACHE, "sglang:num_running_reqs", "vllm:num_requests_running", *_COUNTERS)
 _ROUTERS = {
@@ -98,9 +104,11 @@ def _nodes(name: str, samples: list[_Sample]) -> list[Node]:
             ].append(sample)
         elif sample.name.startswith("vllm:"):
             engines["vllm",].append(sample)
-    guard = [sample for sample in samples if sample.name == GUARD]
+    guard = [sample for sample in samples if sample.name.startswith("kvfence_guard_")]
     if len(engines) == 1:  # among several, nothing says whose the guard is
         next(iter(engines.values())).extend(guard)
+    elif guard and not engines:  # the guard serves its metrics even where the engine's are off
+        engines["guard",] = guard
     names = [name] if len(engines) == 1 else [f"{name}#{n + 1}" for n in range(len(engines))]
     nodes = [_engine(*pair) for pair in zip(names, engines.values(), strict=True)]
     for prefix, program in _ROUTERS.items():
@@ -114,7 +122,7 @@ def _nodes(name: str, samples: list[_Sample]) -> list[Node]:
 
 def _engine(name: str, samples: list[_Sample]) -> Node:
     first = samples[0]
-    program = Program.VLLM if first.name.startswith("vllm:") else Program.SGLANG
+    program = {"vllm": Program.VLLM, "sglang": Program.SGLANG}.get(first.name.partition(":")[0])
     node = Node(name, first.at, {Origin.METRICS}, program)
     if (kind := _label(first, "engine_type")) and kind.value in SGLANG_ROLES:
         node.role = Fact(SGLANG_ROLES[kind.value], kind.at)

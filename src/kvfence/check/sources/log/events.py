@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from kvfence.check.facts import Event, EventKind, Fact, Program
+from kvfence.check.facts import Event, EventKind, Program
 from kvfence.check.sources.log.header import Message
 from kvfence.check.sources.log.history import History
 
@@ -11,6 +11,7 @@ _MAX_ID = 256
 _MAX_SHOWN = 600
 _N = r"\d{1,18}"
 _OVER = " exceeds the maximum number of tokens: "
+_VIOLATION = r"['\"].*: (?:no_seal|bad_seal|stale_tag|overwritten)\s*$"
 # A number counts only with what follows it, so that a cut one is never read as whole.
 _PATTERNS = {
     EventKind.REJECTED: (
@@ -29,10 +30,13 @@ _PATTERNS = {
     EventKind.CANARY_INSTALLED: (r"install_canary: ",),
     EventKind.GUARD_ACTIVE: (r"kvfence guard active: mode=(?P<mode>enforce|observe)\b",),
     EventKind.GUARD_FAILED: (r"kvfence guard failed",),
+    EventKind.GUARD_REFUSED: (rf"kvfence guard refused {_VIOLATION}",),
+    EventKind.GUARD_OBSERVED: (rf"kvfence guard would refuse {_VIOLATION}",),
+    EventKind.GUARD_DRAINING: (r"kvfence guard draining: ",),
 }
 _EVENTS = [(kind, re.compile(p, re.DOTALL)) for kind, group in _PATTERNS.items() for p in group]
 _GOOD_NEWS = (EventKind.GUARD_ACTIVE, EventKind.CANARY_INSTALLED)
-_GUARD = (EventKind.GUARD_ACTIVE, EventKind.GUARD_FAILED)
+_GUARD = {kind for kind in EventKind if kind.startswith("guard-")}
 _BROKEN_ID = re.compile(rf"{_OVER}(?P<tokens>{_N}) > (?P<last>{_N})$")
 _DATA_PARALLEL = re.compile(r" DP ?\d+")
 
@@ -41,7 +45,9 @@ def read_event(history: History, message: Message, *, trusted: bool) -> bool:
     """Record the message if it is an event. Bad news counts even on a line that is not trusted."""
     for kind, pattern in _EVENTS:
         if found := pattern.match(message.text):
-            if trusted or kind not in _GOOD_NEWS:
+            # The guard's line has no prefix, but no caller can have written one during start-up.
+            early = kind is EventKind.GUARD_ACTIVE and history.run.is_starting
+            if trusted or early or kind not in _GOOD_NEWS:
                 _record(history, message, kind, found)
             return True
     # SGLang writes this rid unescaped, so a line break in it moves the rest to another line.
@@ -71,13 +77,9 @@ def _record(history: History, message: Message, kind: EventKind, found: re.Match
         history.identify(program, at)
     if kind is EventKind.TRUNCATED and tokens and limit and tokens <= limit:
         return  # logged at the limit too, where nothing is cut
-    if mode := parts.get("mode"):
-        env = history.run.node.env
-        if mode == "observe" or "KVFENCE_GUARD" not in env:  # the weakest rank decides
-            env["KVFENCE_GUARD"] = Fact(mode, at)
     # Data-parallel ranks serve different requests; all other ranks share theirs.
     group = _DATA_PARALLEL.search(message.rank)
-    key = (kind, request, parts.get("room"), mode, tokens, group and group[0])
+    key = (kind, request, parts.get("room"), parts.get("mode"), tokens, group and group[0])
     if not history.is_echo(key, message.rank):
         history.record(Event(kind, at, message.time, request, tokens, limit))
 

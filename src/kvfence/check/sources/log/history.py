@@ -33,6 +33,13 @@ class Run:
     pool_held: Fact[int] | None = None
     kinds: set[EventKind] = field(default_factory=set)
     plain_batches: set[str] = field(default_factory=set)
+    serving: bool = False
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the log is between SGLang's first line and its first caller."""
+        called = self.serving or self.kinds & {EventKind.REJECTED, EventKind.TRUNCATED}
+        return self.node.program is Program.SGLANG and bool(self.node.started) and not called
 
     def close(self, *, brief: bool) -> Node:
         self.node.pool_tokens = self.pool_held or self.pool

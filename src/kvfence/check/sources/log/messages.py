@@ -103,6 +103,10 @@ def _traffic(history: History, message: Message, found: Found) -> None:
         history.identify(message.program, message.at(*found.span()))
 
 
+def _ready(history: History, message: Message, found: Found) -> None:
+    history.run.serving = True
+
+
 def _vllm_banner(history: History, message: Message, found: Found) -> None:
     history.restart(Program.VLLM, message.at(*found.span()), message.time)
     if found.end() < len(message.text) or message.line.whole:
@@ -184,6 +188,7 @@ _HANDLERS: dict[str, Callable[[History, Message, Found], None]] = {
     r'INFO: +\S+ - "POST /(?:generate|v1/(?:chat/)?completions) ': _traffic,
     r"(?:Engine \d+: )?Avg prompt throughput: ": _traffic,
     rf"(?:[ ▄█▀]*█  version|vLLM (?:API )?server version) {_VERSION}": _vllm_banner,
+    r"The server is fired up and ready to roll!": _ready,
     r"non-default args: \{": _vllm_args,
     rf"Initializing an? (?:V\d )?LLM engine \(v{_VERSION}\)": _vllm_engine,
     rf"Using max model len ({_N})$": _vllm_context,

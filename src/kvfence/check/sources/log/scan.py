@@ -30,6 +30,7 @@ _FACTS = {
         b" LLM engine (v",
     ),
     b"v": (b"kvfence guard ",),
+    b"!": (b"ready to roll!",),
     b"W": (b"SECURITY WARNING: Development endpoints",),
 }
 # These fill a log, so only a few are read, and only while a node's role is unknown.

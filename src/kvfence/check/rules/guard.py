@@ -1,0 +1,71 @@
+"""What a node's log and metrics show of its guard. Asking for one is not enough."""
+
+import re
+from collections.abc import Sequence
+
+from kvfence.check.facts import EventKind, Fact, Node
+from kvfence.check.rules.nodes import events
+from kvfence.check.rules.settings import number, setting
+
+_ON = ("1", "on", "true")
+_MODES = ("observe", "enforce")  # the weaker first, should ranks differ
+_VLLM_SERVED = [f"vllm:request_success_total{{finished_reason={r}}}" for r in ("stop", "length")]
+_MOST_WARM_UPS = 16  # allowed where the number of data-parallel ranks is unknown
+
+
+def samples(node: Node, *names: str) -> list[Fact[float]]:
+    """Each series of these metrics, named without `kvfence_guard_`."""
+    wanted = {f"kvfence_guard_{name}" for name in names}
+    return [fact for key, fact in node.counters.items() if key.partition("{")[0] in wanted]
+
+
+def guard_mode(node: Node) -> str | None:
+    """The mode in which the guard is seen to verify."""
+    gauges = samples(node, "active")
+    if events(node, EventKind.GUARD_FAILED) or unverified(node) or not all(g.value for g in gauges):
+        return None
+    if gauges:
+        named = (m for m in _MODES if f"kvfence_guard_active{{mode={m}}}" in node.counters)
+        return next(named, None)
+    return next((mode for mode in _MODES if mode in _logged(node, "mode")), None)
+
+
+def guarded(node: Node) -> bool:
+    return guard_mode(node) == "enforce"
+
+
+def unverified(node: Node) -> Fact[float] | None:
+    """The count of requests served, if the guard's counters show that it saw none."""
+    seen = samples(node, "requests_total", "violations_total", "rejections_total")
+    if not seen or any(fact.value for fact in seen):
+        return None
+    if served := node.counters.get("sglang:num_requests_total"):
+        # SGLang counts its own warm-up, a request for each data-parallel rank.
+        return served if served.value > (number(node, "dp_size").value or _MOST_WARM_UPS) else None
+    return next((f for f in map(node.counters.get, _VLLM_SERVED) if f and f.value), None)
+
+
+def requires_salt(node: Node) -> bool:
+    return _enforces(node, "require_salt", default=False)
+
+
+def admits_for_both(pair: Sequence[Node]) -> bool:
+    """Whether a prompt that one role cannot hold is ended on both."""
+    return bool(pair) and all(_enforces(node, "admission", default=True) for node in pair)
+
+
+def _enforces(node: Node, check: str, *, default: bool) -> bool:
+    """What the guard logged outranks what it was given."""
+    if not guarded(node):
+        return False
+    if words := _logged(node, check):
+        return all(word in _ON for word in words)
+    variable = f"KVFENCE_GUARD_{check.upper()}"
+    if variable in node.env:
+        return str(setting(node, variable).value).strip() == "1"
+    return default and node.all_env
+
+
+def _logged(node: Node, name: str) -> list[str]:
+    lines = (event.at.text for event in events(node, EventKind.GUARD_ACTIVE))
+    return [word.lower() for line in lines for word in re.findall(rf"(?<!\S){name}=(\S+)", line)]

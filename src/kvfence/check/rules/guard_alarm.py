@@ -1,0 +1,47 @@
+"""What a guard has found: wrong pages, or more in quarantine than its budget."""
+
+from collections.abc import Iterator
+
+from kvfence.check.facts import EventKind, Node
+from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import guard_mode, samples
+from kvfence.check.rules.nodes import engines, events
+from kvfence.check.rules.rule import Result, Rule
+from kvfence.findings import Severity, Verdict
+
+_CAUSE = "The `kvfence guard` lines in its log give each request and the reason."
+
+
+def check(picture: Picture) -> Iterator[Result]:
+    for node in engines(picture):
+        if alarms := [*_violations(node), *_draining(node)]:
+            yield from alarms
+        elif guard_mode(node):
+            yield Result(node, Verdict.PASS, "The guard reports no wrong pages.")
+
+
+def _violations(node: Node) -> Iterator[Result]:
+    runs = (*node.earlier_runs, node)
+    counted = [fact.at for fact in samples(node, "violations_total") if fact.value]
+    observed = [e.at for run in runs for e in events(run, EventKind.GUARD_OBSERVED)]
+    refused = [e.at for run in runs for e in events(run, EventKind.GUARD_REFUSED)]
+    enforcing = "kvfence_guard_active{mode=enforce}" in node.counters
+    (refused if enforcing else observed).extend(counted)
+    if observed:
+        summary = "The guard found requests with wrong pages, and was not set to refuse them."
+        remedy = f"Restart the node with KVFENCE_GUARD=enforce. {_CAUSE}"
+        yield Result(node, Verdict.FAIL, summary, remedy, observed[:1], Severity.CRITICAL)
+    if refused:
+        summary = "The guard refused requests with wrong pages. What caused them is still there."
+        yield Result(node, Verdict.FAIL, summary, _CAUSE, refused[:1])
+
+
+def _draining(node: Node) -> Iterator[Result]:
+    places = [fact.at for fact in samples(node, "draining") if fact.value]
+    if places := places or [event.at for event in events(node, EventKind.GUARD_DRAINING)]:
+        summary = "The guard's quarantine is past its budget, so the node takes no new requests."
+        remedy = "Restart the node, and find the prefill node that stalled or died."
+        yield Result(node, Verdict.FAIL, summary, remedy, places[:1])
+
+
+RULE = Rule("guard-alarm", Severity.MEDIUM, check, "The inputs show no guard at work.")

@@ -1,0 +1,150 @@
+"""The rules against the text that the guard itself writes."""
+
+import pytest
+
+from kvfence.check.run import Options, run_check
+from kvfence.check.sources.metrics import read_metrics
+from kvfence.guard import board
+from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.metrics import exposition
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.settings import Mode, Settings
+from kvfence.guard.transfers import Transfers
+from tests.check.captures import capture
+from tests.check.pictures import router, sglang, worst
+from tests.check.test_log import only
+
+READY = "The server is fired up and ready to roll!"
+SGLANG = 'sglang:num_requests_total{{engine_type="unified",model_name="m"}} {}\n'
+VLLM = 'vllm:request_success_total{{engine="0",finished_reason="{}"}} 3.0\n'
+
+
+@pytest.fixture
+def monitor(tmp_path, monkeypatch):
+    (tmp_path / "board").mkdir()
+    monkeypatch.setenv(board._FOLDER, str(tmp_path / "board"))
+    return lambda mode=Mode.ENFORCE, **settings: Monitor(Settings(mode, **settings))
+
+
+@pytest.fixture
+def logged(capsys):
+    """A real log, with the guard's lines where it would write them."""
+
+    def text(role="prefill", late=False):
+        lines = capture(f"sglang-0.5.19/{role}.log").splitlines(keepends=True)
+        mark = READY if late else "max_total_num_tokens="
+        at = next(n for n, line in enumerate(lines) if mark in line) + 1
+        return "".join([*lines[:at], capsys.readouterr().err, *lines[at:]])
+
+    return text
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(rule, **files):
+        paths = [tmp_path / name.replace("_", ".") for name in files]
+        for path, text in zip(paths, files.values(), strict=True):
+            path.write_text(text)
+        found = run_check(Options(list(map(str, paths)))).findings
+        return next(finding for finding in found if finding.id == rule)
+
+    return run
+
+
+def page(mode=Mode.ENFORCE, own=None):
+    return (own or SGLANG.format(0.0)) + exposition(mode, board.totals())
+
+
+def test_the_bare_line_counts_at_start_up_and_not_once_callers_can_write(monitor, logged, check):
+    for late, verdict in ((False, "pass"), (True, "fail")):
+        monitor().activate({})
+        assert check("kv-canary", prefill_log=logged(late=late)).verdict == verdict
+
+
+def test_a_failure_outranks_the_active_line_and_zeroes_the_gauge(monitor, logged, check):
+    guard = monitor(Mode.OBSERVE)
+    guard.activate({})
+    assert check("guard-inactive", a_metrics=page(Mode.OBSERVE)).verdict == "pass"
+    guard.fail(GuardError("no hook"))
+    assert check("guard-inactive", prefill_log=logged()).verdict == "fail"
+    assert check("guard-inactive", a_metrics=page(Mode.OBSERVE)).verdict == "fail"
+
+
+def test_observe_is_not_in_force(monitor, logged, check):
+    monitor(Mode.OBSERVE).activate({"require_salt": 1})
+    log = logged()
+    assert check("guard-inactive", prefill_log=log).verdict == "pass"
+    for rule in ("kv-canary", "kv-checksum", "unscoped-prefix-cache"):
+        assert check(rule, prefill_log=log).verdict == "fail"
+    asked = "KVFENCE_GUARD=enforce\n"
+    assert check("guard-inactive", prefill_log=log, prefill_env=asked).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("own", "figure", "verdict"),
+    [
+        (SGLANG.format(40.0), "steps", "fail"),
+        (SGLANG.format(40.0), "verified", "pass"),
+        (SGLANG.format(40.0), "refused", "pass"),
+        (SGLANG.format(1.0), "steps", "pass"),
+        (VLLM.format("length"), "steps", "fail"),
+        (VLLM.format("abort"), "steps", "pass"),
+    ],
+)
+def test_serving_with_nothing_verified(monitor, check, own, figure, verdict):
+    guard = monitor()
+    guard.activate({})
+    guard.count(figure)
+    assert check("guard-inactive", a_metrics=page(own=own)).verdict == verdict
+
+
+def test_the_guards_metrics_are_read_without_the_engines(monitor):
+    monitor().activate({})
+    (node,) = read_metrics("f", exposition(Mode.ENFORCE, board.totals())).nodes
+    assert (node.program, node.counters["kvfence_guard_active{mode=enforce}"].value) == (None, 1)
+
+
+@pytest.mark.parametrize(("required", "verdict"), [(1, "pass"), (0, "fail")])
+def test_the_logged_require_salt_outranks_the_variable(monitor, logged, check, required, verdict):
+    monitor().activate({"require_salt": required})
+    env = f"KVFENCE_GUARD_REQUIRE_SALT={1 - required}\n"
+    assert check("unscoped-prefix-cache", prefill_log=logged(), prefill_env=env).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("admission", "verdict", "severity"), [(1, "pass", "low"), (0, "fail", "critical")]
+)
+def test_credit_for_admission(monitor, logged, admission, verdict, severity):
+    monitor().activate({"admission": admission})
+    more = {"events": only(logged()).events}
+    prefill = sglang("prefill", "0.5.19", pool=512, context=2048, more=more)
+    decode = sglang("decode", "0.5.19", pool=4096, context=2048, more=more)
+    assert worst("router-pair-cancel", prefill, decode, router()).verdict == verdict
+    assert worst("pool-below-context", prefill, decode).severity == severity
+    unguarded = sglang("decode", "0.5.19", pool=4096, context=2048)
+    assert worst("pool-below-context", prefill, unguarded).severity == "critical"
+
+
+@pytest.mark.parametrize("reason", [r for r in Reason if r is not Reason.DRAINING])
+@pytest.mark.parametrize(
+    ("mode", "severity"), [(Mode.ENFORCE, "medium"), (Mode.OBSERVE, "critical")]
+)
+def test_only_violations_raise_an_alarm(monitor, logged, check, reason, mode, severity):
+    guard = monitor(mode)
+    guard.activate({})
+    guard.refuses("a': bad_seal\n", reason)
+    for files in ({"prefill_log": logged()}, {"a_metrics": page(mode)}):
+        found = check("guard-alarm", **files)
+        assert found.verdict == ("fail" if reason.is_violation else "pass")
+        assert found.severity == (severity if reason.is_violation else "medium")
+
+
+def test_draining(monitor, logged, check):
+    guard = monitor(quarantine_budget=0)
+    guard.activate({})
+    transfers = Transfers(guard, 64, 64)
+    transfers.reserve("a", 8, [0])
+    transfers.abort("a")
+    transfers.time_out("a")
+    for files in ({"decode_log": logged("decode")}, {"a_metrics": page()}):
+        assert "past its budget" in check("guard-alarm", **files).summary
