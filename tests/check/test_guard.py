@@ -148,3 +148,9 @@ def test_draining(monitor, logged, check):
     transfers.time_out("a")
     for files in ({"decode_log": logged("decode")}, {"a_metrics": page()}):
         assert "past its budget" in check("guard-alarm", **files).summary
+
+
+def test_a_page_of_only_the_guards_metrics_joins_its_nodes_log(monitor, logged, check):
+    monitor().activate({})
+    off = exposition(Mode.ENFORCE, board.totals() | {"active": 0})
+    assert check("guard-inactive", prefill_log=logged(), prefill_metrics=off).verdict == "fail"
