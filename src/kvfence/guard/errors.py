@@ -12,7 +12,7 @@ class Reason(StrEnum):
 
     TOO_LONG = "too_long"
     NO_SALT = "no_salt"
-    DRAINING = "draining"
+    DRAINING = "worker_draining"
     TRANSFER_FIELDS = "transfer_fields"
     NO_SEAL = "no_seal"
     BAD_SEAL = "bad_seal"
