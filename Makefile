@@ -5,14 +5,25 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Which real-engine tests to run, as a pytest -k expression, and the engines that they need.
 CASES ?=
 ENGINES ?= sglang 0.5.19 0.5.23 vllm 0.33.0 llamacpp
+# The guard's tensor code runs in these engines' own Pythons, since torch is no dependency of ours.
+GUARD_ENGINES ?= sglang 0.5.19 0.5.23 vllm 0.33.0
+GUARD_PYTEST := $(VENV)/guard-pytest
 
-.PHONY: demo test lint verify demo-sglang test-engines benchmark
+.PHONY: demo test test-guard lint verify demo-sglang test-engines benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q
+
+test-guard: $(VENV)/.installed $(GUARD_PYTEST)/.installed
+	set -e; engines=$$($(BIN)/python -m lab install $(GUARD_ENGINES)); \
+	printf '%s\n' "$$engines" | while read -r engine; do \
+	  echo "$$engine"; \
+	  PYTHONPATH=src:$(GUARD_PYTEST) "$$engine/bin/python" -m pytest -q -rs \
+	    --confcutdir tests/guard/tensors tests/guard/tensors </dev/null; \
+	done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +51,9 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.check_nodes
 	$(BIN)/python -m benchmarks.gateway.cpu
 	$(BIN)/python -m benchmarks.gateway.soak
+	set -e; engine=$$($(BIN)/python -m lab install sglang 0.5.19); \
+	PYTHONPATH=src "$$engine/bin/python" -m benchmarks.guard.check; \
+	PYTHONPATH=src "$$engine/bin/python" -m benchmarks.guard.seal
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvfence needs Python 3.11 or later: set PYTHON")'
@@ -53,3 +67,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# In a folder of its own, so that an engine's cached environment stays as it was built.
+$(GUARD_PYTEST)/.installed: constraints.txt | $(BIN)/python
+	rm -rf $(GUARD_PYTEST)
+	$(PIP) --target $(GUARD_PYTEST) pytest pytest-asyncio
+	touch $@
