@@ -1,6 +1,7 @@
 """The guard on SGLang under an honest load, on one node, and where it must not start."""
 
 import functools
+import os
 
 import pytest
 
@@ -12,6 +13,8 @@ from tests.engines.sglang_rig import assert_refused, rigged, until
 
 pytestmark = pytest.mark.engine
 
+# A pair takes about five minutes over 500.
+REQUESTS = int(os.environ.get("KVFENCE_ENGINE_REQUESTS", "500"))
 POOL = 256
 CHUNKED = ["--chunked-prefill-size=64"]
 PAIR = {
@@ -47,11 +50,12 @@ class Honest:
         assert workload.greedy(rig.cluster.url) == plain_replies(self.version)
 
     def test_no_false_alarm(self, rig):
-        assert_load_served(rig, 500)
+        retractions = assert_load_served(rig, REQUESTS)
         for node in rig.cluster.nodes:
             assert rig.figure("violations_total", node) == 0
             assert rig.requests("refused", node) == 0
-        assert rig.requests("verified") >= 400
+        assert rig.requests("verified") >= 0.8 * REQUESTS
+        assert retractions or rig.decoder == "engine"  # one node evicts its cache instead
         until(lambda: rig.figure("held_slots") == 0, "the aborted transfers' pages")
 
 
