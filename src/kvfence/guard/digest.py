@@ -11,7 +11,7 @@ from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import own_copy
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
-_CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 26  # bytes gathered at once: a core's cache, or a launch
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 19, 1 << 26  # bytes gathered at once: a core's cache, or a launch
 _SHORTEST_RUN = 1 << 16  # bytes that repay a call of their own
 
 
@@ -74,14 +74,18 @@ class Pool:
 
     def _on_cpu(self, rows: torch.Tensor, buffers: range) -> torch.Tensor:
         digests = np.empty((len(buffers), len(rows)), np.int64)
-        pieces = list(self._pieces(self._checked(rows)))
+        places = self._checked(rows)
+        order = places.argsort(kind="stable")  # memory is read fastest in its own order
+        pieces = list(self._pieces(places[order]))
+        found = np.empty(len(places), np.int64)
         for index, out in zip(buffers, digests, strict=True):
             words, factors = self._arrays[index]
             dense = words.flags.c_contiguous  # `take` is faster, but would copy any other buffer
             for place, which in pieces:
                 gather = dense and not isinstance(which, slice)
                 part = words.take(which, 0) if gather else words[which]
-                np.einsum("ij,j->i", part, factors, out=out[place])
+                np.einsum("ij,j->i", part, factors, out=found[place])
+            out[order] = found
         return torch.from_numpy(digests)
 
     def _checked(self, rows: torch.Tensor) -> np.ndarray:

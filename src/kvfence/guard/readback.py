@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 
@@ -29,7 +30,7 @@ class Readback:
 
 
 def to_device(values: list[int], device: torch.device) -> torch.Tensor:
-    return _upload(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
+    return _upload(torch.from_numpy(np.array(values, np.int64)), device)
 
 
 def own_copy(indices: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -35,7 +35,7 @@ class PageTags:
     """
 
     def __init__(self, pages: int, device: torch.device) -> None:
-        self._device = device
+        self._pages, self._device = pages, device
         # A tensor made in inference mode could not be changed by a hook that runs outside it.
         with torch.inference_mode(False):
             self._generation = torch.ones(pages, dtype=torch.int64, device=device)
@@ -135,9 +135,9 @@ class PageTags:
     def _touch(self, pages: torch.Tensor) -> None:
         """With no check for a long time, the list gives way to one of the whole pool."""
         self._touched.append(pages)
-        self._touches += len(pages)
-        if len(self._touched) > _BACKLOG or self._touches > 4 * len(self._generation) + _BACKLOG:
-            self._touches = len(self._generation)
+        self._touches += pages.numel()
+        if len(self._touched) > _BACKLOG or self._touches > 4 * self._pages + _BACKLOG:
+            self._touches = self._pages
             self._touched = [torch.arange(self._touches, device=self._device)]
 
     def _renew(self, pages: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,87 @@
+"""SGLang's own pool classes, built without a model and written through `set_kv_buffer`."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
+
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+
+from kvfence.guard import selftest
+from kvfence.guard.sweep import Sweep
+from tests.guard.tensors.support import reported, seal_of, sealer_of
+
+LAYERS, HEADS, HEAD, LATENT, ROPE, SLOTS, TOKENS = 2, 4, 16, 32, 8, 512, 70
+
+
+class Node:
+    """One rank's pool, and where in it a request's tokens lie."""
+
+    def __init__(self, mla, page_size, dtype, device, heads=HEADS):
+        shared = {"layer_num": LAYERS, "device": str(device), "enable_memory_saver": False}
+        if mla:
+            self.pool = MLATokenToKVPool(SLOTS, page_size, dtype, LATENT, ROPE, **shared)
+        else:
+            self.pool = MHATokenToKVPool(SLOTS, page_size, dtype, heads, HEAD, **shared)
+        pages = torch.randperm(SLOTS // page_size) + 1  # page 0 is for padding
+        slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten().to(device)
+        self.rows, self.others = slots[:TOKENS], slots[TOKENS:]
+        self.sealer = sealer_of(
+            self.pool.kv_buffer if mla else self.pool.k_buffer + self.pool.v_buffer
+        )
+
+    def write(self, kv, rows):
+        """`kv` is [layer, K or V, token, head, value]."""
+        for number, (keys, values) in enumerate(kv.to(rows.device)):
+            self.pool.set_kv_buffer(
+                SimpleNamespace(layer_id=number), rows, keys.clone(), values.clone()
+            )
+
+    def seal(self):
+        return seal_of(self.sealer, self.rows)
+
+
+def computed(mla, tokens=TOKENS):
+    return torch.randn(LAYERS, 2, tokens, *((1, LATENT + ROPE) if mla else (HEADS, HEAD)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+@pytest.mark.parametrize("mla", [False, True], ids=["MHA", "MLA"])
+def test_a_transfer_is_sealed_swept_and_wiped(mla, page_size, dtype, device):
+    prefill, decode = (Node(mla, page_size, dtype, device) for _ in range(2))
+    selftest.check_seals(decode.sealer)
+    kv = computed(mla)
+    prefill.write(kv, prefill.rows)
+    decode.write(kv[:, :, :-1], decode.rows[:-1])
+    assert decode.seal() != prefill.seal()
+    decode.write(kv[:, :, -1:], decode.rows[-1:])
+    assert decode.seal() == prefill.seal()
+
+    sweep = Sweep(decode.sealer, 1 << 30)
+    sweep.watch("request", decode.sealer.read(decode.rows))
+    decode.write(computed(mla, len(decode.others)), decode.others)  # the rest of its last page too
+    assert not reported(sweep.step)
+    kv[-1, 0 if mla else 1, 33, -1, -1] += 4
+    decode.write(kv, decode.rows)
+    assert reported(sweep.step) == reported(partial(sweep.everything, ["request"])) == {"request"}
+
+    decode.sealer.pool.wipe(decode.rows)
+    for layer in range(LAYERS):
+        for buffer in (decode.pool.get_key_buffer(layer), decode.pool.get_value_buffer(layer)):
+            assert not buffer.float()[decode.rows].any()
+            assert buffer.float()[decode.others].flatten(1).any(1).all()
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_each_rank_matches_only_its_own_heads(page_size, device):
+    def seal(share):
+        node = Node(False, page_size, torch.bfloat16, device, HEADS // 2)
+        node.write(share, node.rows)
+        return node.seal()
+
+    first, second = computed(mla=False).chunk(2, dim=3)
+    assert seal(first) == seal(first) != seal(second) == seal(second)

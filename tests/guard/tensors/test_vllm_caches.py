@@ -1,0 +1,81 @@
+"""Caches as vLLM's own allocator lays them out, from its own specs."""
+
+from functools import partial
+
+import pytest
+
+pytest.importorskip("vllm", reason="needs vLLM's Python: make test-guard")
+
+import torch
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from kvfence.guard import selftest
+from kvfence.guard.errors import GuardError
+from kvfence.guard.sweep import Sweep
+from tests.guard.tensors.support import reported, seal_of, sealer_of
+
+LAYERS, HEADS, BLOCKS = ["layer 0", "layer 1"], 4, 8
+# vLLM keeps fp8 as bytes.
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.uint8}
+
+
+def caches(mla, block_size, dtype, layout, device, heads=HEADS):
+    """Each layer's [block, head, token, content], full of what earlier requests left."""
+    kind = interface.MLAAttentionSpec if mla else interface.FullAttentionSpec
+    spec = kind(block_size=block_size, num_kv_heads=1 if mla else heads, head_size=16, dtype=dtype)
+    strides = interface.compute_layout_strides(spec, BLOCKS, len(LAYERS), layout)
+    size = spec.page_size_bytes * BLOCKS * len(LAYERS)
+    config = interface.KVCacheConfig(
+        BLOCKS,
+        [interface.KVCacheTensor(size, LAYERS, *strides[:2])],
+        [interface.KVCacheGroupSpec(LAYERS, spec)],
+    )
+    return [each.random_(1, 100) for each in allocate_kv_cache(config, device, layout).values()]
+
+
+@pytest.mark.parametrize(
+    "layout", [each for each in KVCacheLayout if each.is_block_compact], ids=lambda each: each.name
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("block_size", [1, 16, 64])
+@pytest.mark.parametrize("mla", [False, True], ids=["MHA", "MLA"])
+def test_a_transfer_is_sealed_swept_and_wiped(mla, block_size, dtype, layout, device):
+    sent, received = (caches(mla, block_size, DTYPES[dtype], layout, device) for _ in range(2))
+    prefill, decode = sealer_of(sent), sealer_of(received)
+    selftest.check_seals(decode)
+    source, target, others = [1, 2, 5], [6, 0, 3], [1, 2, 4, 5, 7]
+    for theirs, ours in zip(sent, received, strict=True):
+        assert seal_of(decode, target) != seal_of(prefill, source)
+        ours[target] = theirs[source]
+    assert seal_of(decode, target) == seal_of(prefill, source)
+
+    sweep = Sweep(decode, 1 << 30)
+    sweep.watch("request", decode.read(torch.tensor(target)))
+    received[0][others] = 7
+    assert not reported(sweep.step)
+    received[-1][3, -1, -1, -1] += 1
+    assert reported(sweep.step) == reported(partial(sweep.everything, ["request"])) == {"request"}
+
+    decode.pool.wipe(torch.tensor(target))
+    assert all(cache[others].all() and not cache[target].any() for cache in received)
+
+
+@pytest.mark.parametrize("layout", [each for each in KVCacheLayout if not each.is_block_compact])
+def test_a_layout_that_splits_a_block_is_refused(layout, device):
+    with pytest.raises(GuardError, match="one stretch of memory"):
+        sealer_of(caches(False, 16, torch.bfloat16, layout, device))
+
+
+def test_each_rank_matches_only_its_own_heads(device):
+    build = partial(caches, False, 16, torch.bfloat16, KVCacheLayout.LBHNC, device)
+    whole = build()
+
+    def seal(rank, blocks):
+        share = build(HEADS // 2)
+        for part, cache in zip(share, whole, strict=True):
+            part[blocks] = cache[:2].chunk(2, dim=1)[rank]
+        return seal_of(sealer_of(share), blocks)
+
+    assert seal(0, [1, 2]) == seal(0, [7, 3]) != seal(1, [1, 2]) == seal(1, [7, 3])
