@@ -14,6 +14,8 @@ class Reason(StrEnum):
     NO_SALT = "no_salt"
     DRAINING = "worker_draining"
     TRANSFER_FIELDS = "transfer_fields"
+    NOT_COVERED = "not_covered"
+    OTHER_HALF = "other_half"
     NO_SEAL = "no_seal"
     BAD_SEAL = "bad_seal"
     STALE_TAG = "stale_tag"
@@ -34,6 +36,8 @@ MESSAGES = {
     Reason.NO_SALT: "the request reached the engine with no cache_salt",
     Reason.DRAINING: "this worker is draining for a restart",
     Reason.TRANSFER_FIELDS: "the request's transfer fields are reserved or already in use",
+    Reason.NOT_COVERED: "the request uses a feature whose KV pages the guard cannot follow",
+    Reason.OTHER_HALF: "the other node of the prefill and decode pair rejected the request",
     Reason.NO_SEAL: "the KV transfer came with no seal",
     Reason.BAD_SEAL: "the KV transfer does not match this request",
     Reason.STALE_TAG: "a KV page of this request was freed or given to another",

@@ -9,13 +9,25 @@ import torch
 class Readback:
     def __init__(self) -> None:
         self._pending: list[tuple[torch.Tensor, Callable[[torch.Tensor], object]]] = []
+        self._copied: list[torch.Event] = []
         self.syncs = 0
 
     def later(self, value: torch.Tensor, then: Callable[[torch.Tensor], object]) -> None:
         """At the next `flush`, call `then` with the value as a flat int64 tensor on the host."""
         self._pending.append((value.reshape(-1).to(torch.int64, copy=True), then))
 
+    def start(self) -> None:
+        """Begin to copy what is pending, so that `flush` does not wait for work queued after it."""
+        if remote := [(value, then) for value, then in self._pending if value.is_cuda]:
+            values, thens = zip(*remote, strict=True)
+            host = torch.cat(values).to("cpu", non_blocking=True)
+            self._copied.append(torch.cuda.current_stream(values[0].device).record_event())
+            self._pending = [each for each in self._pending if not each[0].is_cuda]
+            self._pending += zip(host.split([len(each) for each in values]), thens, strict=True)
+
     def flush(self) -> None:
+        while self._copied:
+            self._copied.pop().synchronize()
         pending, self._pending = self._pending, []
         if not pending:
             return

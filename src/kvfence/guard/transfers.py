@@ -138,8 +138,13 @@ class Transfers:
         self._node.time_out(reservation.ticket)
         reservation.due = self._clock() + max(1.0, monitor.settings.hold_seconds)
         if was_healthy and not self.healthy:
-            monitor.board["draining"] = 1
-            say("draining: the quarantine is past its budget, and only a restart can empty it")
+            self.drain()
+
+    def drain(self) -> None:
+        """Also for an engine whose quarantine uses up something other than pages."""
+        self._node.drain()
+        self._monitor.board["draining"] = 1
+        say("draining: the quarantine is past its budget, and only a restart can empty it")
 
     def _review(self, key: Hashable) -> bool:
         """Drop the reservation if the node has ended it."""
