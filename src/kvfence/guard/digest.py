@@ -78,12 +78,16 @@ class Pool:
         order = places.argsort(kind="stable")  # memory is read fastest in its own order
         pieces = list(self._pieces(places[order]))
         found = np.empty(len(places), np.int64)
+        scratch = np.empty(max(_CPU_BLOCK, *self.row_bytes), np.uint8)
         for index, out in zip(buffers, digests, strict=True):
             words, factors = self._arrays[index]
             dense = words.flags.c_contiguous  # `take` is faster, but would copy any other buffer
             for place, which in pieces:
-                gather = dense and not isinstance(which, slice)
-                part = words.take(which, 0) if gather else words[which]
+                if dense and not isinstance(which, slice):
+                    part = np.ndarray((len(which), len(factors)), words.dtype, scratch)
+                    words.take(which, 0, part, "clip")  # the default mode copies twice
+                else:
+                    part = words[which]
                 np.einsum("ij,j->i", part, factors, out=found[place])
             out[order] = found
         return torch.from_numpy(digests)
