@@ -1,0 +1,99 @@
+"""Turns away a request that this node cannot serve safely, before it has any page."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.monitor import say
+from kvfence.guard.patching import around, require
+from kvfence.guard.sglang.endings import is_aborted
+from kvfence.guard.sglang.node import Node
+from kvfence.guard.sglang.rooms import room_of
+
+
+class Half(Protocol):
+    def has(self, room: int) -> bool: ...
+
+    def rejection(self, tokens: int) -> Reason | None: ...
+
+    def admitted(self, req: Any) -> None: ...
+
+
+def longest_prompt(node: Node) -> int | None:
+    """What the pool can serve, or None with admission off."""
+    if not node.monitor.settings.admission:
+        return None
+    scheduler = node.scheduler
+    limit: int = require(scheduler, "max_req_input_len") - 1
+    if node.role == "decode":
+        limit = min(limit, room_for_prompt(node, 0))
+    if limit < 1:
+        raise GuardError("the KV pool has no room for a prompt beside the reserved decode tokens")
+    context, pool = scheduler.model_config.context_len, scheduler.max_total_num_tokens
+    # The engine keeps the last 7 tokens of any context for itself.
+    if limit < context - 7 and node.monitor.counts:
+        action = "lowered" if node.monitor.enforcing else "would lower"
+        say(
+            f"{action} the prompt limit to {limit} tokens: "
+            f"the context is {context}, and the KV pool holds {pool}"
+        )
+    return limit
+
+
+def room_for_prompt(node: Node, lost_slots: int) -> int:
+    """Decode waits for ever for a prompt that leaves no room for its reserved tokens."""
+    reserved = node.scheduler.disagg_decode_prealloc_queue.num_reserved_decode_tokens
+    slots: int = node.scheduler.max_total_num_tokens - reserved - lost_slots
+    return slots - slots % node.pages.size
+
+
+def prompt_length(req: Any) -> int:
+    """As it came, also if the engine has since cut it short or swapped it for a placeholder."""
+    return max(len(req.origin_input_ids), len(req.origin_input_ids_unpadded))
+
+
+class Admission:
+    def __init__(
+        self, node: Node, limit: int | None, half: Half | None, admitted: Callable[[Any], None]
+    ) -> None:
+        self._node, self._limit, self._half, self._admitted = node, limit, half, admitted
+        self._turns_away = node.monitor.hook(self._decide)
+        around(node.scheduler, "_add_request_to_queue", self._add, "req", "is_retracted")
+
+    def _add(
+        self, original: Callable[..., Any], req: Any, is_retracted: bool = False, **others: Any
+    ) -> None:
+        if is_retracted or not self._turns_away(req):
+            original(req, is_retracted, **others)
+        else:
+            self._node.scheduler.output_streamer.stream_output([req], False)
+
+    def _decide(self, req: Any) -> bool:
+        node = self._node
+        if node.is_own(req):
+            self._admitted(req)
+            return False
+        if (reason := self._rejection(req)) and node.endings.refuse(req, reason):
+            req.finished_reason = node.endings.abort(req)
+            return True
+        if self._half and self._limit and node.monitor.enforcing and is_aborted(req):
+            # The engine has rejected it, and 0.5.19 would go on to transfer a placeholder.
+            req.update_finish_state()
+            return True
+        self._admitted(req)
+        if self._half and reason is not Reason.TRANSFER_FIELDS:
+            self._half.admitted(req)
+        return False
+
+    def _rejection(self, req: Any) -> Reason | None:
+        half, tokens = self._half, prompt_length(req)
+        if half and ((room := room_of(req)) is None or half.has(room)):
+            return Reason.TRANSFER_FIELDS
+        if self._node.monitor.settings.require_salt and not req.cache_salt:
+            return Reason.NO_SALT
+        if req.beam_group is not None:
+            return Reason.NOT_COVERED
+        # A node on its own may shorten a prompt: nobody else has reserved pages for the rest.
+        if self._limit and tokens > self._limit and (half or is_aborted(req)):
+            return Reason.TOO_LONG
+        return half.rejection(tokens) if half else None

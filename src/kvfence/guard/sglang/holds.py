@@ -1,0 +1,92 @@
+"""Keeps an ended transfer's pages and metadata slot from reuse until no write can land in them."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvfence.guard.monitor import say
+from kvfence.guard.patching import around, require
+from kvfence.guard.sglang.node import Node
+from kvfence.guard.transfers import Transfers
+
+RESTART_STATUS = 75  # EX_TEMPFAIL
+_LINGER = 5.0  # seconds for the last replies to leave, and for a health check to see why
+_EXPECTANT = 1.0  # seconds in which an acknowledgement is likely
+_NAP = 0.005
+
+Original = Callable[..., Any]
+
+
+@dataclass
+class _Hold:
+    pages: torch.Tensor
+    index: int
+    overdue: bool = False
+
+
+class Holds:
+    """The engine ends the request as usual. Only its allocators do not get these back yet."""
+
+    def __init__(self, node: Node, transfers: Transfers) -> None:
+        self._node, self._transfers = node, transfers
+        self._holds: dict[int, _Hold] = {}
+        self._newest = -_EXPECTANT
+        self._drained_at: float | None = None
+        scheduler = node.scheduler
+        self._indexes = scheduler.req_to_metadata_buffer_idx_allocator
+        # Its own holds end on a timeout, keep the node from going idle, and are lost in a flush.
+        require(scheduler.disagg_decode_transfer_queue, "enable_deferred_kv_release")
+        scheduler.disagg_decode_transfer_queue.enable_deferred_kv_release = False
+        around(self._indexes, "free", self._free_index, "free_index")
+        around(type(scheduler.invariant_checker), "_check_all_pools", self._count, "ps", "uncached")
+        around(scheduler, "maybe_sleep_on_idle", self._sleep)
+
+    @property
+    def quarantined_slots(self) -> int:
+        pages = sum(len(hold.pages) for hold in self._holds.values() if hold.overdue)
+        return pages * self._node.pages.size
+
+    def begin(self, room: int, pages: torch.Tensor, index: int) -> None:
+        self._holds[room] = _Hold(pages, index)
+        self._node.pages.hold(pages)
+        self._newest = time.monotonic()
+
+    def time_out(self, room: int) -> None:
+        self._holds[room].overdue = True
+        self._transfers.time_out(room)
+        # Short prompts use up the metadata slots long before the budget of pages.
+        lost = sum(hold.overdue for hold in self._holds.values())
+        if self._transfers.healthy and 2 * lost > self._indexes.size:
+            self._transfers.drain()
+
+    def end(self, room: int) -> None:
+        hold = self._holds.pop(room)
+        self._node.pages.let_go(hold.pages)
+        self._node.scheduler.disagg_metadata_buffers.bootstrap_room[hold.index] = 0
+        self._indexes.free(hold.index)
+
+    def _free_index(self, original: Original, free_index: int) -> None:
+        if all(hold.index != free_index for hold in self._holds.values()):
+            original(free_index)
+
+    def _count(self, original: Original, checker: Any, ps: Any, uncached: int = 0) -> Any:
+        return original(checker, ps, uncached + self._node.pages.held_slots)
+
+    def _sleep(self, original: Original) -> None:
+        """Called when no request is left. The engine's sleep ends only for a new one."""
+        now = time.monotonic()
+        if self._transfers.wants_restart:
+            self._drained_at = self._drained_at or now
+            if now > self._drained_at + _LINGER:
+                say("stopping: drained, for its supervisor to start it again")
+                os.kill(os.getppid(), signal.SIGQUIT)  # as the scheduler does when it fails
+                os._exit(RESTART_STATUS)
+        if self._holds and now < self._newest + _EXPECTANT:
+            time.sleep(_NAP)
+        else:
+            original()

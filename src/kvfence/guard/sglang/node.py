@@ -1,0 +1,61 @@
+"""What the guard's parts share in one scheduler process."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from kvfence.guard import selftest
+from kvfence.guard.digest import Pool
+from kvfence.guard.errors import Reason
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.patching import require
+from kvfence.guard.seal import Sealer
+from kvfence.guard.sglang import coverage
+from kvfence.guard.sglang.endings import Endings
+from kvfence.guard.sglang.own import own_salt, secret
+from kvfence.guard.sglang.ownership import Ownership
+from kvfence.guard.sglang.pages import Pages
+from kvfence.guard.sglang.ranks import Ranks
+
+
+class Node:
+    def __init__(self, monitor: Monitor, scheduler: Any, endings: Endings) -> None:
+        self.monitor, self.scheduler, self.endings = monitor, scheduler, endings
+        mode = scheduler.disaggregation_mode.value
+        self.role: str = mode if mode in ("prefill", "decode") else "single"
+        self.ranks = Ranks(require(scheduler, "attn_tp_cpu_group"))
+        monitor.counts = self.ranks.rank == 0
+        self.before_release: Callable[[Any], None] | None = None
+        self.tainted: WeakSet[Any] = WeakSet()
+        self.needs_flush = False
+        settings, allocator = monitor.settings, scheduler.token_to_kv_pool_allocator
+        self._own_salt, key = own_salt(settings), secret(settings)
+        self.layout = coverage.layout(allocator.get_kvcache())
+        self.pool = Pool(coverage.buffers(allocator.get_kvcache()), key)
+        sealer = Sealer(self.pool, key)
+        selftest.check_tags(self.pool.device)
+        selftest.check_seals(sealer)
+        self.pages = Pages(monitor, allocator, self.pool, self.after_forward)
+        self.ownership = Ownership(settings, scheduler.req_to_token_pool, self.pages, sealer)
+
+    def is_own(self, req: Any) -> bool:
+        return bool(req.cache_salt == self._own_salt)
+
+    def condemn(self, req: Any, reason: Reason) -> None:
+        """End a request whose pages are wrong, at the engine's next look at it."""
+        if not self.endings.refuse(req, reason):
+            return
+        req.to_finish = self.endings.abort(req)
+        req.skip_radix_cache_insert = True
+        if req is self.scheduler.chunked_req:
+            self.scheduler._pending_chunked_abort_req = req
+        if reason in (Reason.STALE_TAG, Reason.OVERWRITTEN):  # a bad transfer is in no cache yet
+            self.ownership.disown(req)
+            self.tainted.add(req)
+            self.needs_flush = True
+
+    def after_forward(self) -> None:
+        """Order the device's next work after any forward pass that is under way."""
+        if self.scheduler.enable_overlap and self.pool.device.type != "cpu":
+            stream = self.scheduler.device_module.current_stream()
+            stream.wait_stream(self.scheduler.forward_stream)

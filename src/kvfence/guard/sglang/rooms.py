@@ -1,0 +1,54 @@
+"""A bootstrap room names a transfer between the halves, and its seal travels in its metadata."""
+
+from typing import Any
+
+import torch
+from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
+
+from kvfence.guard.errors import GuardError
+from kvfence.guard.readback import Readback
+from kvfence.guard.seal import SEAL_BYTES, Binding, Reading, as_bytes
+from kvfence.guard.sglang.node import Node
+
+NO_SEAL = bytes(SEAL_BYTES)
+_COLUMNS = slice(8, 16)  # of `cached_tokens`, of which the engine uses the first 7
+
+
+def room_of(req: Any) -> int | None:
+    """None unless the request names a real transfer. Room 0 reads as metadata yet to come."""
+    room, host = req.bootstrap_room, req.bootstrap_host
+    real = isinstance(host, str) and host and host != FAKE_BOOTSTRAP_HOST
+    return room if real and type(room) is int and 0 < room < 1 << 63 else None
+
+
+class Seals:
+    def __init__(self, node: Node) -> None:
+        self._ownership, self._sealer = node.ownership, node.ownership.sealer
+        self._metadata = node.scheduler.disagg_metadata_buffers
+        self._columns = self._metadata.cached_tokens[:, _COLUMNS]
+        if self._columns[0].nbytes != SEAL_BYTES:
+            raise GuardError("the transfer's metadata has no spare columns for a seal")
+        # Every rank of an MLA model has the whole cache.
+        self._shard = "" if node.layout == "mla" else f"{node.ranks.rank} of {node.ranks.size}"
+
+    def get(self, index: int) -> bytes:
+        seal: bytes = self._columns[index].cpu().numpy().astype("<i4").tobytes()
+        return seal
+
+    def put(self, index: int, seal: bytes) -> None:
+        self._columns[index] = torch.frombuffer(bytearray(seal), dtype=torch.int32)
+
+    def compute(self, req: Any, index: int, start: int, end: int) -> tuple[bytes, Reading]:
+        """The seal of this half's own slots, prompt and salt, and of the first token sent."""
+        reading = self._sealer.read(self._ownership.slots(req, start, end))
+        digests: list[torch.Tensor] = []
+        readback: Readback = self._ownership.readback
+        readback.later(reading.digests, digests.append)
+        readback.flush()
+        tokens = [*req.origin_input_ids, *req.output_ids][:end]
+        tokens.append(int(self._metadata.output_ids[index, 0]))
+        # The engine appends an adapter's id, which each node may draw for itself.
+        extra_key = (req.extra_key or "").removesuffix(req.lora_id or "")
+        salt = ascii((req.cache_salt or "", extra_key, bool(req.lora_id)))
+        binding = Binding(str(req.bootstrap_room), tokens, salt, start, self._shard)
+        return self._sealer.seal(binding, as_bytes(digests[0])), reading

@@ -1,0 +1,90 @@
+"""SGLang's HTTP process: adds the guard's middleware, and marks the engine's own requests."""
+
+import hmac
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.entrypoints import http_server
+from sglang.srt.managers import utils
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+from kvfence.guard.errors import Reason
+from kvfence.guard.front import GuardFront
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.patching import around, require
+from kvfence.guard.sglang.own import own_salt
+
+_HEADER = "x-kvfence-own"
+
+Original = Callable[..., Any]
+
+
+def install(monitor: Monitor) -> None:
+    require(http_server, "app").add_middleware(GuardFront, mode=monitor.settings.mode)
+    marker = _Marker(monitor)
+    around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
+    around(http_server, "execute_warmups", marker.custom_warm_ups)
+    around(http_server, "_send_disaggregation_warmup_requests", marker.pair_warm_up, "url")
+    http_server.requests = _Requests(require(http_server, "requests"), marker)
+
+
+class _Marker:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._salt = own_salt(monitor.settings)
+        self._health = require(http_server, "health_generate")
+        self._health_prefix = require(utils, "HEALTH_CHECK_RID_PREFIX")
+        self._before_serving = False
+
+    def headers(self, given: dict[str, str] | None) -> dict[str, str]:
+        return {**(given or {}), _HEADER: self._salt}
+
+    def generate(self, original: Original, manager: Any, obj: Any, request: Any = None) -> Any:
+        rids = obj.rid if isinstance(obj.rid, list) else [obj.rid]
+        if self._is_own(request):
+            if hasattr(obj, "cache_salt"):
+                obj.cache_salt = self._salt
+        # A busy scheduler drops such a request unanswered, which would strand its other half.
+        elif any(str(rid).startswith(self._health_prefix) for rid in rids):
+            reason = Reason.TRANSFER_FIELDS
+            if self._monitor.refuses(str(rids[0]), reason):
+                return _refusal(reason)
+        return original(manager, obj, request)
+
+    def pair_warm_up(self, original: Original, url: str, headers: Any, **others: Any) -> Any:
+        return original(url, self.headers(headers), **others)
+
+    async def custom_warm_ups(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Those of `--warmups`, which end before the server takes a request."""
+        self._before_serving = True
+        try:
+            return await original(*args, **kwargs)
+        finally:
+            self._before_serving = False
+
+    def _is_own(self, request: Any) -> bool:
+        if request is None:
+            return self._before_serving
+        if getattr(request, "scope", {}).get("endpoint") is self._health:
+            return True
+        shown = getattr(request, "headers", {}).get(_HEADER, "")
+        return hmac.compare_digest(ascii(shown), ascii(self._salt))
+
+
+async def _refusal(reason: Reason) -> Any:
+    """In place of the stream of replies. Every route turns its ValueError into a 400."""
+    raise ValueError(reason.message)
+    yield
+
+
+class _Requests:
+    """The `requests` module as the HTTP server sees it, which posts only to itself."""
+
+    def __init__(self, module: Any, marker: _Marker) -> None:
+        self._module, self._marker = module, marker
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def post(self, url: str, headers: dict[str, str] | None = None, **others: Any) -> Any:
+        return self._module.post(url, headers=self._marker.headers(headers), **others)
