@@ -1,0 +1,147 @@
+"""Faults in vLLM, each ordered through the mailbox and answered with what it did to the KV bytes.
+
+| Order | Fault | Answer |
+|---|---|---|
+| `free` | A decoding request's first block is freed | `freed`; `reused` if it runs on new bytes |
+| `change` | A byte of a decoding request's first block changes | `changed` |
+| `flip` | A byte of the next pull changes as it lands | `flipped` |
+| `stall` | No read is seen to end until `resume` | `stalled` |
+
+LAB_ASYNC=1 is no fault: it keeps the asynchronous scheduler, which vLLM turns off on a CPU.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .mailbox import Mailbox
+
+
+@functools.cache
+def install() -> None:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    mailbox = Mailbox()
+    for function in (lab_hash, lab_flip, lab_written_blocks):
+        setattr(WorkerWrapperBase, function.__name__, function)
+    between_steps = _BetweenSteps(mailbox)
+    for name in ("step", "step_with_batch_queue"):
+        _wrap(EngineCore, name, between_steps)
+    _fault_pulls(mailbox)
+    if os.environ.get("LAB_ASYNC"):
+        _keep_async_scheduling()
+
+
+def lab_hash(worker: Any, block: int) -> str:
+    return hashlib.sha256(worker.model_runner.kv_caches[0][block].numpy().tobytes()).hexdigest()
+
+
+def lab_flip(worker: Any, block: int) -> None:
+    _flip(worker.model_runner.kv_caches[0], block)
+
+
+def lab_written_blocks(worker: Any) -> dict[str, int]:
+    """For /collective_rpc: the blocks that are not all zeros, less vLLM's null block."""
+    caches = worker.model_runner.kv_caches
+    blocks = range(1, len(caches[0]))
+    return {"blocks": sum(any(cache[block].any() for cache in caches) for block in blocks)}
+
+
+class _BetweenSteps:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._freed: tuple[Any, int, str] | None = None
+
+    def __call__(self, step: Callable[..., Any], core: Any) -> Any:
+        manager = core.scheduler.kv_cache_manager
+        if victim := next((r for r in core.scheduler.running if r.num_output_tokens > 1), None):
+            block = manager.get_blocks(victim.request_id).blocks[0][0]
+            if self._mailbox.take("free") is not None:
+                self._freed = victim, block.block_id, self._hash(core, block.block_id)
+                manager.evict_blocks({block.block_id})  # so that it is the next to be given out
+                manager.block_pool.free_blocks([block])
+                self._mailbox.put("freed", block=block.block_id)
+            if self._mailbox.take("change") is not None:
+                before = self._hash(core, block.block_id)
+                core.collective_rpc("lab_flip", args=(block.block_id,))
+                self._mailbox.put(
+                    "changed",
+                    differs=self._hash(core, block.block_id) != before,
+                    tokens=victim.num_output_tokens,
+                )
+        if self._freed:
+            victim, block_id, before = self._freed
+            if victim.is_finished():
+                self._freed = None
+            elif self._hash(core, block_id) != before:
+                self._freed = None
+                self._mailbox.put("reused", block=block_id)
+        return step(core)
+
+    def _hash(self, core: Any, block: int) -> str:
+        return str(core.collective_rpc("lab_hash", args=(block,))[0])
+
+
+def _fault_pulls(mailbox: Mailbox) -> None:
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import (
+        NixlPullConnectorWorker,
+    )
+
+    stalled = False
+
+    def pop_done(original: Callable[..., Any], worker: Any, transfers: dict[str, Any]) -> Any:
+        nonlocal stalled
+        if transfers and mailbox.take("stall") is not None:
+            stalled = True
+            mailbox.put("stalled")
+        if stalled and mailbox.take("resume") is None:
+            return set(), set()
+        stalled = False
+        done, failed = original(worker, transfers)
+        if done and mailbox.take("flip") is not None:
+            block = worker._recving_metadata[min(done)].local_block_ids[0][0]
+            _flip(next(iter(worker.device_kv_caches.values())), block)
+            mailbox.put("flipped", block=block)
+        return done, failed
+
+    _wrap(NixlPullConnectorWorker, "_pop_done_transfers", pop_done)
+
+
+def _flip(cache: Any, block: int) -> None:
+    import torch
+
+    with torch.inference_mode():
+        cache[block, 0, 0].view(torch.uint8)[1] ^= 0xFF
+
+
+def _keep_async_scheduling() -> None:
+    """The model runner then copies a step's tokens on a CUDA stream, which need do nothing."""
+    import torch
+    from vllm.platforms import current_platform
+
+    original = type(current_platform).check_and_update_config
+
+    def check_and_update_config(config: Any) -> None:
+        original(config)
+        config.scheduler_config.async_scheduling = True
+
+    type(current_platform).check_and_update_config = staticmethod(check_and_update_config)
+    cuda: Any = torch.cuda
+    cuda.Event = cuda.current_stream = _Idle
+    cuda.stream = contextlib.nullcontext
+
+
+class _Idle:
+    """An event or stream on a CPU, where nothing is ever under way."""
+
+    def __init__(self, **_: object) -> None:
+        self.record = self.synchronize = lambda: None
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args: wrapper(original, *args)))

@@ -1,0 +1,17 @@
+"""The guard's adapter for vLLM. Importing it loads neither vLLM nor torch."""
+
+import sys
+
+from kvfence.guard.monitor import Monitor
+
+
+def install(monitor: Monitor) -> None:
+    from kvfence.guard.vllm import engine, worker
+
+    worker.install(monitor)
+    engine.install(monitor)
+    # An API server has imported its app by now. The other processes are spared that.
+    if "vllm.entrypoints.launchers.app" in sys.modules:
+        from kvfence.guard.vllm import server
+
+        server.install(monitor)

@@ -1,0 +1,69 @@
+"""Which of vLLM's modes the guard covers. It refuses the others at start."""
+
+from typing import Any
+
+from kvfence.guard.errors import GuardError
+from kvfence.guard.settings import Settings
+
+TESTED = ("0.33.0",)
+_CONNECTORS = ("NixlConnector", "NixlPullConnector")
+_LAYOUTS = {"FullAttentionSpec": "mha", "MLAAttentionSpec": "mla"}
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+
+
+def check_modes(config: Any, settings: Settings) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    _refuse(
+        {
+            "speculative decoding": config.speculative_config is not None,
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "data parallelism": parallel.data_parallel_size > 1,
+            "decode context parallelism": parallel.decode_context_parallel_size > 1,
+            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+            "an executor other than uni or mp": parallel.distributed_executor_backend
+            not in ("uni", "mp"),
+            "KV offloading": config.cache_config.kv_offloading_size is not None,
+            "an encoder cache connector": config.ec_transfer_config is not None,
+            "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
+        }
+    )
+    if (transfer := config.kv_transfer_config) is None:
+        return
+    _refuse(
+        {
+            f"the KV connector {transfer.kv_connector!a}": transfer.kv_connector not in _CONNECTORS
+            or transfer.kv_connector_module_path,
+            "bidirectional KV transfer": transfer.get_from_extra_config(
+                "bidirectional_kv_xfer", False
+            ),
+            "permuting KV blocks on receipt": transfer.enable_permute_local_kv,
+        }
+    )
+    if not settings.key:
+        raise GuardError("a prefill or decode node needs KVFENCE_GUARD_KEY, the same on all")
+
+
+def check_layout(cache: Any) -> str:
+    """The layout's name, given the scheduler's `KVCacheConfig`."""
+    specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
+    names = [type(spec).__name__ for spec in specs]
+    if len(names) != 1 or names[0] not in _LAYOUTS:
+        raise GuardError(f"this cache layout is not covered: {', '.join(names) or 'no KV cache'}")
+    _refuse(
+        {
+            "a KV cache in host memory": cache.kv_cache_groups[0].host_resident,
+            "prefix hits on part of a block": cache.hash_block_size != specs[0].block_size,
+            "replaying a cached prefix": specs[0].prefix_replay_tokens,
+        }
+    )
+    return _LAYOUTS[names[0]]
+
+
+def role(config: Any) -> str:
+    transfer = config.kv_transfer_config
+    return "single" if transfer is None else _ROLES[transfer.kv_role]
+
+
+def _refuse(modes: dict[str, object]) -> None:
+    if found := [name for name, is_on in modes.items() if is_on]:
+        raise GuardError(f"not covered on vLLM: {', '.join(found)}")

@@ -1,0 +1,98 @@
+"""Starts the guard as an engine starts: refuses what is not covered, tests itself, attaches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+from kvfence.guard.errors import GuardError
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.patching import around
+from kvfence.guard.vllm import coverage, hooks
+from kvfence.guard.vllm.prefixes import read_declarations
+from kvfence.guard.vllm.scheduler import SchedulerGuard
+from kvfence.guard.vllm.seals import Notary
+from kvfence.guard.vllm.sharing import share_public_prefixes
+from kvfence.guard.vllm.worker import START
+
+
+def install(monitor: Monitor) -> None:
+    starting: list[Any] = []
+
+    def attempt(action: Callable[[], None]) -> None:
+        """As `monitor.hook`, but the start is not a part of any step's time."""
+        try:
+            if not monitor.broken:
+                action()
+        except Exception as error:
+            monitor.fail(error)
+
+    def create_engine_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config = original(*args, **kwargs)
+        attempt(partial(_check, monitor, config))  # so as not to load the model first
+        return config
+
+    # The engine's process loads its plugins from inside EngineCore.__init__, too late to wrap that.
+    def initialize_kv_caches(original: Callable[..., Any], core: Any, config: Any) -> Any:
+        attempt(partial(_check, monitor, config))
+        starting[:] = [core]
+        return original(core, config)
+
+    def new_scheduler(original: Callable[..., None], scheduler: Any, *args: Any, **kw: Any) -> None:
+        original(scheduler, *args, **kw)
+        if starting:
+            attempt(partial(_start, monitor, starting.pop(), scheduler))
+
+    around(EngineArgs, "create_engine_config", create_engine_config)
+    around(EngineCore, "_initialize_kv_caches", initialize_kv_caches, "vllm_config")
+    around(Scheduler, "__init__", new_scheduler, "vllm_config", "kv_cache_config")
+
+
+def _check(monitor: Monitor, config: Any) -> None:
+    coverage.check_modes(config, monitor.settings)
+    if not issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler):
+        raise GuardError("not covered on vLLM: a scheduler that is not built on its own")
+    if getattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", False):
+        raise GuardError("not covered on vLLM: the Rust front end")
+    if monitor.settings.public_prefixes:
+        read_declarations(monitor.settings.public_prefixes)
+
+
+def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
+    settings, config, cache = monitor.settings, scheduler.vllm_config, scheduler.kv_cache_config
+    layout, block_size = coverage.check_layout(cache), scheduler.block_size
+    dtype = str(cache.kv_cache_groups[0].kv_cache_spec.dtype).removeprefix("torch.")
+    ranks = core.model_executor.collective_rpc(START, args=(cache.num_blocks,))
+    if None in ranks:
+        raise GuardError("the guard did not start on every rank")
+    notary = Notary(settings.key, f"{layout} {dtype} {block_size} {ranks}")
+    notary.check_itself()
+    guard = SchedulerGuard(monitor, scheduler, core.model_executor, notary)
+    public = share_public_prefixes(monitor, config, block_size)
+    hooks.attach(monitor, guard, core, scheduler)
+    version, paired = vllm.__version__.partition("+")[0], scheduler.connector is not None
+    monitor.activate(
+        {
+            "engine": "vllm",
+            "version": version if version in coverage.TESTED else f"{version}(untested)",
+            "role": coverage.role(config),
+            "layout": layout,
+            "dtype": dtype,
+            "page_size": block_size,
+            "ranks": len(ranks),
+            "scheduler": "async" if config.scheduler_config.async_scheduling else "sync",
+            "admission": int(settings.admission),
+            "tags": 1,
+            "seals": int(paired),
+            "quarantine": int(paired),
+            "sweep": int(settings.sweep_bytes > 0),
+            "strict": int(settings.strict),
+            "wipe": int(guard.wipes is not None),
+            "require_salt": int(settings.require_salt),
+            "public_blocks": public,
+        }
+    )

@@ -1,0 +1,96 @@
+"""Decode's pulls. The scheduler hears that one has ended only once its seal has been checked."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kvfence.guard.monitor import Monitor, say
+from kvfence.guard.transfers import Transfers
+from kvfence.guard.vllm.seals import Notary, Seal
+
+RESTART_STATUS = 75  # EX_TEMPFAIL
+_RANKS = "ranks"  # vLLM reports a read once it has ended on all of them
+_LAST_REPLIES_SECONDS = 2.0
+
+
+@dataclass
+class _Pull:
+    first: int  # the blocks before it are a local prefix
+    ended: bool = False
+
+
+class Pulls:
+    def __init__(self, monitor: Monitor, transfers: Transfers, notary: Notary) -> None:
+        self._monitor, self._transfers, self._notary = monitor, transfers, notary
+        self.seals: dict[str, Seal] = {}
+        self._pulls: dict[str, _Pull] = {}
+        self._withheld: set[str] = set()
+        self._idle_since: float | None = None
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._pulls
+
+    def first(self, request_id: str) -> int:
+        return self._pulls[request_id].first
+
+    def begin(self, request_id: str, first: int, slots: int) -> None:
+        self._transfers.reserve(request_id, slots, [_RANKS])
+        self._pulls[request_id] = _Pull(first)
+
+    def need_review(self, output: Any) -> bool:
+        """Most steps that only poll have no news and no hold that is due."""
+        if self._withheld or (output and output.finished_recving):
+            return True
+        return bool(self._pulls) and bool(self._transfers.overdue() or not self._transfers.healthy)
+
+    def reads_ended(self, output: Any) -> list[str]:
+        """Take in a `KVConnectorOutput`. Returns the requests whose blocks are to be checked."""
+        arrived = []
+        for request_id in self._pulls.keys() & (output.finished_recving or ()):
+            if self._transfers.acknowledged(request_id, _RANKS):
+                del self._pulls[request_id]
+            elif request_id in output.failed_recving or request_id not in self.seals:
+                self._end(request_id, sealed=False)  # vLLM fails it, or computes it afresh
+            else:
+                self._pulls[request_id].ended = True
+                arrived.append(request_id)
+        if arrived and self._monitor.enforcing:
+            self._withheld.update(arrived)
+            output.finished_recving = output.finished_recving.difference(arrived)
+        return arrived
+
+    def verify(self, request_id: str, digests: list[bytes]) -> bool:
+        sealed = self._notary.matches(self.seals[request_id], digests, self.first(request_id))
+        return self._end(request_id, sealed)
+
+    def decided(self) -> set[str]:
+        """Ends that the scheduler may now hear of. For a finished request it frees the blocks."""
+        ready = self._withheld - self._pulls.keys()
+        self._withheld -= ready
+        return ready
+
+    def request_finished(self, request_id: str) -> None:
+        self.seals.pop(request_id, None)
+        if (pull := self._pulls.get(request_id)) is None:
+            return
+        if pull.ended:
+            self._end(request_id, sealed=False)
+        elif not self._transfers.abort(request_id):
+            del self._pulls[request_id]
+
+    def keep_time(self, scheduler: Any) -> None:
+        """vLLM goes on stepping while it holds a finished request's blocks."""
+        for request_id in self._transfers.overdue():
+            self._transfers.time_out(request_id)
+        if not self._transfers.wants_restart or scheduler.get_num_unfinished_requests():
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = time.monotonic()
+        elif time.monotonic() - self._idle_since > _LAST_REPLIES_SECONDS or not self._pulls:
+            say("drained: ending the engine, for its supervisor to restart it")
+            os._exit(RESTART_STATUS)
+
+    def _end(self, request_id: str, sealed: bool) -> bool:
+        del self._pulls[request_id]
+        return self._transfers.arrived(request_id, sealed)

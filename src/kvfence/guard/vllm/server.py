@@ -1,0 +1,80 @@
+"""The guard's hooks in vLLM's API server."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+from vllm.entrypoints.launchers import app as launcher
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from kvfence.guard.errors import Reason
+from kvfence.guard.front import GuardFront
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.patching import around
+from kvfence.guard.vllm.exchange import RefusalStatus, current
+from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
+
+_MESSAGES = frozenset(reason.message for reason in Reason)
+
+
+def install(monitor: Monitor) -> None:
+    def add_middleware(original: Callable[..., None], args: Any, app: Any, tasks: Any) -> None:
+        if monitor.enforcing:
+            app.add_middleware(RefusalStatus)
+        original(args, app, tasks)
+        app.add_middleware(GuardFront, mode=monitor.settings.mode)
+
+    around(launcher, "init_entrypoints_middleware", add_middleware, "args", "app")
+    if monitor.enforcing:
+        around(RequestOutputCollector, "__init__", _note_first_output)
+        around(
+            GenerateBaseServing,
+            "_with_kv_transfer_rejection_cleanup",
+            _note_scope,
+            *("awaitable", "request"),
+        )
+        around(
+            AsyncLLM,
+            "notify_kv_transfer_request_rejected",
+            _notify_prefill,
+            *("request_id", "kv_transfer_params"),
+        )
+
+
+def _note_first_output(
+    original: Callable[..., None], collector: Any, *args: Any, **kw: Any
+) -> None:
+    original(collector, *args, **kw)
+    if (exchange := current.get()) is None:
+        return
+    exchange.submitted = True
+
+    def put(output: object) -> None:
+        del collector.put  # later outputs go straight to the class's method
+        exchange.answered = True
+        if isinstance(output, Exception) and str(output) in _MESSAGES:
+            exchange.refusal = str(output)
+        collector.put(output)
+
+    collector.put = put
+
+
+def _note_scope(
+    original: Callable[..., Any], serving: Any, awaitable: Any, request: Any, *args: Any, **kw: Any
+) -> Any:
+    if exchange := current.get():
+        exchange.scope = scope_of(getattr(request, "cache_salt", None))
+    return original(serving, awaitable, request, *args, **kw)
+
+
+async def _notify_prefill(
+    original: Callable[..., Any], client: Any, request_id: str, params: Any, **kwargs: Any
+) -> None:
+    """After any error, vLLM has prefill free the blocks that the caller named, whoever's they are.
+
+    The scheduler has seen to a request that reached it. For one that did not, it needs the scope.
+    """
+    exchange = current.get()
+    if exchange and not exchange.submitted:
+        await original(client, request_id, {**params, SCOPE_FIELD: exchange.scope}, **kwargs)
