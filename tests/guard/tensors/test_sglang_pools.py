@@ -9,12 +9,22 @@ pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
 
 import torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.runtime_context import get_parallel
 
 from kvfence.guard import selftest
+from kvfence.guard.errors import GuardError
+from kvfence.guard.sglang.coverage import buffers
 from kvfence.guard.sweep import Sweep
 from tests.guard.tensors.support import reported, seal_of, sealer_of
 
 LAYERS, HEADS, HEAD, LATENT, ROPE, SLOTS, TOKENS = 2, 4, 16, 32, 8, 512, 70
+
+
+@pytest.fixture(autouse=True)
+def no_context_parallelism():
+    """A server would have published this."""
+    with get_parallel().override(dcp_enabled=False):
+        yield
 
 
 class Node:
@@ -29,9 +39,7 @@ class Node:
         pages = torch.randperm(SLOTS // page_size) + 1  # page 0 is for padding
         slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten().to(device)
         self.rows, self.others = slots[:TOKENS], slots[TOKENS:]
-        self.sealer = sealer_of(
-            self.pool.kv_buffer if mla else self.pool.k_buffer + self.pool.v_buffer
-        )
+        self.sealer = sealer_of(buffers(self.pool))
 
     def write(self, kv, rows):
         """`kv` is [layer, K or V, token, head, value]."""
@@ -85,3 +93,9 @@ def test_each_rank_matches_only_its_own_heads(page_size, device):
 
     first, second = computed(mla=False).chunk(2, dim=3)
     assert seal(first) == seal(first) != seal(second) == seal(second)
+
+
+def test_a_pool_that_is_stored_head_by_head_is_refused(device, monkeypatch):
+    monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", "1")
+    with pytest.raises(GuardError, match="token by token"):
+        Node(False, 16, torch.bfloat16, device)

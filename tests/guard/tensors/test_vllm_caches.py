@@ -11,17 +11,20 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvfence.guard import selftest
 from kvfence.guard.errors import GuardError
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.seal import Sealer
+from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.sweep import Sweep
-from tests.guard.tensors.support import reported, seal_of, sealer_of
+from kvfence.guard.vllm.worker import Rank
+from tests.guard.tensors.support import KEY, reported, seal_of
 
 LAYERS, HEADS, BLOCKS = ["layer 0", "layer 1"], 4, 8
 # vLLM keeps fp8 as bytes.
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.uint8}
 
 
-def caches(mla, block_size, dtype, layout, device, heads=HEADS):
+def caches(mla, block_size, dtype, layout, device, heads=HEADS, split=1):
     """Each layer's [block, head, token, content], full of what earlier requests left."""
     kind = interface.MLAAttentionSpec if mla else interface.FullAttentionSpec
     spec = kind(block_size=block_size, num_kv_heads=1 if mla else heads, head_size=16, dtype=dtype)
@@ -32,7 +35,13 @@ def caches(mla, block_size, dtype, layout, device, heads=HEADS):
         [interface.KVCacheTensor(size, LAYERS, *strides[:2])],
         [interface.KVCacheGroupSpec(LAYERS, spec)],
     )
-    return [each.random_(1, 100) for each in allocate_kv_cache(config, device, layout).values()]
+    layers = allocate_kv_cache(config, device, layout, [block_size // split])
+    return [each.random_(1, 100) for each in layers.values()]
+
+
+def sealer_of(layers):
+    """By way of the adapter, which also runs the self-test."""
+    return Sealer(Rank(Monitor(Settings(Mode.ENFORCE, KEY)), layers, BLOCKS).pool, KEY)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +53,6 @@ def caches(mla, block_size, dtype, layout, device, heads=HEADS):
 def test_a_transfer_is_sealed_swept_and_wiped(mla, block_size, dtype, layout, device):
     sent, received = (caches(mla, block_size, DTYPES[dtype], layout, device) for _ in range(2))
     prefill, decode = sealer_of(sent), sealer_of(received)
-    selftest.check_seals(decode)
     source, target, others = [1, 2, 5], [6, 0, 3], [1, 2, 4, 5, 7]
     for theirs, ours in zip(sent, received, strict=True):
         assert seal_of(decode, target) != seal_of(prefill, source)
@@ -79,3 +87,13 @@ def test_each_rank_matches_only_its_own_heads(device):
         return seal_of(sealer_of(share), blocks)
 
     assert seal(0, [1, 2]) == seal(0, [7, 3]) != seal(1, [1, 2]) == seal(1, [7, 3])
+
+
+@pytest.mark.parametrize("layout", [KVCacheLayout.LBHNC, KVCacheLayout.LBNHC])
+def test_a_block_is_all_of_the_smaller_ones_that_a_kernel_sees(layout, device):
+    layers = caches(False, 64, torch.bfloat16, layout, device, split=4)
+    sealer = sealer_of(layers)
+    for small in range(3, 9):
+        before = seal_of(sealer, [1])
+        layers[0][small, 0, 0, 0] += 1
+        assert (seal_of(sealer, [1]) != before) == (small // 4 == 1)
