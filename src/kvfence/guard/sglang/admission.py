@@ -8,6 +8,7 @@ from kvfence.guard.monitor import say
 from kvfence.guard.patching import around, require
 from kvfence.guard.sglang.endings import is_aborted
 from kvfence.guard.sglang.node import Node
+from kvfence.guard.sglang.own import salt_of
 from kvfence.guard.sglang.rooms import room_of
 
 
@@ -89,7 +90,7 @@ class Admission:
         half, tokens = self._half, prompt_length(req)
         if half and ((room := room_of(req)) is None or half.has(room)):
             return Reason.TRANSFER_FIELDS
-        if self._node.monitor.settings.require_salt and not req.cache_salt:
+        if self._node.monitor.settings.require_salt and not salt_of(req):
             return Reason.NO_SALT
         if req.beam_group is not None:
             return Reason.NOT_COVERED

@@ -11,13 +11,15 @@ from sglang.srt.disaggregation.mooncake.conn import MooncakeKVReceiver
 
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.patching import around
-from kvfence.guard.sglang.admission import prompt_length, room_for_prompt
+from kvfence.guard.sglang.admission import prompt_length
 from kvfence.guard.sglang.channel import Address, Channel, Kind, Message, address_of
 from kvfence.guard.sglang.holds import Holds
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.notices import Notices
 from kvfence.guard.sglang.rooms import NO_SEAL, Seals, room_of
 from kvfence.guard.transfers import Transfers
+
+_PATIENCE = 30  # seconds that a request may wait for quarantined pages
 
 Original = Callable[..., Any]
 Event = tuple[Kind, Any, int, Reason | None]  # with the room, and the rank that it came to
@@ -33,11 +35,12 @@ class _Room:
     start: int = 0  # the first position that prefill writes
     arrived: bool = False
     reason: Reason | None = None
+    waited: float = 0  # seconds, counted in timeouts since the ranks agree on those
 
 
 class Decode:
     def __init__(self, node: Node, limit: int | None, channel: Channel) -> None:
-        self._node, self._channel, self._limited = node, channel, limit is not None
+        self._node, self._channel = node, channel
         scheduler, hook = node.scheduler, node.monitor.hook
         self._enforcing = node.monitor.enforcing
         self._transfers = Transfers(node.monitor, scheduler.max_total_num_tokens, limit or 1 << 62)
@@ -61,15 +64,10 @@ class Decode:
         return room in self._rooms
 
     def rejection(self, tokens: int) -> Reason | None:
-        if reason := self._transfers.rejection(tokens):
-            return reason
-        lost = self._holds.quarantined_slots if self._enforcing and self._limited else 0
-        return Reason.TOO_LONG if lost and tokens > room_for_prompt(self._node, lost) else None
+        return self._transfers.rejection(tokens)
 
     def admitted(self, req: Any) -> None:
         self._rooms[req.bootstrap_room] = _Room(req)
-        if self._enforcing:
-            self._fit_reply(req)
 
     def tick(self) -> None:
         if self._rooms and self._enforcing:
@@ -104,18 +102,16 @@ class Decode:
             self._review_queue()
 
     def _review_queue(self) -> None:
-        """A request that no longer fits beside the quarantine would block those behind it."""
+        """Give up on the requests that wait for pages which may never come back."""
         for number, room in self._rooms.items():
-            if not room.arrived and number not in self._transfers:
-                if reason := self.rejection(prompt_length(room.req)):
-                    self._stop(room, reason)
-                self._fit_reply(room.req)
-
-    def _fit_reply(self, req: Any) -> None:
-        if lost := self._holds.quarantined_slots:
-            most = self._node.scheduler.max_total_num_tokens - lost - self._node.pages.size
-            wanted = req.sampling_params
-            wanted.max_new_tokens = min(wanted.max_new_tokens, max(1, most - prompt_length(req)))
+            if room.arrived or number in self._transfers:
+                continue
+            if not self._transfers.healthy:
+                self._stop(room, Reason.DRAINING)
+            elif not self._holds.leaves_room(room.req):
+                room.waited += max(1.0, self._node.monitor.settings.hold_seconds)
+                if room.waited > _PATIENCE:
+                    self._stop(room, Reason.TOO_LONG)
 
     def _stop(self, room: _Room, reason: Reason | None) -> None:
         if reason:

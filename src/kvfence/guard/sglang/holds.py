@@ -11,6 +11,7 @@ import torch
 
 from kvfence.guard.monitor import say
 from kvfence.guard.patching import around, require
+from kvfence.guard.sglang.admission import prompt_length, room_for_prompt
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.transfers import Transfers
 
@@ -44,12 +45,21 @@ class Holds:
         scheduler.disagg_decode_transfer_queue.enable_deferred_kv_release = False
         around(self._indexes, "free", self._free_index, "free_index")
         around(type(scheduler.invariant_checker), "_check_all_pools", self._count, "ps", "uncached")
+        self._prealloc = scheduler.disagg_decode_prealloc_queue
+        around(self._prealloc, "_update_handshake_waiters", self._pass_over)
         around(scheduler, "maybe_sleep_on_idle", self._sleep)
 
-    @property
-    def quarantined_slots(self) -> int:
-        pages = sum(len(hold.pages) for hold in self._holds.values() if hold.overdue)
-        return pages * self._node.pages.size
+    def leaves_room(self, req: Any) -> bool:
+        """Whether the request fits beside the quarantine. If so, its reply is cut to fit too."""
+        node, tokens = self._node, prompt_length(req)
+        lost = node.pages.size * sum(len(h.pages) for h in self._holds.values() if h.overdue)
+        if not lost:
+            return True
+        if tokens > room_for_prompt(node, lost):
+            return False
+        most = node.scheduler.max_total_num_tokens - lost - tokens
+        req.sampling_params.max_new_tokens = min(req.sampling_params.max_new_tokens, most)
+        return True
 
     def begin(self, room: int, pages: torch.Tensor, index: int) -> None:
         self._holds[room] = _Hold(pages, index)
@@ -69,6 +79,15 @@ class Holds:
         self._node.pages.let_go(hold.pages)
         self._node.scheduler.disagg_metadata_buffers.bootstrap_room[hold.index] = 0
         self._indexes.free(hold.index)
+
+    def _pass_over(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        """The engine serves its queue in order, and would stop at a request that cannot fit."""
+        original(*args, **kwargs)
+        if self._holds:
+            queue = self._prealloc.queue
+            for entry in queue if isinstance(queue, list) else queue.items():
+                if entry.waiting_for_input and not self.leaves_room(entry.req):
+                    entry.waiting_for_input = False
 
     def _free_index(self, original: Original, free_index: int) -> None:
         if all(hold.index != free_index for hold in self._holds.values()):

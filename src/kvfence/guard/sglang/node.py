@@ -12,7 +12,7 @@ from kvfence.guard.patching import require
 from kvfence.guard.seal import Sealer
 from kvfence.guard.sglang import coverage
 from kvfence.guard.sglang.endings import Endings
-from kvfence.guard.sglang.own import own_salt, secret
+from kvfence.guard.sglang.own import own_salt, salt_of, secret
 from kvfence.guard.sglang.ownership import Ownership
 from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sglang.ranks import Ranks
@@ -39,7 +39,7 @@ class Node:
         self.ownership = Ownership(settings, scheduler.req_to_token_pool, self.pages, sealer)
 
     def is_own(self, req: Any) -> bool:
-        return bool(req.cache_salt == self._own_salt)
+        return salt_of(req) == self._own_salt
 
     def condemn(self, req: Any, reason: Reason) -> None:
         """End a request whose pages are wrong, at the engine's next look at it."""

@@ -1,19 +1,20 @@
 """Tells prefill of a request that decode turned away before it had found prefill's ranks."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
 from itertools import product
 from typing import Any
-
-import requests
-from sglang.srt.utils.network import NetworkAddress
+from urllib.parse import urlencode
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.sglang.channel import Channel, Kind, Message, address_of
+from kvfence.guard.sglang.channel import Address, Channel, Kind, Message, address_of
 
 _BACKLOG = 1024
 _MOST_RANKS = 1024
+_LONGEST_REPLY = 1 << 16  # bytes
 _TIMEOUT = 5  # seconds
 
 
@@ -27,23 +28,24 @@ class Notices:
 
     def send(self, req: Any, reason: Reason | None) -> None:
         if self._backlog.acquire(blocking=False):
-            server = req.bootstrap_host, req.bootstrap_port
+            server = req.bootstrap_host.strip("[]"), req.bootstrap_port
             sent = self._threads.submit(self._tell, server, req.bootstrap_room, reason)
             sent.add_done_callback(lambda _: self._backlog.release())
 
-    def _tell(self, server: tuple[str, int], room: int, reason: Reason | None) -> None:
+    def _tell(self, server: Address, room: int, reason: Reason | None) -> None:
         # If prefill cannot be reached, its own timeout ends its half.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            url = f"{NetworkAddress(*server).to_url()}/route"
-            sizes = _route(url, -1, -1, -1)
+        with suppress(OSError, HTTPException, ValueError, KeyError, TypeError):
+            sizes = _route(server, -1, -1, -1)
             if sizes["dp_size"] * sizes["attn_tp_size"] > _MOST_RANKS:
                 return
             for dp, tp in product(range(sizes["dp_size"]), range(sizes["attn_tp_size"])):
-                rank, me = address_of(_route(url, dp, tp, 0)), self._channel.address
+                rank, me = address_of(_route(server, dp, tp, 0)), self._channel.address
                 self._channel.send(Message(Kind.ABORT, room, "", rank, me, reason=reason))
 
 
-def _route(url: str, dp: int, tp: int, others: int) -> Any:
+def _route(server: Address, dp: int, tp: int, others: int) -> Any:
     ranks = {"prefill_dp_rank": dp, "target_tp_rank": tp}
     ranks |= {"prefill_cp_rank": others, "target_pp_rank": others}
-    return requests.get(url, params=ranks, timeout=_TIMEOUT, allow_redirects=False).json()
+    with closing(HTTPConnection(*server, timeout=_TIMEOUT)) as connection:
+        connection.request("GET", f"/route?{urlencode(ranks)}")
+        return json.loads(connection.getresponse().read(_LONGEST_REPLY))

@@ -10,13 +10,14 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.readback import Readback, to_device
 from kvfence.guard.seal import Reading, Sealer
 from kvfence.guard.settings import Settings
+from kvfence.guard.sglang.own import salt_of
 from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sweep import Sweep
 
 
 def scope(req: Any) -> str:
     """What the radix cache keeps apart."""
-    return ascii((req.cache_salt or "", req.extra_key or ""))
+    return ascii((salt_of(req), req.extra_key or ""))
 
 
 class Ownership:
@@ -78,7 +79,7 @@ class Ownership:
 
     def seal_prompt(self, req: Any) -> None:
         """From here on, the sweep expects the prompt's pages to stay as they are."""
-        if self._sweeps and req in self._tags:
+        if self._sweeps and req in self._tags and req not in self._sweep:
             self.watch(req, 0, self.sealer.read(self.slots(req, 0, len(req.origin_input_ids))))
 
     def unseal(self, req: Any) -> None:

@@ -9,6 +9,7 @@ from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import SEAL_BYTES, Binding, Reading, as_bytes
 from kvfence.guard.sglang.node import Node
+from kvfence.guard.sglang.own import salt_of
 
 NO_SEAL = bytes(SEAL_BYTES)
 _COLUMNS = slice(8, 16)  # of `cached_tokens`, of which the engine uses the first 7
@@ -49,6 +50,6 @@ class Seals:
         tokens.append(int(self._metadata.output_ids[index, 0]))
         # The engine appends an adapter's id, which each node may draw for itself.
         extra_key = (req.extra_key or "").removesuffix(req.lora_id or "")
-        salt = ascii((req.cache_salt or "", extra_key, bool(req.lora_id)))
+        salt = ascii((salt_of(req), extra_key, bool(req.lora_id)))
         binding = Binding(str(req.bootstrap_room), tokens, salt, start, self._shard)
         return self._sealer.seal(binding, as_bytes(digests[0])), reading

@@ -28,7 +28,7 @@ class Steps:
     def __init__(self, node: Node) -> None:
         self._node, self._ownership = node, node.ownership
         self._monitor, self._scheduler = node.monitor, node.scheduler
-        self._launched: deque[Readback] = deque()
+        self._launched: deque[tuple[Readback, list[Any]]] = deque()
         self._requests: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._releasing = False
         scheduler, cache, hook = node.scheduler, node.scheduler.tree_cache, node.monitor.hook
@@ -66,22 +66,13 @@ class Steps:
         if not _computes(batch):
             return original(batch, *args, **kwargs)
         start = perf_counter()
-        self._before_result()
-        prefilled = self._last_chunks(batch)
+        prefilled = self._before_result() or ()
         result = original(batch, *args, **kwargs)
         for req in prefilled:
             self._seal_prompt(req)
         self._monitor.count("step_seconds", perf_counter() - start)
         self._monitor.count("steps")
         return result
-
-    def _last_chunks(self, batch: Any) -> list[Any]:
-        if self._node.role != "single" or batch.forward_mode.is_decode():
-            return []
-        decoding = batch.decoding_reqs or ()
-        return [
-            req for req in batch.reqs if req.inflight_middle_chunks <= 0 and req not in decoding
-        ]
 
     def _prepare(self, batch: Any) -> None:
         self._ownership.follow_batch(batch)
@@ -94,10 +85,15 @@ class Steps:
     def _queue_checks(self, batch: Any) -> None:
         if self._monitor.settings.strict:
             self._node.after_forward()
-        self._launched.append(self._ownership.step(batch.reqs))
+        prefilled = []
+        if self._node.role == "single" and not batch.forward_mode.is_decode():
+            prefilled = [r for r in batch.reqs if r.kv.kv_allocated_len >= len(r.origin_input_ids)]
+        self._launched.append((self._ownership.step(batch.reqs), prefilled))
 
-    def _judge(self) -> None:
-        self._launched.popleft().flush()
+    def _judge(self) -> list[Any]:
+        """Returns the requests whose prompts the step has completed, with no transfer to come."""
+        readback, prefilled = self._launched.popleft()
+        readback.flush()
         suspects, self._ownership.suspects = self._ownership.suspects, {}
         found = [(req.rid, reason) for req, reason in suspects.items() if not req.finished()]
         for req in suspects:
@@ -105,6 +101,7 @@ class Steps:
         for rid, reason in self._node.ranks.gather(found):
             if (req := self._requests.get(rid)) is not None and not req.finished():
                 self._node.condemn(req, reason)
+        return prefilled
 
     def _checkpoint(self, original: Original, req: Any, *args: Any, **kwargs: Any) -> Any:
         if self._releasing:
