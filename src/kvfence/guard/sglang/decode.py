@@ -162,6 +162,7 @@ class Decode:
                 return True
             raise GuardError("the engine began a transfer for a request that was not admitted")
         room.index, room.start = index, start
+        node.ownership.unseal(room.req)  # if this is its second transfer
         node.ownership.follow(room.req)
         slots, ranks = room.req.kv.kv_allocated_len - start, map(str, range(node.ranks.size))
         if not self._enforcing or self._transfers.reserve(number, slots, ranks):

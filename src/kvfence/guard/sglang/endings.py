@@ -38,7 +38,8 @@ class Endings:
         """Record the first reason for a request. True if the caller is now to end it."""
         if req in self._reasons:
             return False
-        self._reasons[req] = reason
+        if self._monitor.enforcing or reason.is_violation:  # an observer goes on checking it
+            self._reasons[req] = reason
         return self._monitor.refuses(req.rid, reason)
 
     def abort(self, req: Any) -> Any:

@@ -52,6 +52,11 @@ class Ownership:
             if req in self._sweep:
                 self._sweep.moved(req, self.slots(req, start, req.kv.kv_allocated_len))
 
+    def resumed(self, req: Any) -> None:
+        """Decode can cache a retracted request's new pages before it runs on them."""
+        if req.kv.holds_kv and req.beam_group is None and req not in self._tags:
+            self.follow(req)
+
     def follow_batch(self, batch: Any) -> None:
         """In a decode step, all the requests that begin a new page are recorded at once."""
         size, decoding = self.pages.size, batch.forward_mode.is_decode()
@@ -99,6 +104,7 @@ class Ownership:
 
     def check(self, req: Any, contents: bool = False) -> None:
         """Queue a check of one request, before it takes other pages and the evidence is gone."""
+        self.resumed(req)
         if req in self._tags:
             stale = self._tags.stale_pages(req).any()
             self.readback.later(stale, lambda found: found.item() and self._stale(req))

@@ -127,6 +127,7 @@ class Steps:
         node = self._node
         if node.before_release:
             node.before_release(req)
+        self._ownership.resumed(req)
         if not req.finished():
             self._ownership.check(req)
         elif node.role != "decode" and not (
