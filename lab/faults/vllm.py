@@ -5,6 +5,7 @@
 | `free` | A decoding request's first block is freed | `freed`; `reused` if it runs on new bytes |
 | `change` | A byte of a decoding request's first block changes | `changed` |
 | `flip` | A byte of the next pull changes as it lands | `flipped` |
+| `fail` | The next pull is reported as failed | |
 | `stall` | No read is seen to end until `resume` | `stalled` |
 
 LAB_ASYNC=1 is no fault: it keeps the asynchronous scheduler, which vLLM turns off on a CPU.
@@ -106,6 +107,8 @@ def _fault_pulls(mailbox: Mailbox) -> None:
             block = worker._recving_metadata[min(done)].local_block_ids[0][0]
             _flip(next(iter(worker.device_kv_caches.values())), block)
             mailbox.put("flipped", block=block)
+        if done and mailbox.take("fail") is not None:
+            failed |= done
         return done, failed
 
     _wrap(NixlPullConnectorWorker, "_pop_done_transfers", pop_done)

@@ -15,7 +15,7 @@ from lab.faults.mailbox import Mailbox
 from lab.workload import WORDS, metrics
 
 VERSION = os.environ.get("KVFENCE_VLLM", "0.33.0")
-BLOCK, POOL = 32, 20  # tokens, and blocks: eight requests at once do not always fit
+BLOCK, POOL = 32, 20  # tokens, and blocks: sixteen requests at once do not fit
 SMALL = (
     f"--block-size={BLOCK}",
     f"--num-gpu-blocks-override={POOL}",

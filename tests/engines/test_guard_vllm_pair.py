@@ -1,5 +1,7 @@
 """The guard on a real NIXL pair. Each fault is also run without it. Use -s for the figures."""
 
+import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -170,6 +172,14 @@ class TestGuarded:
         assert eventually(lambda: in_use(lab, "prefill") == 0, 5)
         assert complete(lab.url, words("flipped", LENGTH), "a").status == 200
 
+    def test_a_failed_pull_is_neither_verified_nor_cached(self, lab):
+        prompt, before = words("failed", LENGTH), lab.guard("decode", "requests_total")
+        fields = prefill(lab, prompt, "a")
+        lab.mailbox.put("fail")
+        assert decode(lab, prompt, "a", fields).status == 500  # vLLM's own answer
+        assert lab.guard("decode", "requests_total") == before
+        assert decode(lab, prompt, "a").cached == 0
+
     def test_a_transfer_whose_blocks_went_to_others_is_refused(self, lab):
         prompt = words("late", BLOCK - 2)  # under a block, so prefill gives it out again at once
         fields = prefill(lab, prompt, "a")
@@ -188,7 +198,7 @@ class TestGuarded:
 
     def test_a_mixed_load_raises_no_alarm(self, lab):
         before = [lab.guard(node, "violations_total") for node in lab.nodes]
-        result = mixed(lab.url, prefix=BLOCK, longest_prompt=300)
+        result = mixed(lab.url, prefix=BLOCK, concurrency=16)
         print(f"\n{dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
         print(f"{lab.figure('decode', 'vllm:num_preemptions_total'):.0f} preemptions on decode")
         print(*(hook_share(lab, node) for node in lab.nodes), sep="\n")
@@ -215,4 +225,7 @@ class TestGuarded:
             assert eventually(lambda: send(url, "/health").status == 503)
             assert decode(lab, words("turned away", 8), "b").refused(Reason.DRAINING)
             assert running.result().status == 200
-        assert eventually(lambda: "kvfence guard drained" in lab.log("decode"))
+        pid = int(re.search(r"Started server process \[(\d+)\]", lab.log("decode"))[1])
+        peek = os.WEXITED | os.WNOHANG | os.WNOWAIT  # the lab's supervisor reaps it
+        assert eventually(lambda: os.waitid(os.P_PID, pid, peek), 40)
+        assert os.waitid(os.P_PID, pid, peek).si_status == RESTART_STATUS

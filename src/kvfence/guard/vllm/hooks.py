@@ -60,9 +60,11 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
         allocated(blocks)
         return blocks
 
-    def free_blocks(original: Original, ordered_blocks: Iterable[Any], **kwargs: Any) -> None:
+    def free_blocks(
+        original: Original, ordered_blocks: Iterable[Any], *args: Any, **kw: Any
+    ) -> None:
         blocks = list(ordered_blocks)
-        original(blocks, **kwargs)
+        original(blocks, *args, **kw)
         if blocks:
             freed(blocks)
 

@@ -46,7 +46,11 @@ class Readings:
         self._sealing: dict[str, int] = {}  # of those, the ones for decode: where to read on from
         self._watched: set[str] = set()
         self._forget: list[str] = []
+        self._digested: set[int] = set()  # full blocks, whose digests the ranks keep
         self.arrivals: list[Read] = []
+
+    def allocated(self, blocks: list[int]) -> None:
+        self._digested.difference_update(blocks)
 
     def computing(self, request: Any, for_decode: bool) -> None:
         if for_decode:
@@ -107,4 +111,11 @@ class Readings:
 
     def _send(self, order: Order) -> Call:
         order.forget, self._forget = self._forget, []
+        unread: set[int] = set()
+        for read in order.reads:
+            # A seal is of what prefill holds now, or one bad block would bar its prefix for good.
+            afresh = read.request in self._sealing
+            unread |= set(read.blocks) if afresh else set(read.blocks) - self._digested
+            self._digested.update(read.blocks[: read.watched])
+        order.digest = sorted(unread)
         return Call(order.reads, self._executor.collective_rpc(RUN, args=(order,), non_block=True))

@@ -67,6 +67,7 @@ class SchedulerGuard:
     def allocated(self, blocks: list[Any]) -> None:
         ids = [block.block_id for block in blocks]
         self.blocks.allocated(ids)
+        self._readings.allocated(ids)
         if self.wipes:
             self.wipes.allocated(ids)
 

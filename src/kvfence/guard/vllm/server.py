@@ -5,14 +5,17 @@ from typing import Any
 
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.launchers import app as launcher
+from vllm.entrypoints.launchers.api_server import entry
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
+from kvfence.guard import board
 from kvfence.guard.errors import Reason
 from kvfence.guard.front import GuardFront
-from kvfence.guard.monitor import Monitor
+from kvfence.guard.monitor import EXIT_STATUS, Monitor
 from kvfence.guard.patching import around
 from kvfence.guard.vllm.exchange import RefusalStatus, current
+from kvfence.guard.vllm.pulls import RESTART_STATUS
 from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
 
 _MESSAGES = frozenset(reason.message for reason in Reason)
@@ -27,6 +30,7 @@ def install(monitor: Monitor) -> None:
 
     around(launcher, "init_entrypoints_middleware", add_middleware, "args", "app")
     if monitor.enforcing:
+        around(entry, "run_server_worker", _exit_as_the_engine_did)
         around(RequestOutputCollector, "__init__", _note_first_output)
         around(
             GenerateBaseServing,
@@ -40,6 +44,14 @@ def install(monitor: Monitor) -> None:
             _notify_prefill,
             *("request_id", "kv_transfer_params"),
         )
+
+
+async def _exit_as_the_engine_did(original: Callable[..., Any], *args: Any, **kw: Any) -> None:
+    """vLLM's server ends with status 0 once its engine has died, so might not be restarted."""
+    await original(*args, **kw)
+    figures = board.totals()
+    if figures["failed"] or figures["draining"]:
+        raise SystemExit(EXIT_STATUS if figures["failed"] else RESTART_STATUS)
 
 
 def _note_first_output(

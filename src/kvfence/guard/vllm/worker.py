@@ -13,7 +13,7 @@ from kvfence.guard.digest import Pool
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.readback import Readback, to_device
-from kvfence.guard.seal import Sealer, as_bytes
+from kvfence.guard.seal import Reading, Sealer, as_bytes
 from kvfence.guard.sweep import Sweep
 
 START, RUN = "kvfence_start", "kvfence_run"  # the names of the calls to the workers
@@ -37,6 +37,7 @@ class Order:
     wipe: list[int] = field(default_factory=list)
     sweep: bool = False
     strict: list[str] = field(default_factory=list)
+    digest: list[int] = field(default_factory=list)  # blocks with no digest yet, or an old one
     reads: list[Read] = field(default_factory=list)
 
 
@@ -56,6 +57,10 @@ class Rank:
         self._sealer = Sealer(self.pool, key)
         self._sweep = Sweep(self._sealer, monitor.settings.sweep_bytes * SWEEP_EVERY)
         self._readback = Readback()
+        # As [buffer, block]. A shared prefix is digested once, and is held to that ever after.
+        self._digests = torch.zeros(
+            (len(caches), blocks), dtype=torch.int64, device=self.pool.device
+        )
         selftest.check_seals(self._sealer)
 
     def run(self, order: Order) -> Report:
@@ -70,8 +75,11 @@ class Rank:
         if order.sweep:
             self._sweep.step(readback, changed.append)
         self._sweep.everything(order.strict, readback, changed.append)
+        if order.digest:
+            rows = to_device(order.digest, self.pool.device)
+            self._digests.index_copy_(1, rows, self.pool.digest(rows))
         for read in order.reads:
-            reading = self._sealer.read(to_device(read.blocks, self.pool.device), read.watched)
+            reading = self._reading(read)
             self._sweep.watch(read.request, reading)
             if len(wanted := reading.digests[read.first - read.start :]):
                 readback.later(wanted, partial(_keep, report, read.request))
@@ -79,6 +87,12 @@ class Rank:
         for request in set(changed):
             report.changed[request] = self._changed_blocks(request)
         return report
+
+    def _reading(self, read: Read) -> Reading:
+        rows = to_device(read.blocks, self.pool.device)
+        matrix = self._digests.index_select(1, rows)
+        marks = self._sealer.marks(matrix[:, : read.watched])
+        return Reading(rows[: read.watched], matrix.sum(0), marks)
 
     def _changed_blocks(self, request: str) -> list[int]:
         if (old := self._sweep.forget(request)) is None:
@@ -93,12 +107,12 @@ def _keep(report: Report, request: str, digests: torch.Tensor) -> None:
 
 
 def install(monitor: Monitor) -> None:
-    @torch.inference_mode()
     def start(wrapper: Any, blocks: int) -> str | None:
         """Returns the shape of a block, which both halves of a pair must have."""
         monitor.counts = wrapper.global_rank == 0
         try:
-            rank = Rank(monitor, wrapper.worker.model_runner.kv_caches, blocks)
+            with torch.inference_mode():
+                rank = Rank(monitor, wrapper.worker.model_runner.kv_caches, blocks)
         except Exception as error:
             monitor.fail(error)
             return None

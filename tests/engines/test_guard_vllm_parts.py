@@ -1,0 +1,220 @@
+"""The parts of the vLLM adapter that need no engine."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.settings import Settings
+from kvfence.guard.vllm import coverage, exchange
+from kvfence.guard.vllm.admission import Verdict, judge_transfer
+from kvfence.guard.vllm.prefixes import PublicPrefixes, read_declarations, render
+from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Notary, Seal, scope_of
+from kvfence.guard.vllm.wipes import Wipes
+
+NOTARY = Notary(b"k" * 16, "layout")
+DIGESTS = [b"rank0-b0rank1-b0", b"rank0-b1rank1-b1"]
+ADDRESS = {"do_remote_prefill": True, "remote_request_id": "r", "remote_block_ids": ([3, 4],)}
+
+
+def request(**changes):
+    absent = dict.fromkeys(("lora_request", "prompt_embeds", "prompt_is_token_ids"))
+    fields = {"cache_salt": "a", "prompt_token_ids": [1, 2, 3], "num_prompt_tokens": 3}
+    return SimpleNamespace(
+        **absent | fields | {"mm_features": [], "abort_immediately": False} | changes
+    )
+
+
+def judged(fields=None, notary=NOTARY, **changes):
+    sealed = ADDRESS | {FIELD: str(NOTARY.seal(request(), ADDRESS, DIGESTS))}
+    params = json.loads(json.dumps(sealed)) | (fields or {})
+    return judge_transfer(request(kv_transfer_params=params, **changes), notary, 2)
+
+
+class TestSeals:
+    def test_a_requests_own_seal_matches_from_any_block(self):
+        verdict = judged({"added_by_a_router": 1})
+        assert (verdict.reason, verdict.is_own) == (None, True)
+        assert NOTARY.matches(verdict.seal, DIGESTS, 0)
+        assert NOTARY.matches(verdict.seal, DIGESTS[1:], 1)
+
+    @pytest.mark.parametrize(
+        ("digests", "first"),
+        [
+            (DIGESTS[::-1], 0),
+            (DIGESTS[:1], 0),
+            (DIGESTS[:1], 1),
+            ([], 2),
+            ([b"rank0-b1rank1-b0"], 1),
+            ([b"rank1-b1rank0-b1"], 1),
+        ],
+    )
+    def test_other_blocks_places_or_ranks_do_not(self, digests, first):
+        assert not NOTARY.matches(judged().seal, digests, first)
+
+    @pytest.mark.parametrize(
+        "changes",
+        [
+            {"cache_salt": "b"},
+            {"cache_salt": None},
+            {"cache_salt": "b", "fields": {SCOPE_FIELD: scope_of("a")}},
+            {"prompt_token_ids": [1, 2, 4]},
+            {"lora_request": SimpleNamespace(lora_name="adapter")},
+            {
+                "mm_features": [
+                    SimpleNamespace(identifier="x", mm_position=SimpleNamespace(offset=0, length=1))
+                ]
+            },
+            {"fields": {"remote_request_id": "other"}},
+            {"fields": {"remote_port": 1}},
+            {"notary": Notary(b"j" * 16, "layout")},
+            {"notary": Notary(b"k" * 16, "other layout")},
+        ],
+    )
+    def test_it_is_no_other_requests(self, changes):
+        assert judged(**changes) == Verdict(Reason.BAD_SEAL)
+
+    @pytest.mark.parametrize(
+        "text", [None, 1, [], "", "1.", "1.AAAA", "2." + "A" * 104, "1.\udc80"]
+    )
+    def test_a_malformed_one_is_none(self, text):
+        assert Seal.parse(text) is None
+        assert judged({FIELD: text}) == Verdict(Reason.NO_SEAL)
+
+    @pytest.mark.parametrize("salt", ["a", "b"])
+    def test_only_its_tenant_can_have_the_blocks_freed_unread(self, salt):
+        notice = {"abort_immediately": True, "cache_salt": None, "prompt_token_ids": [0]}
+        assert judged({SCOPE_FIELD: scope_of(salt)}, **notice).is_own == (salt == "a")
+
+    @pytest.mark.parametrize(
+        ("params", "reason"),
+        [
+            (None, None),
+            ({"do_remote_decode": True, "remote_block_ids": None}, None),
+            ({"do_remote_decode": True, "remote_block_ids": [[1]]}, Reason.TRANSFER_FIELDS),
+            ({"do_remote_prefill": True, "remote_blocks_expiry_time": ""}, Reason.TRANSFER_FIELDS),
+            ("text", Reason.TRANSFER_FIELDS),
+        ],
+    )
+    def test_other_fields(self, params, reason):
+        assert judge_transfer(request(kv_transfer_params=params), NOTARY, 2).reason == reason
+
+
+class TestPrefixes:
+    @pytest.mark.parametrize(
+        ("prompt", "blocks"),
+        [([1, 2, 3, 4, 5, 6], 2), ([1, 2, 3], 1), ([1, 2, 7, 8], 2), ([3, 4], 0), ([], 0)],
+    )
+    def test_only_whole_leading_blocks_are_public(self, prompt, blocks):
+        prefixes = PublicPrefixes([[1, 2, 3, 4, 5], [1, 2, 7, 8], [9]], 2)
+        assert (prefixes.blocks, prefixes.leading_blocks(prompt)) == (3, blocks)
+
+    def test_a_file_with_a_bom_and_crlf(self, tmp_path):
+        path = tmp_path / "public.json"
+        path.write_bytes('\ufeff{"version": 1,\r\n"prefixes": [{"text": "é\\n"}]}\r\n'.encode())
+        assert read_declarations(path) == [{"text": "é\n"}]
+
+    @pytest.mark.parametrize(
+        ("content", "cause"),
+        [
+            (None, "cannot read"),
+            (b"", "not JSON at line 1"),
+            (b'{"version": "\xff"}', "UTF-8"),
+            (b"[" * 100_000, "not JSON"),
+            (b'{"prefixes": []}', "only"),
+            (b'{"version": 2, "prefixes": []}', "must be 1"),
+            (b'{"version": 1, "prefixes": {}}', "must be a list"),
+            (b'{"version": 1, "prefixes": [{"txt": "a"}]}', "prefix 1 must be"),
+            (b'{"version": 1, "prefixes": [{"text": "a", "text": "b"}]}', "twice"),
+            (b'{"version": 1, "prefixes": [{"text": "a"}, {"text": ""}]}', "prefix 2: text"),
+            (b'{"version": 1, "prefixes": [{"token_ids": [true]}]}', "whole numbers"),
+            (b'{"version": 1, "prefixes": [{"messages": [{"role": "x"}]}]}', "content"),
+        ],
+        ids=lambda value: value if isinstance(value, str) else "",
+    )
+    def test_a_bad_file_names_the_cause(self, tmp_path, content, cause):
+        path = tmp_path / "public.json"
+        if content is not None:
+            path.write_bytes(content)
+        with pytest.raises(GuardError, match=f"KVFENCE_GUARD_PUBLIC_PREFIXES: .*{cause}"):
+            read_declarations(path)
+
+    def test_a_model_with_no_template(self):
+        with pytest.raises(GuardError, match="cannot render prefix 2"):
+            render([{"token_ids": [1]}, {"messages": [{"role": "system", "content": "a"}]}], None)
+
+
+def test_a_block_is_wiped_once_for_each_use():
+    wipes = Wipes()
+    wipes.allocated([1, 2, 3])
+    assert wipes.take() == []
+    states = [(1, 0, None), (2, 0, b"cached"), (3, 1, None)]
+    wipes.released(SimpleNamespace(block_id=b, ref_cnt=r, block_hash=h) for b, r, h in states)
+    assert wipes.take() == [1]
+    wipes.allocated([1, 2])
+    assert wipes.take() == [2]
+
+
+class TestCoverage:
+    def config(self, connector="NixlConnector", pipeline=1, **extra):
+        sizes = dict.fromkeys(("data", "decode_context", "prefill_context"), 1)
+        sizes = {f"{k}_parallel_size": v for k, v in (sizes | {"pipeline": pipeline}).items()}
+        return SimpleNamespace(
+            parallel_config=SimpleNamespace(distributed_executor_backend="mp", **sizes),
+            model_config=SimpleNamespace(is_encoder_decoder=False, is_diffusion=False),
+            cache_config=SimpleNamespace(kv_offloading_size=None),
+            speculative_config=None,
+            ec_transfer_config=None,
+            kv_transfer_config=SimpleNamespace(
+                kv_connector=connector,
+                kv_connector_module_path=None,
+                enable_permute_local_kv=False,
+                get_from_extra_config=extra.get,
+            ),
+        )
+
+    def test_a_pair_needs_a_key(self):
+        coverage.check_modes(self.config(), Settings(key=b"k" * 16))
+        with pytest.raises(GuardError, match="KVFENCE_GUARD_KEY"):
+            coverage.check_modes(self.config(), Settings())
+
+    @pytest.mark.parametrize(
+        ("changes", "cause"),
+        [
+            ({"connector": "LMCacheConnectorV1"}, "LMCache"),
+            ({"pipeline": 2}, "pipeline"),
+            ({"bidirectional_kv_xfer": True}, "bidirectional"),
+        ],
+    )
+    def test_other_modes_are_refused(self, changes, cause):
+        with pytest.raises(GuardError, match=cause):
+            coverage.check_modes(self.config(**changes), Settings(key=b"k" * 16))
+
+    @pytest.mark.parametrize("specs", [[], ["SlidingWindowSpec"], ["FullAttentionSpec"] * 2])
+    def test_other_layouts_are_refused(self, specs):
+        groups = [SimpleNamespace(kv_cache_spec=type(name, (), {})()) for name in specs]
+        with pytest.raises(GuardError, match="layout is not covered"):
+            coverage.check_layout(SimpleNamespace(kv_cache_groups=groups))
+
+
+@pytest.mark.parametrize(
+    ("first", "refusal", "status", "events"),
+    [(b"data: 1", None, 200, 3), (b"data: 1", "no", 400, 2), (b": keep-alive", "no", 200, 3)],
+)
+def test_a_streams_status_waits_for_the_engine(first, refusal, status, events):
+    sent = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        state = exchange.current.get()
+        state.answered, state.refusal = True, refusal
+        await send({"type": "http.response.body", "body": b"data: 2"})
+
+    async def keep(event):
+        sent.append(event)
+
+    asyncio.run(exchange.RefusalStatus(app)({"type": "http", "method": "POST"}, None, keep))
+    assert (sent[0]["status"], len(sent)) == (status, events)
