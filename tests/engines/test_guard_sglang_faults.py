@@ -87,7 +87,8 @@ class Guarded:
         command = [sys.executable, "-m", "kvfence", "check", *rig.cluster.nodes.values()]
         done = subprocess.run([*command, "--format=json"], capture_output=True, timeout=120)
         findings = json.loads(done.stdout)["findings"]
-        assert [f["verdict"] for f in findings if f["id"] == "guard-inactive"] == ["pass"] * 3
+        (finding,) = (f for f in findings if f["id"] == "guard-inactive")
+        assert (finding["verdict"], len(finding["evidence"]["nodes"])) == ("pass", 3)
 
     def test_late_write_is_kept_out(self, rig):
         assert trials.late_writes(rig) == (0, 10)

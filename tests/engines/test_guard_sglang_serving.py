@@ -52,6 +52,8 @@ class Honest:
     def test_no_false_alarm(self, rig):
         retractions = assert_load_served(rig, REQUESTS)
         for node in rig.cluster.nodes:
+            hooks, steps = (rig.figure(f"{part}_seconds", node) for part in ("hook", "step"))
+            print(f"  {node}: {hooks:.2f} s in hooks, {steps:.0f} s in steps")
             assert rig.figure("violations_total", node) == 0
             assert rig.requests("refused", node) == 0
         assert rig.requests("verified") >= 0.8 * REQUESTS
