@@ -1,7 +1,6 @@
 """What the tests of the guard on vLLM share."""
 
 import json
-import os
 import random
 import time
 import urllib.error
@@ -14,7 +13,7 @@ from lab import model, plugins
 from lab.faults.mailbox import Mailbox
 from lab.workload import WORDS, metrics
 
-VERSION = os.environ.get("KVFENCE_VLLM", "0.33.0")
+VERSION = "0.33.0"
 BLOCK, POOL = 32, 20  # tokens, and blocks: sixteen requests at once do not fit
 SMALL = (
     f"--block-size={BLOCK}",

@@ -56,7 +56,7 @@ def hits(lab):
 
     return {
         "text": each(TEXT + words("secret", BLOCK), "a", "b", None, "a"),
-        "part": each(words("public", BLOCK + 9) + words("secret", BLOCK), "a", "b", "b"),
+        "part": each(words("public", BLOCK + 9) + words("secret", BLOCK), "c", "d", "d"),
         "tokens": each([*TOKENS, *range(2000, 2001 + BLOCK)], None, "a", "b"),
         "chat": [chat("a"), chat("b")],
         "undeclared": each(words("undeclared", BLOCK + 1), "a", "b", "a"),

@@ -229,3 +229,27 @@ class TestGuarded:
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT  # the lab's supervisor reaps it
         assert eventually(lambda: os.waitid(os.P_PID, pid, peek), 40)
         assert os.waitid(os.P_PID, pid, peek).si_status == RESTART_STATUS
+
+
+def test_three_ranks_under_the_asynchronous_scheduler(tmp_path_factory):
+    setup = {"flags": ["--tensor-parallel-size=3"], "env": {"LAB_ASYNC": "1"}}
+    with started(vllm.pair, tmp_path_factory, "enforce", **setup) as lab:
+        assert "ranks=3 scheduler=async" in lab.log("decode")
+        for _ in range(2):
+            assert complete(lab.url, words("sound", BLOCK + 1), "a", 2).status == 200
+        assert lab.guard("decode", 'requests_total{outcome="verified"}') == 2
+        answer, again = flipped(lab)  # on the one rank that takes the order
+        assert answer.refused(Reason.BAD_SEAL)
+        assert again.cached == 0
+        assert lab.guard("decode", "violations_total") == 1
+
+
+def test_an_observer_counts_and_changes_nothing(tmp_path_factory):
+    with started(vllm.pair, tmp_path_factory, "observe") as lab:
+        assert complete(lab.url, words("sound", LENGTH), "a").status == 200
+        assert lab.guard("decode", 'requests_total{outcome="verified"}') == 1
+        answer, again = flipped(lab)
+        assert (answer.status, again.cached) == (200, 2 * BLOCK)
+        assert swapped(lab).answer.status == 200
+        assert lab.guard("decode", 'violations_total{reason="bad_seal"}') >= 2
+        assert lab.guard("decode", 'requests_total{outcome="refused"}') == 0

@@ -199,11 +199,7 @@ class TestCoverage:
             coverage.check_layout(SimpleNamespace(kv_cache_groups=groups))
 
 
-@pytest.mark.parametrize(
-    ("first", "refusal", "status", "events"),
-    [(b"data: 1", None, 200, 3), (b"data: 1", "no", 400, 2), (b": keep-alive", "no", 200, 3)],
-)
-def test_a_streams_status_waits_for_the_engine(first, refusal, status, events):
+def streamed(first, refusal, error=None):
     sent = []
 
     async def app(scope, receive, send):
@@ -211,10 +207,21 @@ def test_a_streams_status_waits_for_the_engine(first, refusal, status, events):
         await send({"type": "http.response.body", "body": first, "more_body": True})
         state = exchange.current.get()
         state.answered, state.refusal = True, refusal
+        if error:
+            raise error
         await send({"type": "http.response.body", "body": b"data: 2"})
 
     async def keep(event):
         sent.append(event)
 
     asyncio.run(exchange.RefusalStatus(app)({"type": "http", "method": "POST"}, None, keep))
-    assert (sent[0]["status"], len(sent)) == (status, events)
+    return sent[0]["status"], len(sent)
+
+
+def test_a_streams_status_waits_for_the_engine():
+    assert streamed(b"data: 1", None) == (200, 3)
+    assert streamed(b"data: 1", "no") == (400, 2)
+    assert streamed(b"data: 1", "no", ValueError()) == (400, 2)
+    assert streamed(b": keep-alive", "no") == (200, 3)
+    with pytest.raises(KeyError):
+        streamed(b"data: 1", None, KeyError())

@@ -54,6 +54,12 @@ class RefusalStatus:
         token = current.set(exchange)
         try:
             await self._app(scope, receive, relay)
+        except Exception:
+            # The stream of /v1/responses lets the engine's error out.
+            if started or not exchange.refusal:
+                raise
+            for each in _bad_request(exchange.refusal):
+                await send(each)
         finally:
             current.reset(token)
 
