@@ -86,7 +86,7 @@ def left_behind(lab):
 
 def serves_a_mixed_load(lab):
     before = lab.guard("engine", "violations_total")
-    result = mixed(lab.url, prefix=BLOCK, concurrency=16)
+    result = mixed(lab.url, prefix=BLOCK, concurrency=16, longest_reply=120)
     preemptions = lab.figure("engine", "vllm:num_preemptions_total")
     print(f"\n{dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
     print(f"{preemptions:.0f} preemptions; {hook_share(lab, 'engine')}")
