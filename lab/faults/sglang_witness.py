@@ -58,7 +58,7 @@ class Witness:
 
     def stepped(self, scheduler: Any, batch: Any) -> None:
         self._cases = {rid: case for rid, case in self._cases.items() if not case.req.finished()}
-        for req, length in zip(batch.reqs, batch.seq_lens.tolist(), strict=True):
+        for req, length in zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True):
             if req.finished() or req.kv.req_pool_idx is None:
                 continue
             for case in self._cases.values():

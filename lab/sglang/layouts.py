@@ -39,6 +39,9 @@ VARIABLES = {
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_HOST_IP": HOST,
     "MC_TCP_BIND_ADDRESS": HOST,
+    # A prompt in scattered slots is more pieces than the default queues take, and its write fails.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
 }
 
 Server: TypeAlias = tuple[int, list[str]]  # its port and its command
