@@ -8,7 +8,7 @@ import torch
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import PREFIX, Settings
 
-TESTED = ("0.5.19", "0.5.23")
+TESTED = ("0.5.19", "0.5.23", "1.0.1")
 
 # Each server argument, with the values that are covered. A release may lack the argument.
 _OFF = (None, False, 0)

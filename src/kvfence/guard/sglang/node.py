@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from sglang.srt.runtime_context import get_schedule
+
 from kvfence.guard import selftest
 from kvfence.guard.digest import Pool
 from kvfence.guard.errors import Reason
@@ -23,6 +25,7 @@ class Node:
         self.monitor, self.scheduler, self.endings = monitor, scheduler, endings
         mode = scheduler.disaggregation_mode.value
         self.role: str = mode if mode in ("prefill", "decode") else "single"
+        self.overlaps: bool = not get_schedule().disable_overlap_schedule
         self.ranks = Ranks(require(scheduler, "attn_tp_cpu_group"))
         monitor.counts = self.ranks.rank == 0
         self.before_release: Callable[[Any], None] | None = None
@@ -56,6 +59,6 @@ class Node:
 
     def after_forward(self) -> None:
         """Order the device's next work after any forward pass that is under way."""
-        if self.scheduler.enable_overlap and self.pool.device.type != "cpu":
+        if self.overlaps and self.pool.device.type != "cpu":
             stream = self.scheduler.device_module.current_stream()
             stream.wait_stream(self.scheduler.forward_stream)

@@ -92,7 +92,7 @@ def _coverage(node: Node, limit: int | None) -> dict[str, object]:
         "dtype": str(cache.dtype).removeprefix("torch."),
         "page_size": node.pages.size,
         "ranks": node.ranks.size,
-        "overlap": int(node.scheduler.enable_overlap),
+        "overlap": int(node.overlaps),
         "max_prompt": limit or "unchecked",
         **{name: int(on) for name, on in checks.items()},
     }

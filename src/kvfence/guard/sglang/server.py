@@ -15,6 +15,7 @@ from kvfence.guard.patching import around, require
 from kvfence.guard.sglang.own import own_salt
 
 _HEADER = "x-kvfence-own"
+_REFUSALS = tuple(reason.message for reason in Reason)
 
 Original = Callable[..., Any]
 
@@ -23,6 +24,7 @@ def install(monitor: Monitor) -> None:
     require(http_server, "app").add_middleware(GuardFront, mode=monitor.settings.mode)
     marker = _Marker(monitor)
     around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
+    around(TokenizerManager, "_handle_abort_finish_reason", _abort_reply, "out", "state")
     around(http_server, "execute_warmups", marker.custom_warm_ups)
     around(http_server, "_send_disaggregation_warmup_requests", marker.pair_warm_up, "url")
     http_server.requests = _Requests(require(http_server, "requests"), marker)
@@ -69,6 +71,13 @@ class _Marker:
             return True
         shown = getattr(request, "headers", {}).get(_HEADER, "")
         return hmac.compare_digest(ascii(shown), ascii(self._salt))
+
+
+def _abort_reply(original: Original, manager: Any, out: Any, state: Any, is_stream: bool) -> Any:
+    """A stream that is refused before its first token can still be given the status 400."""
+    reason = out["meta_info"]["finish_reason"]
+    unbegun = not out["meta_info"].get("completion_tokens") and reason.get("message") in _REFUSALS
+    return original(manager, out, state, is_stream and not unbegun)
 
 
 async def _refusal(reason: Reason) -> Any:
