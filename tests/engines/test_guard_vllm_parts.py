@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -53,6 +54,12 @@ class TestSeals:
     )
     def test_other_blocks_places_or_ranks_do_not(self, digests, first):
         assert not NOTARY.matches(judged().seal, digests, first)
+
+    def test_a_field_nested_too_deeply_to_read_is_refused(self):
+        nested = []
+        for _ in range(sys.getrecursionlimit()):
+            nested = [nested]
+        assert judged({"remote_block_ids": nested}) == Verdict(Reason.BAD_SEAL)
 
     @pytest.mark.parametrize(
         "changes",

@@ -78,7 +78,10 @@ class Notary:
         return Seal(claim, binding, self._marks(binding, digests, 0))
 
     def is_claimed_by(self, seal: Seal, params: Mapping[str, Any], scope: object) -> bool:
-        return hmac.compare_digest(seal.claim, self._claim(params, scope))
+        try:
+            return hmac.compare_digest(seal.claim, self._claim(params, scope))
+        except RecursionError:  # a caller's nesting, which the server read with more stack to spare
+            return False
 
     def is_for(self, seal: Seal, params: Mapping[str, Any], request: Any) -> bool:
         return self.is_claimed_by(
