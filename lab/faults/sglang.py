@@ -11,9 +11,11 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .mailbox import Mailbox
@@ -26,11 +28,14 @@ Original = Callable[..., Any]
 
 def install() -> None:
     faults = Faults(Mailbox())
-    hooks = {
-        "disaggregation.mooncake.conn.MooncakeKVManager._transfer_data": faults.write,
+    hooks: dict[str, Original] = {
         "disaggregation.decode.DecodePreallocQueue._pre_alloc": faults.reserve,
         "managers.scheduler.Scheduler.process_batch_result": faults.end_step,
     }
+    if hasattr(MooncakeKVManager, "_transfer_data"):
+        hooks["disaggregation.mooncake.conn.MooncakeKVManager._transfer_data"] = faults.write
+    else:
+        hooks["disaggregation.mooncake.conn.MooncakeKVManager.send_kvcache"] = faults.write_pages
     # SGLang applies these once every plugin has loaded, so the order of loading does not matter.
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
@@ -45,21 +50,32 @@ class Faults:
         self, original: Original, manager: Any, session: str, blocks: list[tuple[int, int, int]]
     ) -> Any:
         """On a transfer thread. A request's first write is its pages; its metadata follows."""
-        if blocks and self._mailbox.take("delay") is not None:
+        send = partial(original, manager, session, blocks)
+        return self._send(send, blocks[len(blocks) // 2][0]) if blocks else send()
+
+    def write_pages(
+        self, original: Original, manager: Any, session: str, pages: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """From 1.0 on, a write names no addresses."""
+        pool = manager.kv_args
+        source = pool.kv_data_ptrs[-1] + int(pages[len(pages) // 2]) * pool.kv_item_lens[-1]
+        return self._send(partial(original, manager, session, pages, *args, **kwargs), source)
+
+    def _send(self, send: Callable[[], Any], source: int) -> Any:
+        if self._mailbox.take("delay") is not None:
             self._mailbox.put("delayed")
             with suppress(TimeoutError):
                 self._mailbox.wait("resume", LONGEST_DELAY)
-            status = original(manager, session, blocks)
+            status = send()
             self._mailbox.put("landed", status=status)
-        elif blocks and self._mailbox.take("flip") is not None:
-            source, _, _ = blocks[len(blocks) // 2]
+        elif self._mailbox.take("flip") is not None:
             byte = ctypes.c_uint8.from_address(source)
             byte.value ^= 1
-            status = original(manager, session, blocks)
+            status = send()
             byte.value ^= 1  # prefill's own copy stays right
             self._mailbox.put("flipped", status=status)
         else:
-            status = original(manager, session, blocks)
+            status = send()
         return status
 
     def reserve(self, original: Original, queue: Any, req: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from sglang.srt.managers import utils
+
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.monitor import say
 from kvfence.guard.patching import around, require
@@ -10,6 +12,9 @@ from kvfence.guard.sglang.endings import is_aborted
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.own import salt_of
 from kvfence.guard.sglang.rooms import room_of
+
+# Before 1.0, `max_req_input_len` is the first length that fails.
+PAST_LIMIT = 0 if hasattr(utils, "get_input_length_error") else 1
 
 
 class Half(Protocol):
@@ -25,7 +30,7 @@ def longest_prompt(node: Node) -> int | None:
     if not node.monitor.settings.admission:
         return None
     scheduler = node.scheduler
-    limit: int = require(scheduler, "max_req_input_len") - 1
+    limit: int = require(scheduler, "max_req_input_len") - PAST_LIMIT
     if node.role == "decode":
         limit = min(limit, room_for_prompt(node, 0))
     if limit < 1:

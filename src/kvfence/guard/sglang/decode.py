@@ -144,7 +144,11 @@ class Decode:
     def _open(self, receiver: Any) -> None:
         room = self._rooms.get(receiver.bootstrap_room)
         if room and room.receiver is receiver and self._enforcing:
-            room.writers = set(map(address_of, getattr(receiver, "bootstrap_infos", None) or ()))
+            ranks = getattr(receiver, "bootstrap_infos", None) or ()
+            try:
+                room.writers = set(map(address_of, ranks))
+            except (KeyError, TypeError, ValueError):  # the caller chose who describes them
+                self._stop(room, Reason.TRANSFER_FIELDS)
             self._tell(room, Kind.OPEN)
 
     def _publish(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.runtime_context import get_schedule
 
 from kvfence.guard import selftest
@@ -42,7 +43,9 @@ class Node:
         self.ownership = Ownership(settings, scheduler.req_to_token_pool, self.pages, sealer)
 
     def is_own(self, req: Any) -> bool:
-        return salt_of(req) == self._own_salt
+        """The engine's log can show that salt, so it never excuses a real transfer."""
+        local = req.bootstrap_host in (None, FAKE_BOOTSTRAP_HOST)
+        return local and salt_of(req) == self._own_salt
 
     def condemn(self, req: Any, reason: Reason) -> None:
         """End a request whose pages are wrong, at the engine's next look at it."""

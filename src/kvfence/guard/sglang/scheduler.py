@@ -9,7 +9,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import around
 from kvfence.guard.sglang import coverage
-from kvfence.guard.sglang.admission import Admission, longest_prompt
+from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, longest_prompt
 from kvfence.guard.sglang.channel import Channel
 from kvfence.guard.sglang.decode import Decode
 from kvfence.guard.sglang.endings import Endings
@@ -56,7 +56,7 @@ class _Guard:
         if half:
             _tick_after_input(scheduler, half.tick)
         if limit and monitor.enforcing:
-            report = {"max_req_input_len": limit + 1}  # the first length that fails
+            report = {"max_req_input_len": limit + PAST_LIMIT}
             around(scheduler, "get_init_info", lambda original: original() | report)
         monitor.activate(_coverage(node, limit))
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.entrypoints import http_server
-from sglang.srt.managers import utils
+from sglang.srt.managers import tokenizer_manager, utils
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_disagg
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.front import GuardFront
@@ -25,6 +26,9 @@ def install(monitor: Monitor) -> None:
     marker = _Marker(monitor)
     around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
     around(TokenizerManager, "_handle_abort_finish_reason", _abort_reply, "out", "state")
+    checks_length = hasattr(tokenizer_manager, "get_input_length_error")
+    if checks_length and monitor.enforcing and monitor.settings.admission:
+        around(tokenizer_manager, "get_input_length_error", _length_error)
     around(http_server, "execute_warmups", marker.custom_warm_ups)
     around(http_server, "_send_disaggregation_warmup_requests", marker.pair_warm_up, "url")
     http_server.requests = _Requests(require(http_server, "requests"), marker)
@@ -71,6 +75,12 @@ class _Marker:
             return True
         shown = getattr(request, "headers", {}).get(_HEADER, "")
         return hmac.compare_digest(ascii(shown), ascii(self._salt))
+
+
+def _length_error(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """From 1.0 on this process applies the pool's limit, but only a scheduler can tell its peer."""
+    paired = get_disagg().disaggregation_mode in ("prefill", "decode")
+    return None if paired else original(*args, **kwargs)
 
 
 def _abort_reply(original: Original, manager: Any, out: Any, state: Any, is_stream: bool) -> Any:

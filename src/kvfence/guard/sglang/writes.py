@@ -17,6 +17,7 @@ from kvfence.guard.sglang.channel import Channel, Kind, Message
 
 REMEMBERED = 1 << 16  # rooms
 _SENDERS = ("send_kvcache", "send_kvcache_slice", "send_aux")
+_NEWER_SENDERS = ("send_kvcache_page_row_slice", "send_kvcache_dcp")
 
 Original = Callable[..., Any]
 
@@ -34,7 +35,8 @@ class Writes:
         self._askers: defaultdict[int, set[Message]] = defaultdict(set)
         self._thread = threading.local()
         around(MooncakeKVManager, "transfer_worker", self._work, "queue")
-        for name in _SENDERS:
+        newer = [name for name in _NEWER_SENDERS if hasattr(MooncakeKVManager, name)]
+        for name in (*_SENDERS, *newer):
             around(MooncakeKVManager, name, self._write)
 
     def close(self, room: int, reason: Reason | None) -> None:
