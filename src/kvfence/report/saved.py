@@ -1,0 +1,47 @@
+"""Reads back what `--format json` wrote."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from kvfence.errors import InputError
+from kvfence.findings import Report
+from kvfence.report.json import SCHEMA
+from kvfence.text import open_text
+
+MAX_CHARACTERS = 1 << 28
+_HINT = "Save one with --format json from audit, judge, check or verify"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One command's results, and what to call them."""
+
+    name: str
+    report: Report
+
+    @property
+    def command(self) -> str:
+        return str(self.report.target.get("command", "audit"))
+
+
+def load(path: Path) -> Run:
+    with open_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path} is over {MAX_CHARACTERS >> 20} MiB")
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or "findings" not in document:
+            raise InputError(f"{path} is not a kvfence result. {_HINT}")
+        if document.get("schema") != SCHEMA:
+            raise InputError(f"{path}: this kvfence reads only results with schema {SCHEMA}")
+        return Run(path.name, msgspec.convert(document, Report))
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is not a kvfence result: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}. {_HINT}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
