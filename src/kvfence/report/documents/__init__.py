@@ -1,0 +1,1 @@
+"""Documents drafted from saved results, for security teams, buyers and providers."""
