@@ -11,10 +11,12 @@ from kvfence import __version__
 from kvfence.cli.audit import audit
 from kvfence.cli.check import check
 from kvfence.cli.demo import demo
+from kvfence.cli.draft import draft
 from kvfence.cli.explain import explain
 from kvfence.cli.gate import gate
 from kvfence.cli.gateway import gateway
 from kvfence.cli.judge import judge
+from kvfence.cli.report import report
 from kvfence.cli.sim import sim
 from kvfence.cli.verify import verify
 from kvfence.cli.watch import watch
@@ -24,7 +26,7 @@ from kvfence.text import printable
 
 # Typer's own tracebacks can print local variables, and those hold keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, watch, judge, check, gate, verify, explain, demo, sim):
+for command in (audit, watch, judge, check, gate, verify, report, draft, explain, demo, sim):
     app.command()(command)
 app.add_typer(gateway, name="gateway")
 

@@ -1,0 +1,59 @@
+"""Fills a document's template. Every value is escaped on its way in, unless it is marked safe."""
+
+from collections.abc import Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from kvfence.catalog.explanations import explanations
+from kvfence.findings import Verdict
+from kvfence.report.documents.controls import CREDIT, map_controls
+from kvfence.report.documents.disclosure import failures
+from kvfence.report.documents.evidence import Evidence, gather, weight
+from kvfence.report.documents.markup import escape
+from kvfence.report.documents.runs import describe, summary
+from kvfence.report.documents.topics import topics
+from kvfence.report.saved import Run
+
+
+def draft(kind: str, runs: Sequence[Run]) -> str:
+    environment = Environment(
+        loader=PackageLoader("kvfence.report.documents"),
+        undefined=StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else escape(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(f"{kind}.md.j2").render(
+        runs=runs,
+        credit=CREDIT,
+        controls=map_controls(runs),
+        others=_beside_the_threats(runs),
+        explanations=explanations(),
+        topics=topics,
+        gather=gather,
+        failures=failures,
+        describe=describe,
+        summary=summary,
+        status=_status,
+    )
+
+
+def _status(evidence: Evidence, nothing: str) -> str:
+    if evidence.verdict is Verdict.PASS and evidence.missing:
+        return "pass, in part"
+    return evidence.verdict or nothing
+
+
+def _beside_the_threats(runs: Sequence[Run]) -> Evidence:
+    """The deployment's open findings that no threat names, which a list must not lose."""
+    named = {check for threat in topics("threat") for check in threat.checks}
+    deployment = [run for run in runs if run.command != "verify"]
+    unsettled = {
+        finding.id
+        for run in deployment
+        for finding in run.report.findings
+        if weight(finding) in (Verdict.FAIL, Verdict.INCONCLUSIVE)
+    }
+    return gather(deployment, sorted(unsettled - named))

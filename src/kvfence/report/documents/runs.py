@@ -1,0 +1,85 @@
+"""What a document may say about a run. A saved target is untrusted, so each field is checked."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from kvfence.errors import InputError
+from kvfence.findings import Finding
+from kvfence.report.saved import Run
+from kvfence.wire.endpoint import Endpoint
+
+T = TypeVar("T")
+
+_MARKER = re.compile(r'(?<=marker) "[^"]*"')
+
+
+def summary(finding: Finding) -> str:
+    """The finding's summary without the marker that it quotes, which is prompt and reply text."""
+    return _MARKER.sub("", finding.summary)
+
+
+@dataclass(frozen=True)
+class Audited:
+    """The endpoint and settings of an audit."""
+
+    url: str | None
+    model: str | None
+    provider: str | None
+    started: str | None
+    stopped: str | None
+    context_length: int | None
+    accounts: int
+    salted: bool
+    disruptive: bool
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        target = run.report.target
+        return cls(
+            url=_without_secrets(_field(target, "url", str)),
+            model=_field(target, "model", str),
+            provider=_field(target, "provider", str),
+            started=_field(target, "started", str),
+            stopped=_field(target, "stopped", str),
+            context_length=_field(target, "context_length", int),
+            accounts=len(_field(target, "accounts", list) or ()),
+            salted=target.get("salted") is True,
+            disruptive=target.get("disruptive") is True,
+        )
+
+
+def describe(run: Run) -> str:
+    if run.command == "check":
+        nodes = len(_field(run.report.target, "nodes", list) or ())
+        return f"a check of the settings or logs of {nodes} node{'' if nodes == 1 else 's'}."
+    if run.command == "verify":
+        return "a check of kvfence's model of the page hand-over. It tests no deployment."
+    if run.command != "audit":
+        return f"results of {run.command}."
+    audit = Audited.of(run)
+    facts = [f"an audit of {audit.url or 'an unnamed endpoint'}"]
+    if audit.model:
+        facts.append(f"model {audit.model}")
+    if audit.started:
+        facts.append(f"started {audit.started}")
+    text = f"{', '.join(facts)}."
+    if audit.salted:
+        text += (
+            " The tester set each account's cache salt, so it does not show who sets one in use."
+        )
+    if audit.stopped:
+        text += f" It stopped early: {audit.stopped}."
+    return text
+
+
+def _field(target: dict[str, Any], name: str, kind: type[T]) -> T | None:
+    value = target.get(name)
+    return value if type(value) is kind else None
+
+
+def _without_secrets(url: str | None) -> str | None:
+    try:
+        return str(Endpoint.parse(url or ""))
+    except InputError:
+        return None

@@ -1,0 +1,160 @@
+import shlex
+import sys
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from kvfence.catalog.controls import matrix
+from kvfence.catalog.explanations import explanations
+from kvfence.cli import main
+from kvfence.cli.draft import Kind
+from kvfence.errors import InputError
+from kvfence.findings import Finding, Report, Severity, Verdict
+from kvfence.report import json as saved_json
+from kvfence.report.documents.controls import CREDIT, map_controls
+from kvfence.report.documents.draft import draft
+from kvfence.report.documents.topics import topics
+from kvfence.report.saved import Run
+from kvfence.sim import Fault
+from tests.audit.harness import sim
+
+FAIL, UNSURE, PASS, SKIPPED = Verdict
+HOSTILE = "x\n\n# h\n```\n<img src=a> ![i](b) [l](c) *e* _u_ `c` ~~s~~ | &lt; \\ \x1b[2J\ud800"
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def found(id, verdict, **evidence):
+    return Finding(id, verdict, Severity.HIGH, "/v1/completions", f"About {id}.", evidence)
+
+
+def run(*findings, **target):
+    return Run("run.json", Report(findings, target=target))
+
+
+def control(id, *runs):
+    return next(each for each in map_controls(runs) if each.id == id)
+
+
+def test_every_mapped_id_exists_and_every_check_is_mapped():
+    known = {e.id: e.kind for e in explanations().values() if e.kind != "advisory"}
+    assert {id for c in matrix().controls for id in c.checks} == set(known) - {"unread-input"}
+    deployment = {id for id, kind in known.items() if kind != "claim"} - {"unread-input"}
+    assert {id for t in topics("threat") for id in t.checks} == deployment
+    assert {id for t in topics("question") + topics("clause") for id in t.checks} <= deployment
+
+
+@pytest.mark.parametrize(
+    ("findings", "verdict"),
+    [
+        ([], None),
+        ([found("kv-canary", SKIPPED)], None),
+        ([found("cross-canary", PASS)], None),
+        ([found("kv-canary", PASS), found("kv-checksum", SKIPPED)], PASS),
+        ([found("kv-canary", PASS), found("kv-checksum", UNSURE)], UNSURE),
+        ([found("kv-canary", PASS), found("kv-checksum", SKIPPED, waiver=7)], UNSURE),
+        ([found("kv-canary", PASS), found("unread-input", UNSURE)], UNSURE),
+        ([found("kv-canary", SKIPPED, waiver={}), found("kv-checksum", FAIL)], FAIL),
+    ],
+)
+def test_a_control_takes_its_worst_evidence(findings, verdict):
+    assert control("DSP-23", run(*findings)).verdict is verdict
+
+
+def test_controls_are_credited_and_a_partial_pass_says_so():
+    text = draft("controls", [run(found("cross-canary", PASS), found("length-boundary", PASS))])
+    assert CREDIT in text
+    assert "Cloud Security Alliance's AI Controls Matrix 1.1" in CREDIT
+    assert "| CCC-02 | Quality Testing | pass |" in text
+    assert "| AIS-14 | AI Cache Protection | pass, in part |" in text
+    assert "| CEK-12 | Key Rotation | no evidence |" in text
+
+
+def test_a_proof_of_the_model_clears_no_threat():
+    text = draft("threats", [run(found("protocol-proof", PASS), command="verify")])
+    assert text.count("| not tested |") == len(topics("threat"))
+
+
+@pytest.mark.parametrize("kind", ["threats", "statement"])
+def test_no_open_finding_is_lost(kind):
+    assert "About newer-probe." in draft(kind, [run(found("newer-probe", FAIL))])
+    assert "Other open" not in draft(kind, [run(found("cross-canary", FAIL))])
+
+
+def test_the_statement_says_only_what_was_shown():
+    text = draft("statement", [run(found("prefix-sharing", FAIL), found("response-cache", PASS))])
+    assert "A shared prefix cache: fail" in text
+    assert "A shared reply cache: pass" in text
+    assert "Late writes: not tested" in text
+    assert text.count("FILL IN: what is being done") == 1
+
+
+def test_a_measurement_stands_under_its_question():
+    _, first, second, *_ = draft("questionnaire", [run(found("prefix-sharing", FAIL))]).split("## ")
+    assert "Measured: **fail**" in first
+    assert "About prefix-sharing." in first
+    assert "Measured: **not tested**" in second
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_hostile_text_stays_text(kind):
+    def parsed(text):
+        finding = Finding("cross-canary", FAIL, Severity.HIGH, text, text, {}, text, (text,))
+        target = dict.fromkeys(["model", "provider", "started", "stopped"], text)
+        runs = [Run(text, Report((finding, replace(finding, id=text)), target=target))] * 2
+        document = draft(kind, runs)
+        assert b"\x1b" not in document.encode()
+        tokens = MARKDOWN.parse(document)
+        return [(t.type, [child.type for child in t.children or ()]) for t in tokens]
+
+    assert parsed(HOSTILE) == parsed("x")
+
+
+@pytest.mark.parametrize("odd", [None, 7, True, "x", [1], {"a": []}])
+def test_odd_fields_give_a_document(odd):
+    fields = ["url", "model", "provider", "started", "stopped", "accounts", "context_length"]
+    runs = [
+        run(found("cross-canary", FAIL, leaks=odd), **dict.fromkeys(fields, odd)),
+        run(found("kv-canary", SKIPPED, waiver=odd, nodes=odd), command="check", nodes=odd),
+        run(command=odd),
+    ]
+    assert all(draft(kind, runs).startswith("# ") for kind in Kind)
+
+
+def test_a_disclosure_of_a_real_leak_holds_no_secret_or_text(audit):
+    result = audit(sim(Fault.STALE_PAGES), keep_replies=True)
+    target = result.report.target | {"url": "http://127.0.0.1:1?key=SECRET"}
+    text = draft("disclosure", [Run("a.json", replace(result.report, target=target))])
+    assert "reply to a prompt of" in text
+    for leak in result.canary.evidence["leaks"]:
+        assert leak["fragment"] not in text
+        assert leak["reply"] not in text
+    assert "SECRET" not in text
+    (block,) = (t.content for t in MARKDOWN.parse(text) if t.type == "code_block")
+    assert shlex.split(block)[:3] == ["kvfence", "audit", "http://127.0.0.1:1"]
+    assert "--probe cross-canary --probe length-boundary --route completions --salted" in block
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [[], [run(found("cross-canary", UNSURE))], [run(found("kv-canary", FAIL), command="check")]],
+)
+def test_only_a_failed_audit_is_disclosed(runs):
+    with pytest.raises(InputError, match="no finding of an audit failed"):
+        draft("disclosure", runs)
+
+
+def test_the_command_writes_a_file_but_not_over_its_input(tmp_path, monkeypatch):
+    def kvfence(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvfence", "draft", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code
+
+    saved, output = tmp_path / "audit.json", tmp_path / "out.md"
+    saved.write_text(saved_json.render(run(found("cross-canary", FAIL)).report))
+    assert kvfence("threats", saved, "--output", saved) == 2
+    assert kvfence("threats", saved, "--output", output) == 0
+    assert "| Stale pages | fail |" in output.read_text()
+    assert kvfence("clauses", "--output", output) == 0
+    assert "not legal advice" in output.read_text()
