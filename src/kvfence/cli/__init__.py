@@ -11,6 +11,7 @@ from kvfence import __version__
 from kvfence.cli.audit import audit
 from kvfence.cli.check import check
 from kvfence.cli.demo import demo
+from kvfence.cli.diff import diff
 from kvfence.cli.draft import draft
 from kvfence.cli.explain import explain
 from kvfence.cli.gate import gate
@@ -26,7 +27,7 @@ from kvfence.text import printable
 
 # Typer's own tracebacks can print local variables, and those hold keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, watch, judge, check, gate, verify, report, draft, explain, demo, sim):
+for command in (audit, watch, judge, check, gate, verify, report, draft, diff, explain, demo, sim):
     app.command()(command)
 app.add_typer(gateway, name="gateway")
 

@@ -23,6 +23,7 @@ class Format(StrEnum):
     JSON = "json"
     SARIF = "sarif"
     JUNIT = "junit"
+    HTML = "html"
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to write the report.")]

@@ -1,0 +1,61 @@
+"""Findings as a reader meets them: those that differ only by subject are listed together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvfence.findings import Finding, Severity, Verdict
+from kvfence.report.merged import evidence
+from kvfence.report.saved import Run
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Run
+    finding: Finding
+    subjects: str
+    summaries: dict[str, str]  # the subjects of each
+    trace: list[evidence.Step]
+    waiver: evidence.Waiver | None
+
+    @property
+    def label(self) -> str:
+        return "waived" if self.waiver else self.finding.verdict.value
+
+
+def entries_of(runs: Sequence[Run]) -> list[Entry]:
+    """Worst first."""
+    verdicts, severities = list(Verdict), list(Severity)
+    return sorted(
+        (entry for run in runs for entry in _grouped(run)),
+        key=lambda e: (verdicts.index(e.finding.verdict), severities.index(e.finding.severity)),
+    )
+
+
+def _grouped(run: Run) -> list[Entry]:
+    groups = defaultdict(list)
+    for f in run.report.findings:
+        shown = (f.id, f.verdict, f.severity, f.remedy, f.locations)
+        groups[*shown, tuple(evidence.trace(f)), evidence.waiver(f)].append(f)
+    return [
+        Entry(
+            run,
+            group[0],
+            _subjects(group),
+            _summaries(group),
+            evidence.trace(group[0]),
+            evidence.waiver(group[0]),
+        )
+        for group in groups.values()
+    ]
+
+
+def _summaries(group: list[Finding]) -> dict[str, str]:
+    by_summary = defaultdict(list)
+    for finding in group:
+        by_summary[finding.summary].append(finding)
+    return {summary: _subjects(findings) for summary, findings in by_summary.items()}
+
+
+def _subjects(findings: list[Finding]) -> str:
+    return ", ".join(dict.fromkeys(finding.subject for finding in findings))

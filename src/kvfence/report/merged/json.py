@@ -1,0 +1,49 @@
+"""The JSON form of merged results. Scripts rely on it: add fields, change none."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from kvfence.errors import InputError
+from kvfence.findings import Finding
+from kvfence.report.documents.controls import CREDIT
+from kvfence.report.merged import Merged
+from kvfence.report.saved import Run
+
+SCHEMA = 1
+
+
+def page(runs: Sequence[Run]) -> str:
+    try:
+        return json.dumps(_document(Merged(runs)), indent=2, allow_nan=False) + "\n"
+    except RecursionError:
+        raise InputError("a result's evidence is nested too deeply") from None
+    except ValueError:
+        raise InputError("a result holds NaN or Infinity, which JSON cannot") from None
+
+
+def _document(merged: Merged) -> dict[str, object]:
+    return {
+        "schema": SCHEMA,
+        "kind": "report",
+        "verdict": merged.verdict,
+        "exit_status": merged.exit_status,
+        "counts": merged.counts,
+        "actions": [{**_named(e.finding), "remedy": e.finding.remedy} for e in merged.actions],
+        "runs": [{"name": r.name, "command": r.command, **asdict(r.report)} for r in merged.runs],
+        "controls": [
+            {
+                "id": control.id,
+                "title": control.title,
+                "verdict": control.verdict,
+                "findings": [_named(finding) for finding in control.findings],
+            }
+            for control in merged.controls
+        ],
+        "controls_credit": CREDIT,
+        "untested": [asdict(gap) for gap in merged.gaps],
+    }
+
+
+def _named(finding: Finding) -> dict[str, str]:
+    return {"id": finding.id, "subject": finding.subject, "verdict": finding.verdict}
