@@ -71,8 +71,10 @@ def test_controls_are_credited_and_a_partial_pass_says_so():
 
 
 def test_a_proof_of_the_model_clears_no_threat():
-    text = draft("threats", [run(found("protocol-proof", PASS), command="verify")])
-    assert text.count("| not tested |") == len(topics("threat"))
+    runs = [run(found("protocol-proof", PASS), command="verify")]
+    assert draft("threats", runs).count("| not tested |") == len(topics("threat"))
+    assert "TVM-04" not in draft("statement", runs)
+    assert control("TVM-04", *runs).verdict is PASS
 
 
 @pytest.mark.parametrize("kind", ["threats", "statement"])

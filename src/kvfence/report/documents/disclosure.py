@@ -40,7 +40,7 @@ def failures(runs: Sequence[Run]) -> list[Failure]:
 
 def _command(audit: Audited, failed: Sequence[Finding]) -> str:
     words = ["kvfence", "audit", audit.url or "URL"]
-    options = {
+    options: dict[str, Sequence[str | None]] = {
         "--model": [audit.model],
         "--provider": [audit.provider],
         "--context-length": [str(audit.context_length or "")],

@@ -17,6 +17,7 @@ from kvfence.report.saved import Run
 
 
 def draft(kind: str, runs: Sequence[Run]) -> str:
+    deployment = [run for run in runs if run.command != "verify"]
     environment = Environment(
         loader=PackageLoader("kvfence.report.documents"),
         undefined=StrictUndefined,
@@ -28,9 +29,10 @@ def draft(kind: str, runs: Sequence[Run]) -> str:
     return environment.get_template(f"{kind}.md.j2").render(
         runs=runs,
         credit=CREDIT,
-        controls=map_controls(runs),
-        others=_beside_the_threats(runs),
+        deployment=deployment,
+        others=_beside_the_threats(deployment),
         explanations=explanations(),
+        map_controls=map_controls,
         topics=topics,
         gather=gather,
         failures=failures,
@@ -46,10 +48,9 @@ def _status(evidence: Evidence, nothing: str) -> str:
     return evidence.verdict or nothing
 
 
-def _beside_the_threats(runs: Sequence[Run]) -> Evidence:
+def _beside_the_threats(deployment: Sequence[Run]) -> Evidence:
     """The deployment's open findings that no threat names, which a list must not lose."""
     named = {check for threat in topics("threat") for check in threat.checks}
-    deployment = [run for run in runs if run.command != "verify"]
     unsettled = {
         finding.id
         for run in deployment
