@@ -1,6 +1,7 @@
 """Reads back what `--format json` wrote."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from kvfence.text import open_text
 
 MAX_CHARACTERS = 1 << 28
 _HINT = "Save one with --format json from audit, judge, check or verify"
+_HISTORY = re.compile(r'\s*\{[^{}\n]*"format": ?"kvfence-history"')
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ def load(path: Path) -> Run:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is over {MAX_CHARACTERS >> 20} MiB")
+    if not text.strip():
+        raise InputError(f"{path} is empty. {_HINT}")
+    if _HISTORY.match(text):
+        raise InputError(
+            f"{path} is an audit's history, not its result."
+            " Make one from it with `kvfence judge FILE --format json`"
+        )
     try:
         document = json.loads(text)
         if not isinstance(document, dict) or "findings" not in document:
