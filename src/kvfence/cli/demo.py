@@ -1,61 +1,34 @@
-"""`kvfence demo`: audit a leaking simulator and a sound one."""
+"""`kvfence demo`: a leak, its cause and its cure, on the simulator."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from kvfence.cli.output import show
-from kvfence.findings import ExitStatus, Report
-
-if TYPE_CHECKING:
-    from kvfence.sim import SimConfig
+from kvfence.cli.output import require_writable, show
+from kvfence.findings import ExitStatus
+from kvfence.text import printable
 
 
-def demo() -> None:
-    """Audit a leaking simulator and a sound one, side by side. Needs no GPU and no network."""
+def demo(
+    output: Annotated[
+        Path, typer.Option(metavar="FILE", help="Where to leave the HTML report.")
+    ] = Path("kvfence-demo.html"),
+) -> None:
+    """Find a leak in the simulator, name its cause and stop it. Needs no GPU and no network."""
     import asyncio
 
-    from rich.table import Table
+    from kvfence.demo import page, story, terminal
 
-    from kvfence.report import terminal
-    from kvfence.sim import Fault, SimConfig
-
-    leaking = SimConfig(faults=frozenset({Fault.STALE_PAGES}), prefill_pool=700)
-    configs = {
-        "Leaking simulator: prefill pool 700, context 2,048": leaking,
-        "Sound simulator: prefill pool 4,096, context 2,048": SimConfig(),
-    }
-    reports = [asyncio.run(_audit(config)) for config in configs.values()]
-    table = Table(expand=True)
-    for title in configs:
-        table.add_column(title, ratio=1)
-    table.add_row(*map(terminal.render, reports))
-    show(table)
-    typer.echo(
-        "Every leaking reply came with HTTP 200 and the right token count. To audit an endpoint:\n"
-        "  kvfence audit URL --key-env KEY_A --key-env KEY_B"
+    require_writable(output)
+    page.require_ours(output)
+    acts = asyncio.run(story.play(lambda act: show(terminal.render(act))))
+    page.write(output, [act.run for act in acts])
+    show(f"All three runs are in {printable(str(output))}: open it in a browser.\n")
+    if unmet := [act.claim for act in acts if not act.as_told]:
+        typer.echo(f"kvfence: the demo did not show that {', or that '.join(unmet)}", err=True)
+        raise typer.Exit(ExitStatus.FAILED)
+    show(
+        "This was a simulator. To audit an endpoint of your own:\n"
+        "  kvfence audit URL --key-env KEY_A --key-env KEY_B --dry-run\n"
     )
-    if [report.exit_status for report in reports] != [ExitStatus.FAILED, ExitStatus.CLEAN]:
-        typer.echo("kvfence: the audit did not tell the two simulators apart", err=True)
-        raise typer.Exit(1)
-
-
-async def _audit(config: "SimConfig") -> Report:
-    from kvfence.audit.accounts import load_accounts
-    from kvfence.audit.judge import judge
-    from kvfence.audit.options import Options
-    from kvfence.audit.run import run_audit
-    from kvfence.sim import running
-    from kvfence.wire.endpoint import Endpoint
-    from kvfence.wire.messages import Route
-
-    async with running(config) as simulator:
-        options = Options(
-            Endpoint.parse(simulator.url),
-            load_accounts(salted=True),
-            probes=("cross-canary", "length-boundary"),
-            routes=(Route.COMPLETIONS,),
-            salted=True,
-            disruptive=True,
-        )
-        return judge(await run_audit(options))

@@ -1,0 +1,1 @@
+"""A leak, its cause and its cure, run for real on the simulator."""

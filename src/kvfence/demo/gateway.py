@@ -1,0 +1,44 @@
+"""The gateway's own worker, on a free port, as `kvfence gateway init` would set it up."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from kvfence.errors import OutageError
+from kvfence.gateway.config import load
+from kvfence.gateway.init import init
+from kvfence.gateway.journal import Journal
+from kvfence.gateway.worker import Worker
+
+READY_SECONDS = 30.0
+
+
+@asynccontextmanager
+async def gateway_before(
+    upstream: str, tenants: Sequence[str]
+) -> AsyncIterator[tuple[str, dict[str, str]]]:
+    """Yield the gateway's URL and each tenant's key, once it has proved its salts."""
+    with ExitStack() as stack:
+        path = Path(stack.enter_context(TemporaryDirectory()), "kvfence.toml")
+        keys = init(path, upstream, tenants)
+        log = os.open(os.devnull, os.O_WRONLY)
+        stack.callback(os.close, log)
+        worker = Worker(path, load(path), stack.enter_context(closing(Journal(log))))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with worker.serving(listener):
+            await _until_ready(worker)
+            yield url, keys
+
+
+async def _until_ready(worker: Worker) -> None:
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + READY_SECONDS
+    while reasons := worker.pipeline.not_ready:
+        if clock() > deadline:
+            raise OutageError(f"the demo's gateway did not get ready: {'; '.join(reasons)}")
+        await asyncio.sleep(0.05)

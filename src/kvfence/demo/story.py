@@ -1,0 +1,115 @@
+"""The demo's three acts. Each is a real run, judged by what it reports."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kvfence.audit.accounts import load_accounts
+from kvfence.audit.judge import judge
+from kvfence.audit.options import Options
+from kvfence.audit.run import run_audit
+from kvfence.check import run as check
+from kvfence.demo.gateway import gateway_before
+from kvfence.findings import ExitStatus, Finding, Report, Verdict
+from kvfence.report.saved import Run
+from kvfence.sim import Fault, SimConfig, running
+from kvfence.wire.account import Account
+from kvfence.wire.endpoint import Endpoint
+from kvfence.wire.messages import Route
+
+LEAKING = SimConfig(faults=frozenset({Fault.STALE_PAGES}), prefill_pool=700)
+PROBES = ("cross-canary", "length-boundary")
+CAUSE = "pool-below-context"
+
+
+@dataclass(frozen=True)
+class Act:
+    title: str
+    setting: str
+    run: Run
+    claim: str
+    verdict: Verdict  # what each of the findings in `ids` must be for the claim to hold
+    ids: tuple[str, ...]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for finding in self.run.report.findings if finding.id in self.ids]
+
+    @property
+    def as_told(self) -> bool:
+        status = ExitStatus.CLEAN if self.verdict is Verdict.PASS else ExitStatus.FAILED
+        found = {(finding.id, finding.verdict) for finding in self.findings}
+        told = {(name, self.verdict) for name in self.ids}
+        return found == told and self.run.report.exit_status is status
+
+
+async def play(tell: Callable[[Act], None]) -> list[Act]:
+    """Run the acts in order, and give each to `tell` as it ends."""
+    async with running(LEAKING) as simulator:
+        tell(leak := await _leak(simulator.url))
+        tell(cause := await _cause(simulator.url))
+    async with running(replace(LEAKING, guard=True)) as simulator:
+        tell(cure := await _cure(simulator.url))
+    return [leak, cause, cure]
+
+
+async def _leak(url: str) -> Act:
+    report = await _audit(url, load_accounts(salted=True), salted=True)
+    return Act(
+        "The audit finds a leak",
+        f"The simulator takes prompts of up to {LEAKING.context_length:,} tokens, but its prefill "
+        f"pool holds {LEAKING.prefill_capacity:,}. The audit is not told the pool's size, and "
+        "sends prompts through two accounts.",
+        Run("Before: audit of the leaking simulator", report),
+        "one account's text reaches the other",
+        Verdict.FAIL,
+        PROBES,
+    )
+
+
+async def _cause(url: str) -> Act:
+    # In a thread, as it starts an event loop of its own while this one serves the simulator.
+    report = await asyncio.to_thread(check.run_check, check.Options([url], salted=True))
+    return Act(
+        "check names the cause",
+        "check reads the simulator's /server_info and sends no prompt. That reply has SGLang's "
+        "shape, so the advice is worded for SGLang. Rules that need an engine's flags or version "
+        "are inconclusive, since a simulator has none.",
+        Run("Before: check of the leaking simulator", report),
+        "the pool is below the context",
+        Verdict.FAIL,
+        (CAUSE,),
+    )
+
+
+async def _cure(url: str) -> Act:
+    async with gateway_before(url, ("tenant-a", "tenant-b")) as (front, keys):
+        accounts = tuple(Account(name, key) for name, key in keys.items())
+        report = await _audit(front, accounts, salted=False)
+    return Act(
+        "With the gateway and the guard on, the audit is clean",
+        "The simulator restarts with the same faulty prefill and the same pool, and with --guard: "
+        "that is the guard's protocol in the simulator, not the engine plugin. The real gateway "
+        "stands in front, learns the limit and proves that its salts arrive. The same two "
+        "probes go through it with two tenants' keys.",
+        Run("After: audit of the simulator, with gateway and guard", report),
+        "both probes pass behind the gateway",
+        Verdict.PASS,
+        PROBES,
+    )
+
+
+async def _audit(url: str, accounts: tuple[Account, ...], *, salted: bool) -> Report:
+    options = Options(
+        Endpoint.parse(url),
+        accounts,
+        probes=PROBES,
+        routes=(Route.COMPLETIONS,),
+        salted=salted,
+        disruptive=True,
+    )
+    history = await run_audit(options)
+    # An audit absorbs Ctrl-C to save its results, but the story must not go on after it.
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+    return judge(history)
