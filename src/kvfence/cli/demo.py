@@ -24,7 +24,9 @@ def demo(
     page.require_ours(output)
     acts = asyncio.run(story.play(lambda act: show(terminal.render(act))))
     page.write(output, [act.run for act in acts])
-    show(f"All three runs are in {printable(str(output))}: open it in a browser.\n")
+    show(
+        f"Open {printable(str(output))} in a browser. Its verdict is the worst of the three runs.\n"
+    )
     if unmet := [act.claim for act in acts if not act.as_told]:
         typer.echo(f"kvfence: the demo did not show that {', or that '.join(unmet)}", err=True)
         raise typer.Exit(ExitStatus.FAILED)
