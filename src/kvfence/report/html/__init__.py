@@ -11,17 +11,15 @@ from kvfence.findings import Report
 from kvfence.report.html.pictures import pictures_of
 from kvfence.report.html.svg import SIGNS, WIDTH
 from kvfence.report.merged import Merged
-from kvfence.report.merged.template import fill
+from kvfence.report.merged.template import template
 from kvfence.report.saved import Run
 from kvfence.text import printable
 
 
 def page(runs: Sequence[Run]) -> str:
     style = files("kvfence.report").joinpath("templates/report.css").read_text("utf-8")
-    html = fill(
-        "report.html",
-        Merged(runs),
-        _shown,
+    html = template("report.html", _shown).render(
+        merged=Merged(runs),
         pictures=pictures_of(runs),
         width=WIDTH,
         signs=SIGNS,

@@ -86,7 +86,7 @@ def _pools(report: Report) -> Picture | None:
             f"{node.name}: a pool of {node.pool_tokens:,} tokens"
             f" for a context of {node.context_length:,}{short}"
         )
-    caption = "Pool / context, in tokens. A pool should reach past the line."
+    caption = "Pool / context, in tokens. A pool that ends before the line is too small."
     if len(every) > len(nodes):
         caption += f" These are the {len(nodes)} tightest of {len(every):,} nodes."
     return Picture("Each node's pool and context", caption, pitch * len(nodes) + 22, shapes, lines)

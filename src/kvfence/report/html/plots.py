@@ -26,12 +26,12 @@ def lengths(finding: Finding) -> Picture | None:
     left, top, bottom = 54, 22, 150
     context = evidence.read(finding.evidence.get("context_length"), int) or 0
     context = context if 0 < context <= 100 * rows[-1].tokens else 0
-    x = Scale(max(rows[-1].tokens, context, 5), left, RIGHT)
+    x = Scale(max(rows[-1].tokens, context, 5), left, RIGHT - 6)
     y = Scale(max(row.seconds for row in rows), bottom, top)
     shapes = [svg.text((left + RIGHT) / 2, bottom + 31, "prompt tokens", "middle")]
     shapes += [svg.text(x(tick), bottom + 16, svg.brief(tick), "middle") for tick in x.ticks]
     for tick in y.ticks:
-        shapes.append(svg.line(left, y(tick), RIGHT, y(tick), "grid"))
+        shapes.append(svg.line(left, y(tick), x.end, y(tick), "grid"))
         shapes.append(svg.text(left - 6, y(tick) + 4, svg.duration(tick), "end"))
     if context:
         side = "end" if x(context) > WIDTH / 2 else ""
@@ -42,7 +42,7 @@ def lengths(finding: Finding) -> Picture | None:
         shapes.append(svg.mark(x(row.tokens), y(row.seconds), outline, look))
     legend = list(dict.fromkeys(looks))
     for index, (name, outline, look) in enumerate(legend):
-        across, down = left + 100 * (index % 3), bottom + 49 + 17 * (index // 3)
+        across, down = left + 100 * (index % 3), bottom + 52 + 17 * (index // 3)
         shapes += [svg.mark(across, down - 4, outline, look), svg.text(across + 10, down, name)]
     spans = []
     for outcome, group in groupby(rows, key=lambda row: row.outcome):
@@ -52,7 +52,7 @@ def lengths(finding: Finding) -> Picture | None:
         seconds = " to ".join(dict.fromkeys(map(svg.duration, (times[0], times[-1]))))
         spans.append(f"{tokens} tokens: {_OUTCOMES.get(outcome, _UNCLEAR)[0]}, in {seconds}")
     caption = f"{finding.subject}. Every prompt should be answered or refused."
-    height = bottom + 56 + 17 * ((len(legend) - 1) // 3)
+    height = bottom + 59 + 17 * ((len(legend) - 1) // 3)
     return Picture("Outcome and latency by prompt length", caption, height, shapes, spans)
 
 
@@ -73,7 +73,7 @@ def timings(finding: Finding) -> Picture | None:
     for index, (name, times) in enumerate(strips.items()):
         look = finding.verdict.value if "another" in name else "skipped"
         shapes += _strip(56 * index + 16, name, times, x, look)
-        lines.append(f"{name}: median {svg.duration(median(times))} of {len(times):,} requests")
+        lines.append(f"{name}: median {svg.duration(median(times))} of {len(times):,} timed")
     caption = f"{finding.subject}. Another account's prompt should be as slow as a new one."
     if finding.evidence.get("method") == "counts":
         caption += " The verdict rests on cached-token counts."

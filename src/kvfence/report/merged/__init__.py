@@ -90,6 +90,15 @@ def describe(run: Run) -> str:
     return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
 
 
+def ids_by_label(control: ControlEvidence) -> dict[str, str]:
+    """A control's probes and rules, so that one that passed is not read as failed."""
+    ids: dict[str, dict[str, None]] = {}
+    for finding in control.findings:
+        label = "waived" if finding.verdict is Verdict.SKIPPED else finding.verdict.value
+        ids.setdefault(label, {})[finding.id] = None
+    return {label: ", ".join(names) for label, names in ids.items()}
+
+
 def _exit_status(run: Run) -> ExitStatus:
     if is_empty(run) and not any(map(evidence.waiver, run.report.findings)):
         return ExitStatus.INCONCLUSIVE

@@ -43,7 +43,7 @@ def _grouped(run: Run) -> list[Entry]:
             group[0],
             _subjects(group),
             _summaries(group),
-            evidence.trace(group[0]),
+            evidence.trace(group[0]) if group[0].is_open else [],
             evidence.waiver(group[0]),
         )
         for group in groups.values()

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvfence.catalog.explanations import explanations
 from kvfence.findings import Verdict
 from kvfence.report.merged import evidence
 from kvfence.report.saved import Run
+from kvfence.wire.messages import Route
 
 _COMMANDS = {
     "audit": "nothing here shows how a live endpoint behaves",
@@ -19,6 +21,7 @@ _COMMANDS = {
 class Gap:
     what: str
     detail: str
+    where: str = ""
 
 
 def is_empty(run: Run) -> bool:
@@ -40,6 +43,11 @@ def _gaps(run: Run, named: bool) -> Iterator[Gap]:
         yield Gap(run.name, "No finding in it passed or failed.")
     if stopped := run.report.target.get("stopped"):
         yield Gap(run.name, f"The audit stopped early: {stopped}.")
+    source = f" ({run.name})" if named else ""
+    if run.command == "audit":
+        for what, absent in _left_out(run).items():
+            if absent:
+                yield Gap(f"{what} not run{source}", f"{', '.join(absent)}.")
     subjects: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for finding in run.report.findings:
         if finding.verdict is Verdict.SKIPPED and not evidence.waiver(finding):
@@ -49,4 +57,13 @@ def _gaps(run: Run, named: bool) -> Iterator[Gap]:
                 None
             )
     for (id, detail), names in subjects.items():
-        yield Gap(f"{id} on {', '.join(names)}" + (f" ({run.name})" if named else ""), detail)
+        yield Gap(id, detail, ", ".join(names) + source)
+
+
+def _left_out(run: Run) -> dict[str, list[str]]:
+    """--probe and --route leave no finding for the rest, not even a skipped one."""
+    ids, subjects = {f.id for f in run.report.findings}, {f.subject for f in run.report.findings}
+    return {
+        "Probes": [e.id for e in explanations().values() if e.kind == "probe" and e.id not in ids],
+        "Routes": [route.path for route in Route if route.path not in subjects],
+    }

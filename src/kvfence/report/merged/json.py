@@ -37,6 +37,7 @@ def _document(merged: Merged) -> dict[str, object]:
                 "title": control.title,
                 "verdict": control.verdict,
                 "findings": [_named(finding) for finding in control.findings],
+                "missing": control.missing,
             }
             for control in merged.controls
         ],

@@ -1,17 +1,25 @@
-"""Fills the template of a format, which says how text is kept as text."""
+"""Loads a format's template. Every value in it goes through the format's `finalize`."""
 
 from collections.abc import Callable
+from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from kvfence import __version__
 from kvfence.report.documents.controls import CREDIT
-from kvfence.report.merged import Merged, describe
+from kvfence.report.merged import describe, ids_by_label
 
-MAX_LOCATIONS = 4
+_SHARED = {
+    "describe": describe,
+    "ids_by_label": ids_by_label,
+    "credit": CREDIT,
+    "version": __version__,
+    "max_locations": 4,
+}
 
 
-def fill(name: str, merged: Merged, finalize: Callable[[object], str], **more: object) -> str:
+@cache
+def template(name: str, finalize: Callable[[object], str]) -> Template:
     environment = Environment(
         loader=PackageLoader("kvfence.report"),
         autoescape=name.endswith(".html"),
@@ -21,11 +29,4 @@ def fill(name: str, merged: Merged, finalize: Callable[[object], str], **more: o
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template(name).render(
-        merged=merged,
-        describe=describe,
-        credit=CREDIT,
-        version=__version__,
-        max_locations=MAX_LOCATIONS,
-        **more,
-    )
+    return environment.get_template(name, globals=_SHARED)
