@@ -8,8 +8,9 @@ ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0 llamacpp
 # The guard's tensor code runs in these engines' own Pythons, since torch is no dependency of ours.
 GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
 GUARD_PYTEST := $(VENV)/guard-pytest
+DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
 
-.PHONY: demo test test-guard lint verify demo-sglang test-engines benchmark
+.PHONY: demo test test-guard test-deploy lint verify demo-sglang test-engines benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -24,6 +25,9 @@ test-guard: $(VENV)/.installed $(GUARD_PYTEST)/.installed
 	  PYTHONPATH=src:$(GUARD_PYTEST) "$$engine/bin/python" -m pytest -q -rs \
 	    --confcutdir tests/guard/tensors tests/guard/tensors </dev/null; \
 	done
+
+test-deploy: $(VENV)/.installed-dev $(DEPLOY_TOOLS)/.installed
+	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest -q -rs tests/deploy
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -72,4 +76,18 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 $(GUARD_PYTEST)/.installed: constraints.txt | $(BIN)/python
 	rm -rf $(GUARD_PYTEST)
 	$(PIP) --target $(GUARD_PYTEST) pytest pytest-asyncio
+	touch $@
+
+# conda-forge's prometheus has no promtool, so Debian's is unpacked, which needs no root.
+$(DEPLOY_TOOLS)/.installed: | $(BIN)/python
+	@for tool in micromamba apt-get dpkg; do command -v $$tool >/dev/null || { \
+	  echo "$$tool is missing. Or put helm, promtool and actionlint on PATH and run pytest tests/deploy" >&2; \
+	  exit 1; }; done
+	rm -rf $(DEPLOY_TOOLS)
+	micromamba create --quiet --yes --prefix $(DEPLOY_TOOLS) --override-channels \
+	  --channel conda-forge kubernetes-helm actionlint
+	mkdir $(DEPLOY_TOOLS)/debian
+	cd $(DEPLOY_TOOLS)/debian && apt-get download prometheus && dpkg -x prometheus_*.deb .
+	mv $(DEPLOY_TOOLS)/debian/usr/bin/promtool $(DEPLOY_TOOLS)/bin/
+	rm -rf $(DEPLOY_TOOLS)/debian
 	touch $@

@@ -1,0 +1,124 @@
+{{- if .Values.gateway.enabled }}
+{{- $gateway := .Values.gateway }}
+{{- $part := list . "gateway" }}
+{{- $config := include "kvfence.gatewayConfig" . }}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty $gateway.tlsSecret) }}
+{{- if not $gateway.secret }}
+  {{- fail "set gateway.secret to the {name, key} of the Secret that salts are derived from" }}
+{{- end }}
+{{- if not $gateway.config.upstream }}
+  {{- fail "set gateway.config.upstream to a list with the url of an engine or router" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kvfence.metadata" $part | nindent 2 }}
+data:
+  kvfence.toml: |
+    {{- $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kvfence.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ $gateway.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "kvfence.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kvfence.selector" $part | nindent 8 }}
+      annotations:
+        checksum/config: {{ sha256sum $config | quote }}
+    spec:
+      {{- include "kvfence.pod" $part | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add 15 (dig "limits" "shutdown_seconds" 30 $gateway.config) }}
+      containers:
+        - name: gateway
+          {{- include "kvfence.container" $part | nindent 10 }}
+          args: [gateway, --config, /etc/kvfence/kvfence.toml]
+          {{- with $gateway.secretEnv }}
+          env:
+            {{- range $name, $reference := . }}
+            - name: {{ quote $name }}
+              valueFrom:
+                secretKeyRef: {{ toJson $reference }}
+            {{- end }}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: metrics, containerPort: 9464}
+          startupProbe:
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          lifecycle:
+            # SIGTERM closes the port at once, and the Service takes a moment to forget the pod.
+            preStop:
+              exec:
+                command: [sleep, "5"]
+          volumeMounts:
+            - {name: config, mountPath: /etc/kvfence, readOnly: true}
+            {{- range $gateway.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: config
+          projected:
+            defaultMode: 288 # 0440
+            sources:
+              - configMap:
+                  name: {{ include "kvfence.name" $part }}
+              {{- range $path, $reference := dict "secret" $gateway.secret "previous-secret" $gateway.previousSecret }}
+              {{- with $reference }}
+              - secret:
+                  name: {{ quote .name }}
+                  items:
+                    - {key: {{ quote .key }}, path: {{ $path }}}
+              {{- end }}
+              {{- end }}
+              {{- with $gateway.tlsSecret }}
+              - secret:
+                  name: {{ quote . }}
+                  items:
+                    - {key: tls.crt, path: tls.crt}
+                    - {key: tls.key, path: tls.key}
+              {{- end }}
+        {{- range $gateway.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvfence.metadata" $part | nindent 2 }}
+spec:
+  type: {{ $gateway.service.type }}
+  selector:
+    {{- include "kvfence.selector" $part | nindent 4 }}
+  ports:
+    - {name: {{ lower $scheme }}, port: {{ $gateway.service.port }}, targetPort: http}
+{{- if gt (int $gateway.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "kvfence.metadata" $part | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "kvfence.selector" $part | nindent 6 }}
+{{- end }}
+{{- end }}

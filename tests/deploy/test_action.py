@@ -1,0 +1,97 @@
+"""The GitHub Action: its shell steps run here, with the real kvfence."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.deploy.tools import DEPLOY, ROOT, needs, parse, read_yaml, run, succeed
+
+ACTION = read_yaml(ROOT / "action.yml")
+STEPS = {step.get("name"): step for step in ACTION["runs"]["steps"]}
+WORKFLOW = DEPLOY / "github/workflow.yml"
+
+
+@pytest.fixture
+def act(tmp_path):
+    """Run kvfence as the action does, and give the job's status and the step's outputs."""
+    (tmp_path / "kvfence").mkdir()
+    (tmp_path / "kvfence/bin").symlink_to(Path(sys.executable).parent)
+    record = tmp_path / "outputs"
+    runner = {"RUNNER_TEMP": tmp_path, "GITHUB_ACTION_PATH": ROOT, "GITHUB_OUTPUT": record}
+
+    def step(name, **variables):
+        assert variables.keys() == STEPS[name]["env"].keys()
+        env = {**os.environ, **runner, **variables}
+        return run("bash", "-eo", "pipefail", "-c", STEPS[name]["run"], env=env, cwd=tmp_path)
+
+    def act(command, arguments):
+        record.write_text("")
+        step("Run kvfence", COMMAND=command, ARGUMENTS=arguments)
+        outputs = dict(line.split("=", 1) for line in record.read_text().splitlines())
+        return step("Exit as kvfence did", STATUS=outputs.get("status", "")).returncode, outputs
+
+    return act
+
+
+def test_a_failure_gives_a_report_and_its_status_and_arguments_stay_text(act, tmp_path):
+    name = "my $(touch expanded) *.yaml"
+    shutil.copy(ROOT / "tests/fixtures/check/manifests/compose.yaml", tmp_path / name)
+    status, outputs = act("check", f"\r\n  {name}\r\n--fail-on=high\r\n")
+    assert status == 1
+    assert json.loads(Path(outputs["sarif-file"]).read_text())["runs"][0]["results"]
+    assert not (tmp_path / "expanded").exists()
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_other_statuses_are_kept(act, tmp_path, status):
+    program = tmp_path / "kvfence/bin/kvfence"
+    program.parent.unlink()
+    program.parent.mkdir()
+    program.write_text(f'#!/usr/bin/env bash\necho "{{}}" >"${{@: -1}}"\nexit {status}\n')
+    program.chmod(0o700)
+    ended, outputs = act("verify", "")
+    assert (ended, outputs.keys()) == (status, {"status", "sarif-file"})
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"), [("check", "missing.yaml"), ("check", "--help"), ("demo", "")]
+)
+def test_no_report_is_never_a_pass(act, command, arguments):
+    status, outputs = act(command, arguments)
+    assert status == 2
+    assert "sarif-file" not in outputs
+
+
+def test_no_script_holds_an_expression():
+    assert [name for name, step in STEPS.items() if "${{" in step.get("run", "")] == []
+
+
+def test_the_examples_arguments_are_real():
+    steps = read_yaml(WORKFLOW)["jobs"]["kvfence"]["steps"]
+    check, audit = (
+        parse([given.get("command", "check"), *given["arguments"].splitlines()])
+        for step in steps
+        if "arguments" in (given := step["with"])
+    )
+    assert list(check["targets"]) == ["manifests/"]
+    assert list(audit["key_env"]) == list(steps[-1]["env"])
+
+
+@needs("actionlint")
+def test_actionlint_accepts_the_example_and_the_actions_steps(tmp_path):
+    workflows = tmp_path / ".github/workflows"
+    for folder in (workflows, tmp_path / ".git", tmp_path / ".kvfence"):
+        folder.mkdir(parents=True)
+    shutil.copy(ROOT / "action.yml", tmp_path / ".kvfence")
+    shutil.copy(WORKFLOW, workflows)
+    # actionlint reads an action's inputs but not its steps, so they are given as a workflow's.
+    inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
+    job = {"runs-on": "ubuntu-latest", "steps": ACTION["runs"]["steps"]}
+    steps = {"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"action": job}}
+    (workflows / "steps.yml").write_text(yaml.safe_dump(steps))
+    assert succeed("actionlint", cwd=tmp_path) == ""
