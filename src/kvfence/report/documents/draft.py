@@ -10,9 +10,9 @@ from kvfence.findings import Verdict
 from kvfence.report.documents.controls import CREDIT, map_controls
 from kvfence.report.documents.disclosure import failures
 from kvfence.report.documents.evidence import Evidence, gather, weight
-from kvfence.report.documents.markup import escape
 from kvfence.report.documents.runs import describe, summary
 from kvfence.report.documents.topics import topics
+from kvfence.report.markup import escape
 from kvfence.report.saved import Run
 
 
