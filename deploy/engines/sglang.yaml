@@ -22,7 +22,9 @@ spec:
                 secretKeyRef: {name: kvfence-guard, key: key}
             - {name: KVFENCE_GUARD_REQUIRE_SALT, value: "0"} # "1" once the gateway salts all traffic
           startupProbe:
-            $patch: replace # a probe may have only one handler
+            # A probe may have one handler, so null removes any other.
+            httpGet: null
+            tcpSocket: null
             exec:
               # Add --key-env VAR if the node has an API key. On prefill, add --context-length N
               # if decode's context is larger.
@@ -33,7 +35,8 @@ spec:
           # A draining node fails /health, finishes its requests and exits by itself. A liveness
           # probe on /health would cut those requests short.
           readinessProbe:
-            $patch: replace
+            exec: null
+            tcpSocket: null
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             timeoutSeconds: 10

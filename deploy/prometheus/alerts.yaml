@@ -88,7 +88,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.route }} on {{ $labels.upstream }} is closed: its salt is not proved"
-          description: The `proof` lines in the gateway's log say why.
+          description: >-
+            The `proof` lines in the gateway's log say why. If the model does not serve the route,
+            take it out of `routes`.
       - alert: KvfenceUpstreamNotReady
         expr: kvfence_gateway_upstream_ready == 0
         for: 15m

@@ -29,6 +29,13 @@ def test_a_patchs_gate_asks_its_own_node_once(engine):
     assert given["url"] == f"http://127.0.0.1:{engine['ports'][0]['containerPort']}"
 
 
+def test_a_patchs_probes_have_one_handler_and_no_directive(engine):
+    # With `$patch: replace`, kubectl silently drops a probe that the pod does not already have.
+    for probe in (engine["startupProbe"], engine["readinessProbe"]):
+        assert "$patch" not in probe
+        assert sum(probe[handler] is not None for handler in ("exec", "httpGet", "tcpSocket")) == 1
+
+
 def test_the_images_context_has_all_that_the_wheel_needs_and_no_more():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = (ROOT / ".dockerignore").read_text().splitlines()
