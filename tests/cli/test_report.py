@@ -70,3 +70,23 @@ def test_check_and_verify_write_html(kvfence, request):
     assert (check.status, verify.status) == (1, 1)
     assert "prefill: a pool of 512 tokens for a context of 2,048, too small" in check.out
     assert "<b>Faulty step.</b> Decode gives up on A." in verify.out
+
+
+@pytest.mark.parametrize("command", ["report", "draft", "diff"])
+def test_links_neither_overwrite_an_input_nor_crash(kvfence, save, tmp_path, command):
+    good, hard, loop = save("a.json", "pass"), tmp_path / "hard", tmp_path / "loop"
+    hard.hardlink_to(good)
+    loop.symlink_to(loop)
+    before = good.read_text()
+    first = "controls" if command == "draft" else good
+    assert "named twice" in kvfence(command, first, good, "--output", hard).err
+    assert good.read_text() == before
+    assert "cannot read" in kvfence(command, first, loop).err
+    assert "cannot write" in kvfence(command, first, good, "--output", loop).err
+
+
+def test_a_draft_tells_namesakes_apart(kvfence, save):
+    old, new = save("old/audit.json", "fail"), save("new/audit.json", "pass")
+    text = kvfence("draft", "controls", old, new, old).out
+    assert text.count("- From ") == 2
+    assert "old/audit.json). About" in text

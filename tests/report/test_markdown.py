@@ -38,3 +38,21 @@ def test_it_has_the_verdict_the_trace_the_controls_and_the_gaps():
     )
     assert "| no evidence |" in page
     assert "- kvfence audit: Not run" in page
+
+
+def test_a_model_alone_is_not_shown_as_a_clean_deployment():
+    model = run(finding("pass", id="protocol-proof"), command="verify")
+    assert "No deployment was tested" in markdown.page([model]).splitlines()[0]
+    assert "No deployment was tested" not in markdown.page([model, run(finding("pass"))])
+
+
+@pytest.mark.parametrize("salted", [True, False])
+def test_salts_that_the_tester_set_are_among_the_gaps(salted):
+    page = markdown.page([run(finding("pass"), salted=salted)])
+    assert ("- Who sets the cache salt: The tester set" in page) is salted
+
+
+def test_a_control_passes_only_in_part_while_one_of_its_tests_has_no_result():
+    page = markdown.page([run(finding("pass", id="engine-advisory"), command="check")])
+    assert "Vulnerability Identification | pass, in part |" in page
+    assert "External Library Vulnerabilities | pass |" in page

@@ -29,7 +29,7 @@ def draft(
 ) -> None:
     """Draft a document in Markdown for a security team, a buyer or a provider."""
     from kvfence.report.documents.draft import draft
-    from kvfence.report.saved import load
+    from kvfence.report.saved import load_all
 
     require_writable(output, inputs=tuple(files or ()))
-    show(draft(kind, [load(file) for file in files or ()]), output)
+    show(draft(kind, load_all(files or ())), output)

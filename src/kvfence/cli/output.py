@@ -38,16 +38,25 @@ FailOnOption = Annotated[
 
 def require_writable(*outputs: Path | None, inputs: tuple[Path | None, ...] = ()) -> None:
     """Fail before the work, not after it, and never write one of the user's files over another."""
-    taken = {path.resolve() for path in inputs if path}
+    taken = {_identity(path) for path in inputs if path}
     for path in filter(None, outputs):
-        if path.resolve() in taken:
+        if _identity(path) in taken:
             raise InputError(f"{path} is named twice: one file would overwrite the other")
-        taken.add(path.resolve())
+        taken.add(_identity(path))
         if os.path.isdir(path):  # noqa: PTH112 (Path's raises on an over-long name)
             raise InputError(f"cannot write {path}: it is a folder")
         # The slash makes a parent that is a file fail too.
         if not os.access(path if os.access(path, os.F_OK) else f"{path.parent}/", os.W_OK):
             raise InputError(f"cannot write {path}: no such folder, or no permission")
+
+
+def _identity(path: Path) -> object:
+    """Equal for two names of one file: a hard link, or another case where case is ignored."""
+    try:
+        found = path.stat()
+    except OSError:
+        return os.path.realpath(path)  # Path.resolve raises on a loop of links
+    return found.st_dev, found.st_ino
 
 
 def show(content: "RenderableType", output: Path | None = None) -> None:

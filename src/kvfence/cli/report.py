@@ -29,12 +29,9 @@ def report(
 ) -> None:
     """Merge saved results into one report to hand over."""
     from kvfence.report.merged import Merged
-    from kvfence.report.saved import Run, load
+    from kvfence.report.saved import load_all
 
     require_writable(output, inputs=tuple(files))
-    paths = list({path.resolve(): path for path in files}.values())
-    runs = [load(path) for path in paths]
-    if len({run.name for run in runs}) < len(runs):
-        runs = [Run(str(path), run.report) for path, run in zip(paths, runs, strict=True)]
+    runs = load_all(files)
     show(import_module(f"kvfence.report.{_WRITERS[form]}").page(runs), output)
     raise Exit(Merged(runs).exit_status)

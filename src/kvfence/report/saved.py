@@ -1,7 +1,9 @@
 """Reads back what `--format json` wrote."""
 
 import json
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +29,15 @@ class Run:
     @property
     def command(self) -> str:
         return str(self.report.target.get("command", "audit"))
+
+
+def load_all(files: Iterable[Path]) -> list[Run]:
+    """Each file once. If two share a name, all go by their paths."""
+    paths = list({os.path.realpath(path): path for path in files}.values())
+    runs = [load(path) for path in paths]
+    if len({run.name for run in runs}) < len(runs):
+        return [Run(str(path), run.report) for path, run in zip(paths, runs, strict=True)]
+    return runs
 
 
 def load(path: Path) -> Run:

@@ -38,14 +38,8 @@ def draft(kind: str, runs: Sequence[Run]) -> str:
         failures=failures,
         describe=describe,
         summary=summary,
-        status=_status,
+        status=Evidence.status,
     )
-
-
-def _status(evidence: Evidence, nothing: str) -> str:
-    if evidence.verdict is Verdict.PASS and evidence.missing:
-        return "pass, in part"
-    return evidence.verdict or nothing
 
 
 def _beside_the_threats(deployment: Sequence[Run]) -> Evidence:

@@ -16,6 +16,11 @@ class Evidence:
     sources: tuple[str, ...]  # the run that each finding came from
     missing: tuple[str, ...]  # the checks that gave no such finding
 
+    def status(self, nothing: str) -> str:
+        if self.verdict is Verdict.PASS and self.missing:
+            return "pass, in part"
+        return self.verdict or nothing
+
 
 def weight(finding: Finding) -> Verdict | None:
     """A waiver accepts a problem and does not mend it, so it stands in the way of a pass."""

@@ -11,6 +11,7 @@ from kvfence.wire.endpoint import Endpoint
 
 T = TypeVar("T")
 
+SALTED = "The tester set each account's cache salt, so it does not show who sets one in use."
 _MARKER = re.compile(r'(?<=marker) "[^"]*"')
 
 
@@ -65,9 +66,7 @@ def describe(run: Run) -> str:
         facts.append(f"started {audit.started}")
     text = f"{', '.join(facts)}."
     if audit.salted:
-        text += (
-            " The tester set each account's cache salt, so it does not show who sets one in use."
-        )
+        text += f" {SALTED}"
     if audit.stopped:
         text += f" It stopped early: {audit.stopped}."
     return text

@@ -43,6 +43,8 @@ class Merged:
             return f"{unclear:,} {'test' if unclear == 1 else 'tests'} gave no clear answer"
         if self.verdict is Verdict.INCONCLUSIVE:
             return "A result has nothing that passed or failed"
+        if all(run.command == "verify" for run in self.runs):
+            return "The model of the handover passed. No deployment was tested"
         if waived := self.counts.get("waived"):
             return f"What was tested passed, apart from {waived:,} waived"
         return "What was tested passed"

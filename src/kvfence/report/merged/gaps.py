@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvfence.catalog.explanations import explanations
 from kvfence.findings import Verdict
+from kvfence.report.documents.runs import SALTED
 from kvfence.report.merged import evidence
 from kvfence.report.saved import Run
 from kvfence.wire.messages import Route
@@ -45,6 +46,8 @@ def _gaps(run: Run, named: bool) -> Iterator[Gap]:
         yield Gap(run.name, f"The audit stopped early: {stopped}.")
     source = f" ({run.name})" if named else ""
     if run.command == "audit":
+        if run.report.target.get("salted") is True:
+            yield Gap(f"Who sets the cache salt{source}", SALTED)
         for what, absent in _left_out(run).items():
             if absent:
                 yield Gap(f"{what} not run{source}", f"{', '.join(absent)}.")
