@@ -253,3 +253,10 @@ def test_text_cannot_steer_the_terminal(diff):
     found = Finding(odd, Verdict.FAIL, Severity.HIGH, odd, odd, remedy=odd)
     status, text = diff(audit_of("pass"), Report((found,), target={"model": odd}))
     assert (status, text.count(r"[red]\x1b[2J\ud800"), "\x1b" in text) == (1, 5, False)
+
+
+@pytest.mark.parametrize(("salted", "status"), [(False, 0), (True, 3)])
+def test_a_pass_with_the_testers_own_salts_clears_no_gate(salted, status):
+    old = replace(audit_of("high"), target={"salted": False})
+    new = replace(audit_of("pass"), target={"salted": salted})
+    assert compare(Run("old", old), Run("new", new)).exit_status == status

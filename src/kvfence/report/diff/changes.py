@@ -71,7 +71,12 @@ def compare(old: Run, new: Run) -> Diff:
     changes[Kind.NO_LONGER_TESTED][:0] = [*_nothing_tested(new), *_dropped_nodes(before, after)]
     values = {key: (str(old.report.target.get(key)), str(new.report.target.get(key)))
               for key in _SETTINGS}  # fmt: skip
-    return Diff(new.command, changes, {key: v for key, v in values.items() if v[0] != v[1]})
+    settings = {key: v for key, v in values.items() if v[0] != v[1]}
+    for key in ("salted", "design"):  # a pass under another of these says nothing of the old run
+        if key in settings:
+            summary = f"The two results differ in --{key}, so they test different things."
+            changes[Kind.NO_LONGER_TESTED].append(Change(None, "other-test", summary=summary))
+    return Diff(new.command, changes, settings)
 
 
 def _of_rule(rule: str, before: Outcomes, after: Outcomes) -> Iterator[tuple[str, Kind, Change]]:
