@@ -158,7 +158,11 @@ class TestGuarded23(Guarded):
 
 
 class TestObserving:
-    rig = rigged(sglang.pair, "0.5.23", "observe", context=POOL, decode_pool=512)
+    # With SGLang's default of 512 reserved tokens, this pool would hold no prompt at all.
+    reserve = ("--num-reserved-decode-tokens=16",)
+    rig = rigged(
+        sglang.pair, "0.5.23", "observe", context=POOL, decode_pool=512, decode_flags=reserve
+    )
 
     @pytest.mark.parametrize(
         ("trial", "reason"),
