@@ -38,11 +38,9 @@ lint: $(VENV)/.installed-dev
 verify: $(VENV)/.installed-dev
 	$(BIN)/kvfence verify
 
-# The audit must find the leak, which is exit status 1.
 demo-sglang: $(VENV)/.installed
-	$(BIN)/python -m lab run sglang 0.5.19 pair -- \
-	  $(BIN)/kvfence audit {url} --salted --disruptive --route completions \
-	  --probe cross-canary --probe length-boundary; test $$? -eq 1
+	$(BIN)/python -m lab install sglang 0.5.19
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m demos.sglang
 
 test-engines: $(VENV)/.installed-dev
 	$(BIN)/python -m lab install $(ENGINES)

@@ -19,25 +19,25 @@ READY_SECONDS = 30.0
 
 @asynccontextmanager
 async def gateway_before(
-    upstream: str, tenants: Sequence[str]
+    upstream: str, tenants: Sequence[str], nodes: Sequence[str] = (), seconds: float | None = None
 ) -> AsyncIterator[tuple[str, dict[str, str]]]:
     """Yield the gateway's URL and each tenant's key, once it has proved its salts."""
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory()), "kvfence.toml")
-        keys = init(path, upstream, tenants)
+        keys = init(path, upstream, tenants, nodes=nodes)
         log = os.open(os.devnull, os.O_WRONLY)
         stack.callback(os.close, log)
         worker = Worker(path, load(path), stack.enter_context(closing(Journal(log))))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         async with worker.serving(listener):
-            await _until_ready(worker)
+            await _until_ready(worker, seconds or READY_SECONDS)
             yield url, keys
 
 
-async def _until_ready(worker: Worker) -> None:
+async def _until_ready(worker: Worker, seconds: float) -> None:
     clock = asyncio.get_running_loop().time
-    deadline = clock() + READY_SECONDS
+    deadline = clock() + seconds
     while reasons := worker.pipeline.not_ready:
         if clock() > deadline:
             raise OutageError(f"the demo's gateway did not get ready: {'; '.join(reasons)}")

@@ -54,7 +54,7 @@ async def play(tell: Callable[[Act], None]) -> list[Act]:
 
 
 async def _leak(url: str) -> Act:
-    report = await _audit(url, load_accounts(salted=True), salted=True)
+    report = await audit(url, load_accounts(salted=True))
     return Act(
         "The audit finds a leak",
         f"The simulator takes prompts of up to {LEAKING.context_length:,} tokens, but its prefill "
@@ -85,7 +85,7 @@ async def _cause(url: str) -> Act:
 async def _cure(url: str) -> Act:
     async with gateway_before(url, ("tenant-a", "tenant-b")) as (front, keys):
         accounts = tuple(Account(name, key) for name, key in keys.items())
-        report = await _audit(front, accounts, salted=False)
+        report = await audit(front, accounts)
     return Act(
         "With the gateway and the guard on, the audit is clean",
         "The simulator restarts with the same faulty prefill and the same pool, and with --guard: "
@@ -99,13 +99,13 @@ async def _cure(url: str) -> Act:
     )
 
 
-async def _audit(url: str, accounts: tuple[Account, ...], *, salted: bool) -> Report:
+async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
     options = Options(
         Endpoint.parse(url),
         accounts,
         probes=PROBES,
         routes=(Route.COMPLETIONS,),
-        salted=salted,
+        salted=not any(account.key for account in accounts),
         disruptive=True,
     )
     history = await run_audit(options)

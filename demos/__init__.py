@@ -1,0 +1,1 @@
+"""The story of `kvfence demo`, told on real engines from the lab."""
