@@ -15,6 +15,7 @@ from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.settings import Mode, Settings
 
 EXIT_STATUS = 78  # EX_CONFIG
+RESTART_STATUS = 75  # EX_TEMPFAIL
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 

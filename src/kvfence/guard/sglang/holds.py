@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from kvfence.guard.monitor import say
+from kvfence.guard.monitor import RESTART_STATUS, say
 from kvfence.guard.patching import around, require
 from kvfence.guard.sglang.admission import prompt_length, room_for_prompt
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.transfers import Transfers
 
-RESTART_STATUS = 75  # EX_TEMPFAIL
 _LINGER = 5.0  # seconds for the last replies to leave, and for a health check to see why
 _EXPECTANT = 1.0  # seconds in which an acknowledgement is likely
 _NAP = 0.005

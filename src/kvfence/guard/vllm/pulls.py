@@ -5,11 +5,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from kvfence.guard.monitor import Monitor, say
+from kvfence.guard.monitor import RESTART_STATUS, Monitor, say
 from kvfence.guard.transfers import Transfers
 from kvfence.guard.vllm.seals import Notary, Seal
 
-RESTART_STATUS = 75  # EX_TEMPFAIL
 _RANKS = "ranks"  # vLLM reports a read once it has ended on all of them
 _LAST_REPLIES_SECONDS = 2.0
 

@@ -12,10 +12,9 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from kvfence.guard import board
 from kvfence.guard.errors import Reason
 from kvfence.guard.front import GuardFront
-from kvfence.guard.monitor import EXIT_STATUS, Monitor
+from kvfence.guard.monitor import EXIT_STATUS, RESTART_STATUS, Monitor
 from kvfence.guard.patching import around
 from kvfence.guard.vllm.exchange import RefusalStatus, current
-from kvfence.guard.vllm.pulls import RESTART_STATUS
 from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
 
 _MESSAGES = frozenset(reason.message for reason in Reason)
