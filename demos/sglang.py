@@ -13,7 +13,6 @@ from kvfence.demo.story import CAUSE, PROBES, Act, audit
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Report, Verdict
 from kvfence.report.saved import Run
-from kvfence.wire.account import Account
 from lab import LabError, plugins, sglang
 from lab.deployment import Deployment
 
@@ -58,9 +57,9 @@ def cure(pair: Deployment) -> Act:
 
 
 async def _behind_gateway(pair: Deployment) -> Report:
-    tenants, nodes = ("tenant-a", "tenant-b"), list(pair.nodes.values())
-    async with gateway_before(pair.url, tenants, nodes, READY_SECONDS) as (front, keys):
-        return await audit(front, tuple(Account(name, key) for name, key in keys.items()))
+    nodes = list(pair.nodes.values())
+    async with gateway_before(pair.url, nodes, READY_SECONDS) as (front, accounts):
+        return await audit(front, accounts)
 
 
 def main() -> int:
@@ -74,10 +73,8 @@ def main() -> int:
                 acts.append(scene(pair))
                 show(terminal.render(acts[-1]))
     page.write(OUTPUT, [act.run for act in acts])
-    print(f"Open {OUTPUT} in a browser. Its verdict is the worst of the three runs.")
-    if unmet := [act.claim for act in acts if not act.as_told]:
-        print(f"The demo did not show that {', or that '.join(unmet)}.", file=sys.stderr)
-    return ExitStatus.FAILED if unmet else ExitStatus.CLEAN
+    show(terminal.ending(acts, OUTPUT))
+    return ExitStatus.CLEAN if all(act.as_told for act in acts) else ExitStatus.FAILED
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def test_a_simulator_that_does_not_leak_fails_the_demo(kvfence, report, monkeypa
     monkeypatch.setattr(story, "LEAKING", SimConfig(context_length=512))
     result = kvfence("demo", "--output", "other.html")
     assert result.status == 1
-    assert "did not show that one account's text reaches the other, or that the pool" in result.err
+    assert "did not show that one account's text reaches the other, or that the pool" in result.out
     assert [path.name for path in report.parent.iterdir()] == ["other.html"]
 
 
@@ -85,9 +85,8 @@ def test_a_folder_that_cannot_be_written_fails_before_the_story(kvfence, report)
     assert "cannot write missing/demo.html" in result.err
 
 
-async def test_a_gateway_that_is_never_ready_says_why(monkeypatch):
-    monkeypatch.setattr(gateway, "READY_SECONDS", 0.2)
+async def test_a_gateway_that_is_never_ready_says_why():
     async with running(SimConfig(server_info=False)) as simulator:
         with pytest.raises(OutageError, match=r"did not get ready: \S"):
-            async with gateway.gateway_before(simulator.url, ["a"]):
+            async with gateway.gateway_before(simulator.url, seconds=0.2):
                 pass

@@ -7,7 +7,6 @@ import typer
 
 from kvfence.cli.output import require_writable, show
 from kvfence.findings import ExitStatus
-from kvfence.text import printable
 
 
 def demo(
@@ -24,11 +23,8 @@ def demo(
     page.require_ours(output)
     acts = asyncio.run(story.play(lambda act: show(terminal.render(act))))
     page.write(output, [act.run for act in acts])
-    show(
-        f"Open {printable(str(output))} in a browser. Its verdict is the worst of the three runs.\n"
-    )
-    if unmet := [act.claim for act in acts if not act.as_told]:
-        typer.echo(f"kvfence: the demo did not show that {', or that '.join(unmet)}", err=True)
+    show(terminal.ending(acts, output))
+    if not all(act.as_told for act in acts):
         raise typer.Exit(ExitStatus.FAILED)
     show(
         "This was a simulator. To audit an endpoint of your own:\n"

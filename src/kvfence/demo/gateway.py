@@ -13,26 +13,27 @@ from kvfence.gateway.config import load
 from kvfence.gateway.init import init
 from kvfence.gateway.journal import Journal
 from kvfence.gateway.worker import Worker
+from kvfence.wire.account import Account
 
-READY_SECONDS = 30.0
+TENANTS = ("tenant-a", "tenant-b")
 
 
 @asynccontextmanager
 async def gateway_before(
-    upstream: str, tenants: Sequence[str], nodes: Sequence[str] = (), seconds: float | None = None
-) -> AsyncIterator[tuple[str, dict[str, str]]]:
-    """Yield the gateway's URL and each tenant's key, once it has proved its salts."""
+    upstream: str, nodes: Sequence[str] = (), seconds: float = 30.0
+) -> AsyncIterator[tuple[str, tuple[Account, ...]]]:
+    """Yield the gateway's URL and two tenants' accounts, once it has proved its salts."""
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory()), "kvfence.toml")
-        keys = init(path, upstream, tenants, nodes=nodes)
+        keys = init(path, upstream, TENANTS, nodes=nodes)
         log = os.open(os.devnull, os.O_WRONLY)
         stack.callback(os.close, log)
         worker = Worker(path, load(path), stack.enter_context(closing(Journal(log))))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         async with worker.serving(listener):
-            await _until_ready(worker, seconds or READY_SECONDS)
-            yield url, keys
+            await _until_ready(worker, seconds)
+            yield url, tuple(Account(name, key) for name, key in keys.items())
 
 
 async def _until_ready(worker: Worker, seconds: float) -> None:

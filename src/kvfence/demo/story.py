@@ -83,8 +83,7 @@ async def _cause(url: str) -> Act:
 
 
 async def _cure(url: str) -> Act:
-    async with gateway_before(url, ("tenant-a", "tenant-b")) as (front, keys):
-        accounts = tuple(Account(name, key) for name, key in keys.items())
+    async with gateway_before(url) as (front, accounts):
         report = await audit(front, accounts)
     return Act(
         "With the gateway and the guard on, the audit is clean",
@@ -108,8 +107,12 @@ async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
         salted=not any(account.key for account in accounts),
         disruptive=True,
     )
+    return await audited(options)
+
+
+async def audited(options: Options) -> Report:
     history = await run_audit(options)
-    # An audit absorbs Ctrl-C to save its results, but the story must not go on after it.
+    # An audit absorbs Ctrl-C to save its results, but what follows it must not go on.
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
     return judge(history)

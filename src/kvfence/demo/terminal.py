@@ -1,10 +1,14 @@
-"""One act for a person: its setting, and the findings that it turns on."""
+"""The story for a person: each act's setting and findings, and how it ended."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from kvfence.demo.story import Act
 from kvfence.report import diagnostic, terminal
+from kvfence.text import printable
 
 
 def render(act: Act) -> RenderableType:
@@ -17,3 +21,10 @@ def render(act: Act) -> RenderableType:
         else:
             parts += [diagnostic.title(finding), diagnostic.marked_rows([("", finding.summary)])]
     return Group(*parts, Text())
+
+
+def ending(acts: Sequence[Act], page: Path) -> str:
+    text = f"Open {printable(str(page))} in a browser, for all three runs.\n"
+    if unmet := [act.claim for act in acts if not act.as_told]:
+        text += f"The demo did not show that {', or that '.join(unmet)}.\n"
+    return text
