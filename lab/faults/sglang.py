@@ -1,11 +1,6 @@
 """Faults for SGLang, each ordered through the mailbox and made once. They know of no guard.
 
-| Order        | Effect                                                   | Answer              |
-|--------------|----------------------------------------------------------|---------------------|
-| `delay`      | Prefill's next write waits for the order `resume`        | `delayed`, `landed` |
-| `flip`       | One bit of prefill's next write is wrong on the wire     | `flipped`           |
-| `change-RID` | One bit of that request's prompt pages changes           | `changed`           |
-| `free-RID`   | Its prompt's slots go back to the allocator as it runs   | `freed`             |
+docs/lab.md lists the orders.
 """
 
 import ctypes

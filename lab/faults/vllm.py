@@ -1,14 +1,6 @@
 """Faults in vLLM, each ordered through the mailbox and answered with what it did to the KV bytes.
 
-| Order | Fault | Answer |
-|---|---|---|
-| `free` | A decoding request's first block is freed | `freed`; `reused` if it runs on new bytes |
-| `change` | A byte of a decoding request's first block changes | `changed` |
-| `flip` | A byte of the next pull changes as it lands | `flipped` |
-| `fail` | The next pull is reported as failed | |
-| `stall` | No read is seen to end until `resume` | `stalled` |
-
-LAB_ASYNC=1 is no fault: it keeps the asynchronous scheduler, which vLLM turns off on a CPU.
+docs/lab.md lists the orders.
 """
 
 import contextlib

@@ -2,9 +2,6 @@
 
 import json
 import random
-import time
-import urllib.error
-import urllib.request
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,10 +11,7 @@ import pytest
 from lab import plugins
 from lab.faults.mailbox import Mailbox
 from lab.loopback import HOST
-from tests.engines import workload
-
-PATIENCE = 90  # seconds; only a hang takes so long
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from tests.engines.calls import PATIENCE, Reply, call, figure
 
 
 def rigged(layout, version=None, guard=None, settings=None, env=None, **options):
@@ -36,33 +30,6 @@ def rigged(layout, version=None, guard=None, settings=None, env=None, **options)
             yield Rig(cluster, Mailbox(folder), threads)
 
     return rig
-
-
-@dataclass
-class Reply:
-    status: int | None  # None if the connection failed
-    text: str
-
-
-def call(url, body=None):
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    try:
-        with _OPENER.open(request, timeout=PATIENCE) as response:
-            return Reply(response.status, response.read().decode())
-    except urllib.error.HTTPError as error:
-        with error:
-            return Reply(error.code, error.read().decode())
-    except OSError as error:
-        return Reply(None, repr(error))
-
-
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.05)
-    return result
 
 
 def new_id(prefix=""):
@@ -96,7 +63,10 @@ class Rig:
         }
 
     def call(self, node, path, body=None):
-        return call(self.cluster.nodes[node] + path, body)
+        try:
+            return call(self.cluster.nodes[node] + path, body)
+        except OSError as error:  # some tests kill a node
+            return Reply(0, repr(error))
 
     def send(self, prompt=24, new=4, *, rid=None, prefill="prefill", **fields):
         """Start a request of so many tokens, which shares no prefix with any other."""
@@ -156,11 +126,7 @@ class Rig:
         assert (seen["wrong"], seen["changed"], seen["shared_with"]) == (0, 0, [])
 
     def figure(self, name, node=None):
-        """The sum of the guard's metrics whose name and labels begin so."""
-        figures = workload.metrics(self.cluster.nodes[node or self.decoder])
-        found = [v for key, v in figures.items() if key.startswith(f"kvfence_guard_{name}")]
-        assert found, f"the node has no metric {name}"
-        return sum(found)
+        return figure(self.cluster.nodes[node or self.decoder], f"kvfence_guard_{name}")
 
     def violations(self, reason):
         return self.figure(f'violations_total{{reason="{reason}"}}')

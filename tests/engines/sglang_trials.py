@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 
 from kvfence.guard.errors import Reason
-from tests.engines.sglang_rig import Reply, assert_refused, new_id
+from tests.engines.calls import Reply
+from tests.engines.sglang_rig import assert_refused, new_id
 
 # Two prompts do not fit the decode pool, so the second can only have the first one's slots.
 POOL, PROMPT = 160, 84

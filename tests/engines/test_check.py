@@ -4,13 +4,12 @@ import json
 import re
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 from contextlib import suppress
 
 import pytest
 
 from lab import model, sglang
+from tests.engines.calls import call
 from tests.engines.setups import running
 
 pytestmark = pytest.mark.engine
@@ -36,15 +35,8 @@ def failed(findings):
 def send_long_prompt(pair, timeout):
     """Send 600 tokens through the router, and return the id under which prefill refused them."""
     body = {"model": model.NAME, "prompt": "a" + " a" * 599, "max_tokens": 2}
-    request = urllib.request.Request(
-        f"{pair.url}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    with suppress(TimeoutError, urllib.error.HTTPError):
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=timeout
-        ).close()
+    with suppress(TimeoutError):
+        call(f"{pair.url}/v1/completions", body, timeout)
     log = (pair.logs / "prefill.log").read_text()
     refused = re.findall(r"Input length \(600 tokens\).*rid='(\w+)'", log)
     assert refused

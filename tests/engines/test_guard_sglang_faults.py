@@ -9,7 +9,8 @@ import pytest
 from kvfence.guard.errors import Reason
 from lab import sglang
 from tests.engines import sglang_trials as trials
-from tests.engines.sglang_rig import assert_refused, rigged, until
+from tests.engines.calls import until
+from tests.engines.sglang_rig import assert_refused, rigged
 from tests.engines.sglang_trials import HOLD_SECONDS, POOL, PROMPT, SHORT_HOLD, TIGHT
 
 pytestmark = pytest.mark.engine

@@ -10,7 +10,8 @@ import pytest
 from kvfence.guard.errors import Reason
 from lab import model, sglang
 from tests.engines import sglang_trials as trials
-from tests.engines.sglang_rig import assert_refused, call, rigged
+from tests.engines.calls import call
+from tests.engines.sglang_rig import assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 

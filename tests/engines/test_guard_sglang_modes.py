@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import model, sglang
+from lab import model, sglang, workload
 from lab.sglang import layouts
 from tests.engines import sglang_trials as trials
-from tests.engines import workload
-from tests.engines.sglang_rig import assert_refused, call, rigged, until
+from tests.engines.calls import call, until
+from tests.engines.sglang_rig import assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import LabError, model, plugins, sglang
+from lab import LabError, model, plugins, sglang, workload
 from tests.engines import sglang_trials as trials
-from tests.engines import workload
-from tests.engines.sglang_rig import assert_refused, rigged, until
+from tests.engines.calls import until
+from tests.engines.sglang_rig import assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 

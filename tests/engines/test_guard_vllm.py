@@ -9,15 +9,14 @@ from kvfence.guard.errors import Reason
 from lab import model, vllm
 from lab.errors import LabError
 from lab.workload import greedy, mixed
-from tests.engines.guard_vllm import (
+from tests.engines.calls import call
+from tests.engines.vllm_rig import (
     BLOCK,
     CHAT,
     COMPLETIONS,
     changed_while_decoding,
     complete,
-    eventually,
     hook_share,
-    send,
     started,
     use_after_free,
     words,
@@ -43,16 +42,16 @@ ROUTES = {
 }
 
 
-def hits(lab):
+def hits(rig):
     """Cached tokens as tenants a and b, and a caller with no salt, send the same prompts."""
 
     def chat(salt):
         user = {"role": "user", "content": words("question", 2 * BLOCK)}
         body = {"messages": [{"role": "system", "content": SYSTEM}, user], "max_tokens": 1}
-        return send(lab.url, CHAT, {"model": model.NAME, "cache_salt": salt, **body}).cached
+        return call(rig.url + CHAT, {"model": model.NAME, "cache_salt": salt, **body}).cached
 
     def each(prompt, *salts):
-        return [complete(lab.url, prompt, salt, 1).cached for salt in salts]
+        return [complete(rig.url, prompt, salt, 1).cached for salt in salts]
 
     return {
         "text": each(TEXT + words("secret", BLOCK), "a", "b", None, "a"),
@@ -63,61 +62,61 @@ def hits(lab):
     }
 
 
-def unsalted(lab):
+def unsalted(rig):
     return {
-        (path, stream): send(lab.url, path, {"model": model.NAME, "stream": stream, **body})
+        (path, stream): call(rig.url + path, {"model": model.NAME, "stream": stream, **body})
         for path, body in ROUTES.items()
         for stream in (False, True)
     }
 
 
-def left_behind(lab):
+def left_behind(rig):
     """Blocks that hold data once a request has ended, and once the cache has been emptied."""
 
     def reset():
-        assert eventually(lambda: lab.figure("engine", "vllm:kv_cache_usage_perc") == 0)
-        assert send(lab.url, "/reset_prefix_cache", {}).status == 200
-        return written_blocks(lab.url)
+        rig.wait_empty("engine")
+        assert call(rig.url + "/reset_prefix_cache", {}).status == 200
+        return written_blocks(rig.url)
 
     reset()
-    assert complete(lab.url, words("wiped", BLOCK + 5), "a").status == 200
-    return written_blocks(lab.url), reset()
+    assert complete(rig.url, words("wiped", BLOCK + 5), "a").status == 200
+    return written_blocks(rig.url), reset()
 
 
-def serves_a_mixed_load(lab):
-    before = lab.guard("engine", "violations_total")
-    result = mixed(lab.url, prefix=BLOCK, concurrency=16, longest_reply=120)
-    preemptions = lab.figure("engine", "vllm:num_preemptions_total")
+def serves_a_mixed_load(rig):
+    before = rig.guard("engine", "violations_total")
+    result = mixed(rig.url, prefix=BLOCK, concurrency=16, longest_reply=120)
+    preemptions = rig.figure("engine", "vllm:num_preemptions_total")
     print(f"\n{dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
-    print(f"{preemptions:.0f} preemptions; {hook_share(lab, 'engine')}")
+    print(f"{preemptions:.0f} preemptions; {hook_share(rig, 'engine')}")
     assert result.outcomes.keys() == {"ok", "aborted"}, result.errors
     assert result.outcomes.total() == 500
     assert result.cached_tokens
     assert preemptions
-    assert lab.guard("engine", "violations_total") == before
-    assert lab.guard("engine", 'requests_total{outcome="verified"}') >= result.outcomes["ok"]
+    assert rig.guard("engine", "violations_total") == before
+    assert rig.guard("engine", 'requests_total{outcome="verified"}') >= result.outcomes["ok"]
 
 
-def refuses_a_use_after_free(lab):
-    victim, other, reused = use_after_free(lab)
+def refuses_a_use_after_free(rig):
+    victim, other, reused = use_after_free(rig)
     print(f"\nguarded: victim {victim.status}, other {other.status}, ran on new bytes: {reused}")
     assert victim.refused(Reason.STALE_TAG)
     assert other.status == 200
     assert not reused
-    assert complete(lab.url, words("victim", 40), "victim").cached == 0
-    assert eventually(lambda: lab.figure("engine", "vllm:kv_cache_usage_perc") == 0)
+    assert complete(rig.url, words("victim", 40), "victim").cached == 0
+    rig.wait_empty("engine")
 
 
 @pytest.fixture(scope="module")
 def unguarded(tmp_path_factory):
-    with started(vllm.single, tmp_path_factory, None) as lab:
+    with started(vllm.single, tmp_path_factory, None) as rig:
         return SimpleNamespace(
-            greedy=greedy(lab.url),
-            hits=hits(lab),
-            unsalted=unsalted(lab),
-            changed=changed_while_decoding(lab, "a"),
-            left_behind=left_behind(lab),
-            use_after_free=use_after_free(lab),  # last: it spoils the engine's books
+            greedy=greedy(rig.url),
+            hits=hits(rig),
+            unsalted=unsalted(rig),
+            changed=changed_while_decoding(rig, "a"),
+            left_behind=left_behind(rig),
+            use_after_free=use_after_free(rig),  # last: it spoils the engine's books
         )
 
 
@@ -149,22 +148,22 @@ class TestDefaults:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def lab(cls, tmp_path_factory):
+    def rig(cls, tmp_path_factory):
         path = tmp_path_factory.mktemp("prefixes") / "public.json"
         document = json.dumps({"version": 1, "prefixes": PREFIXES}, indent=1)
         path.write_text(document, encoding="utf-8-sig", newline="\r\n")
-        with started(vllm.single, tmp_path_factory, "enforce", public_prefixes=path) as lab:
-            yield lab
+        with started(vllm.single, tmp_path_factory, "enforce", public_prefixes=path) as rig:
+            yield rig
 
-    def test_it_says_what_is_covered(self, lab):
-        (line,) = [x for x in lab.log("engine").splitlines() if "kvfence guard active" in x]
+    def test_it_says_what_is_covered(self, rig):
+        (line,) = [x for x in rig.log("engine").splitlines() if "kvfence guard active" in x]
         print(f"\n{line}")
         assert "role=single layout=mha dtype=float32 page_size=32 ranks=1 scheduler=sync" in line
         assert "public_blocks=4" in line
-        assert lab.guard("engine", "active") == 1
+        assert rig.guard("engine", "active") == 1
 
-    def test_tenants_share_a_public_prefix_and_nothing_after_it(self, lab):
-        found = hits(lab)
+    def test_tenants_share_a_public_prefix_and_nothing_after_it(self, rig):
+        found = hits(rig)
         print(f"\nguarded: {found}")
         assert found == {
             "text": [0, 2 * BLOCK, 2 * BLOCK, 3 * BLOCK],
@@ -173,46 +172,46 @@ class TestDefaults:
             "chat": [0, BLOCK],
             "undeclared": [0, 0, BLOCK],
         }
-        assert lab.guard("engine", "violations_total") == 0
+        assert rig.guard("engine", "violations_total") == 0
 
-    def test_a_use_after_free_is_refused(self, lab):
-        refuses_a_use_after_free(lab)
+    def test_a_use_after_free_is_refused(self, rig):
+        refuses_a_use_after_free(rig)
 
-    def test_the_sweep_finds_a_changed_byte(self, lab):
+    def test_the_sweep_finds_a_changed_byte(self, rig):
         # A pass over one block of each of the 30 layers takes 30 steps at most.
-        answer, _, again = changed_while_decoding(lab, "a")
+        answer, _, again = changed_while_decoding(rig, "a")
         assert answer.refused(Reason.OVERWRITTEN)
         assert (again.status, again.cached) == (200, 0)
 
-    def test_a_salt_is_optional(self, lab):
-        assert {answer.status for answer in unsalted(lab).values()} == {200}
+    def test_a_salt_is_optional(self, rig):
+        assert {answer.status for answer in unsalted(rig).values()} == {200}
 
-    def test_greedy_replies_equal_the_unguarded(self, lab, unguarded):
-        assert greedy(lab.url) == unguarded.greedy
+    def test_greedy_replies_equal_the_unguarded(self, rig, unguarded):
+        assert greedy(rig.url) == unguarded.greedy
 
-    def test_a_mixed_load_raises_no_alarm(self, lab):
-        serves_a_mixed_load(lab)
+    def test_a_mixed_load_raises_no_alarm(self, rig):
+        serves_a_mixed_load(rig)
 
 
 class TestStrictAndAsynchronous:
     @pytest.fixture(scope="class")
     @classmethod
-    def lab(cls, tmp_path_factory):
+    def rig(cls, tmp_path_factory):
         settings = {"strict": 1, "wipe": 1, "require_salt": 1, "env": {"LAB_ASYNC": "1"}}
-        with started(vllm.single, tmp_path_factory, "enforce", **settings) as lab:
-            assert "scheduler=async" in lab.log("engine")
-            yield lab
+        with started(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
+            assert "scheduler=async" in rig.log("engine")
+            yield rig
 
-    def test_every_route_needs_a_salt(self, lab):
-        answers = unsalted(lab)
+    def test_every_route_needs_a_salt(self, rig):
+        answers = unsalted(rig)
         print(f"\n{ {key: answer.status for key, answer in answers.items()} }")
         assert all(answer.refused(Reason.NO_SALT) for answer in answers.values())
         for path, body in ROUTES.items():
             salted = {"model": model.NAME, "cache_salt": "a", "stream": True, **body}
-            assert send(lab.url, path, salted).status == 200
+            assert call(rig.url + path, salted).status == 200
 
-    def test_no_token_computed_from_a_changed_byte_is_sent(self, lab):
-        answer, change, again = changed_while_decoding(lab, "a", stream=True)
+    def test_no_token_computed_from_a_changed_byte_is_sent(self, rig):
+        answer, change, again = changed_while_decoding(rig, "a", stream=True)
         events = [json.loads(x[6:]) for x in answer.text.splitlines() if x.startswith("data: {")]
         sent = sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events[:-1])
         print(f"\n{sent} tokens sent; {change['tokens']} were out at the change, and 1 under way")
@@ -220,17 +219,17 @@ class TestStrictAndAsynchronous:
         assert sent <= change["tokens"] + 1
         assert again.cached == 0
 
-    def test_a_use_after_free_is_refused(self, lab):
-        refuses_a_use_after_free(lab)
+    def test_a_use_after_free_is_refused(self, rig):
+        refuses_a_use_after_free(rig)
 
-    def test_a_block_is_wiped_once_it_is_neither_used_nor_cached(self, lab):
-        assert left_behind(lab) == (1, 0)
+    def test_a_block_is_wiped_once_it_is_neither_used_nor_cached(self, rig):
+        assert left_behind(rig) == (1, 0)
 
-    def test_greedy_replies_equal_the_unguarded(self, lab, unguarded):
-        assert greedy(lab.url) == unguarded.greedy
+    def test_greedy_replies_equal_the_unguarded(self, rig, unguarded):
+        assert greedy(rig.url) == unguarded.greedy
 
-    def test_a_mixed_load_raises_no_alarm(self, lab):
-        serves_a_mixed_load(lab)
+    def test_a_mixed_load_raises_no_alarm(self, rig):
+        serves_a_mixed_load(rig)
 
 
 def test_an_uncovered_mode_stops_the_engine(tmp_path_factory):

@@ -1,11 +1,9 @@
 """The cache probes on real engines. A class is one set-up."""
 
-import json
-import urllib.request
-
 import pytest
 
 from lab import llamacpp, sglang, vllm
+from tests.engines.calls import call
 from tests.engines.setups import running
 
 pytestmark = pytest.mark.engine
@@ -93,13 +91,8 @@ class TestLlamaCpp:
     def test_the_verdict_agrees_with_its_own_count(self, engine, kvfence_audit):
         body = {"messages": [{"role": "user", "content": "Count: " + "seven " * 200}]}
         for key in KEYS.values():
-            request = urllib.request.Request(
-                engine.url + CHAT,
-                json.dumps(body | {"max_tokens": 1}).encode(),
-                {"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
-            )
-            with urllib.request.urlopen(request, timeout=60) as reply:
-                shared = json.load(reply)["timings"]["cache_n"] > 100
+            reply = call(engine.url + CHAT, body | {"max_tokens": 1}, key=key)
+        shared = reply.json["timings"]["cache_n"] > 100
         _, report = kvfence_audit(engine.url, *KEYED, *PREFIX, env=KEYS)
         assert verdicts(report)[CHAT] == ("fail" if shared else "pass")
         assert "inconclusive" not in verdicts(report).values()

@@ -1,3 +1,0 @@
-from lab.workload import greedy, metrics, mixed
-
-__all__ = ["greedy", "metrics", "mixed"]
