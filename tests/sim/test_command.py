@@ -4,23 +4,28 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
-from kvfence.cli.sim import sim
+from kvfence.cli import app
 from kvfence.sim import Fault
-
-app = typer.Typer()
-app.command()(sim)
+from tests.cli.conftest import kvfence  # noqa: F401
 
 
-def refusal(*arguments):
-    result = CliRunner().invoke(app, arguments, env={"KEY_A": "k", "KEY_B": "k", "KEY_C": None})
-    assert result.exit_code == 2
-    [line] = result.output.splitlines()
+@pytest.fixture
+def sim(kvfence, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("KEY_A", "k")
+    monkeypatch.setenv("KEY_B", "k")
+    monkeypatch.delenv("KEY_C", raising=False)
+    return partial(kvfence, "sim")
+
+
+def refusal(result):
+    assert (result.status, result.out) == (2, "")
+    [line] = result.err.splitlines()
     return line
 
 
@@ -39,55 +44,49 @@ def refusal(*arguments):
         ("--decode-pool 999999999999", "decode_pool must be from 1"),
         ("--prefill-seconds-per-token nan", "must be finite"),
         ("--port 70000", "port must be from 0"),
-        ("--key-env KEY_C", "KEY_C is empty or not set"),
+        ("--key-env KEY_C", "KEY_C is not set, or is empty"),
         ("--key-env KEY_A --key-env KEY_B", "hold the same key"),
     ],
 )
-def test_a_bad_value_gets_one_line(arguments, message):
-    assert message in refusal(*arguments.split())
+def test_a_bad_value_gets_one_line(sim, arguments, message):
+    assert message in refusal(sim(*arguments.split()))
 
 
-def test_options_reach_the_settings(monkeypatch):
+def test_a_key_given_in_place_of_its_variable_is_not_shown(sim):
+    assert "sk-live" not in refusal(sim("--key-env", "sk-live-0123456789"))
+
+
+def test_options_reach_the_settings(sim, monkeypatch):
     served = []
 
     async def serve(config, host, port):
         served.append(config)
 
-    monkeypatch.setattr(sys.modules[sim.__module__], "_serve", serve)
+    monkeypatch.setattr(sys.modules["kvfence.cli.sim"], "_serve", serve)
     switches = ["whole_prompt_only", "server_time_header", "multimodal"]
     switches += ["restamp_replies", "store_only_greedy", "guard"]
-    arguments = [
-        "--key-env",
-        "KEY_A",
-        "--organisation",
-        "KEY_A=one",
-        "--route",
-        "chat",
-        "--smallest-prefix",
-        "64",
-    ]
-    arguments += ["--" + name.replace("_", "-") for name in switches]
-    CliRunner().invoke(app, arguments, env={"KEY_A": "k"})
+    arguments = "--key-env KEY_A --organisation KEY_A=one --route chat --smallest-prefix 64"
+    sim(*arguments.split(), *("--" + name.replace("_", "-") for name in switches))
     [config] = served
     assert all(getattr(config, name) for name in switches)
     assert config.organisations == {"KEY_A": "one"}
     assert (config.routes, config.smallest_prefix) == ({"chat"}, 64)
 
 
-def test_a_busy_port_gets_one_line():
+def test_a_busy_port_gets_one_line(sim):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "already in use" in refusal("--port", str(taken.getsockname()[1]))
+        assert "already in use" in refusal(sim("--port", taken.getsockname()[1]))
 
 
 def test_help_names_every_fault():
-    [option] = [p for p in typer.main.get_command(app).params if p.name == "fault"]
+    command = typer.main.get_command(app).commands["sim"]
+    [option] = [p for p in command.params if p.name == "fault"]
     assert all(fault in option.help for fault in Fault)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_it_prints_its_url_and_stops_on_a_signal(signum):
-    program = "import typer; from kvfence.cli.sim import sim; typer.run(sim)"
-    command = [sys.executable, "-c", program, "--port", "0"]
+    command = [sys.executable, "-m", "kvfence", "sim", "--port", "0"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
         try:

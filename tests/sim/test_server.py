@@ -5,6 +5,7 @@ import json
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from kvfence.sim import MODEL_NAME, Fault, SimConfig, running
 from tests.sim.helpers import (
@@ -109,6 +110,29 @@ async def test_keys_name_accounts():
 async def test_a_bad_request_gets_a_json_400(sim, path, body):
     status, reply = await call(sim, path, data=body)
     assert (status, reply["error"]["type"]) == (400, "BadRequestError")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer sk-secret\x01\r\n\r\n",
+        b"Content-Encoding: gzip\r\nContent-Length: 8\r\n\r\nnot gzip",
+    ],
+)
+async def test_malformed_http_gets_a_400_and_is_not_logged(sim, rest, caplog):
+    url = URL(sim.url)
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n" + rest)
+    assert b" 400 " in await reader.read()
+    writer.close()
+    assert not caplog.text
+
+
+async def test_a_bug_in_the_simulator_is_logged(sim, monkeypatch, caplog):
+    monkeypatch.setattr(sim.engine, "admit", None)
+    status, _ = await call(sim, COMPLETIONS, json=BODIES[COMPLETIONS])
+    assert status == 500
+    assert "TypeError" in caplog.text
 
 
 async def test_an_unknown_route_or_model_gets_a_json_404(sim):

@@ -1,10 +1,13 @@
 """`kvfence sim`: serve the simulator."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
+
+from kvfence.environment import secret
+from kvfence.errors import InputError
 
 if TYPE_CHECKING:
     from kvfence.sim import SimConfig
@@ -104,9 +107,9 @@ def sim(
     from kvfence.sim.config import Fault, Route, SimConfig, parse_names
 
     if not 0 <= port <= 65535:
-        _fail(f"port must be from 0 to 65535, not {port}")
+        raise InputError(f"port must be from 0 to 65535, not {port}")
     if not host:
-        _fail("host must not be empty")
+        raise InputError("host must not be empty")
     try:
         config = SimConfig(
             seed=seed,
@@ -136,22 +139,20 @@ def sim(
             store_only_greedy=store_only_greedy,
         )
     except ValueError as error:
-        _fail(str(error))
+        raise InputError(str(error)) from None
     try:
         asyncio.run(_serve(config, host, port))
     except (OSError, UnicodeError) as error:  # a malformed host name raises UnicodeError
-        _fail(f"cannot listen on {host}:{port}: {_reason(error)}")
+        raise InputError(f"cannot listen on {host}:{port}: {_reason(error)}") from None
 
 
 def _read_keys(variables: list[str]) -> dict[str, str]:
     """Map each key to its account, which is named after its variable."""
     keys: dict[str, str] = {}
     for variable in variables:
-        key = os.environ.get(variable, "").strip()
-        if not key:
-            raise ValueError(f"the variable {variable} is empty or not set")
+        key = secret(variable)
         if key in keys:
-            raise ValueError(f"{keys[key]} and {variable} hold the same key")
+            raise InputError(f"{keys[key]} and {variable} hold the same key")
         keys[key] = variable
     return keys
 
@@ -161,9 +162,9 @@ def _read_organisations(pairs: list[str], accounts: list[str]) -> dict[str, str]
     for pair in pairs:
         account, _, name = pair.partition("=")
         if account not in accounts or not name:
-            raise ValueError("--organisation takes VAR=NAME, where VAR is given to --key-env too")
+            raise InputError("--organisation takes VAR=NAME, where VAR is given to --key-env too")
         if organisations.setdefault(account, name) != name:
-            raise ValueError(f"{account} is in two organisations")
+            raise InputError(f"{account} is in two organisations")
     return organisations
 
 
@@ -192,8 +193,3 @@ def _reason(error: Exception) -> str:
     # asyncio's own message repeats the address.
     errno = getattr(error, "errno", None) or 0
     return os.strerror(errno) if errno > 0 else str(error)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"kvfence sim: {message}", err=True)
-    raise typer.Exit(2)

@@ -2,15 +2,6 @@
 
 from kvfence.sim.api.base import MODEL_NAME
 from kvfence.sim.config import Fault, Route, SimConfig
-from kvfence.sim.server import ENGINE, Simulator, create_app, running
+from kvfence.sim.server import Simulator, running
 
-__all__ = [
-    "ENGINE",
-    "MODEL_NAME",
-    "Fault",
-    "Route",
-    "SimConfig",
-    "Simulator",
-    "create_app",
-    "running",
-]
+__all__ = ["MODEL_NAME", "Fault", "Route", "SimConfig", "Simulator", "running"]

@@ -1,12 +1,14 @@
 """The simulator's HTTP server."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from kvfence.sim.api import APIS, messages
@@ -22,14 +24,23 @@ MAX_BODY_BYTES = 64 << 20
 _ANTHROPIC_PATHS = (Route.MESSAGES.path, "/v1/models")
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs malformed HTTP with a traceback and its bytes, which can be a key or prompt."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_LOG = logging.getLogger(__name__)
+_LOG.addFilter(_is_our_fault)
+
+
 @dataclass(frozen=True)
 class Simulator:
     url: str
     engine: Engine
 
 
-def create_app(config: SimConfig) -> web.Application:
-    """Build the application. Its engine is `app[ENGINE]`."""
+def _create_app(config: SimConfig) -> web.Application:
     app = web.Application(
         client_max_size=MAX_BODY_BYTES,
         middlewares=[_json_errors],
@@ -57,10 +68,10 @@ async def running(
     middlewares: Iterable[Middleware] = (),
 ) -> AsyncIterator[Simulator]:
     """Serve for the length of the block. Port 0 is any free port."""
-    app = create_app(config)
+    app = _create_app(config)
     app.middlewares.extend(middlewares)
     # A hung request never ends by itself, so there is little point in waiting for it.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
+    runner = web.AppRunner(app, access_log=None, logger=_LOG, shutdown_timeout=0.05)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port).start()
