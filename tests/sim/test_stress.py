@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from kvfence.errors import InputError
-from kvfence.protocol import DecodeNode, PrefillRank, Reply, Router
+from kvfence.protocol import PUBLIC, DecodeNode, PrefillRank, Reply, Router
 from kvfence.protocol.designs import DESIGNS, FAULTY, SOUND, Design
 from kvfence.sim.stress import stress
-from kvfence.sim.stress.world import FAULTS
+from kvfence.sim.stress.pool import Pool
+from kvfence.sim.stress.world import FAULTS, Violation
 
 REQUESTS, SEED = 10_000, 0
 RECOVERIES = (
@@ -92,6 +93,13 @@ def test_a_seed_replays_a_failure_under_any_hash_seed():
         env = os.environ | {"PYTHONHASHSEED": hash_seed}
         there = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
         assert there.strip() == repr(here)
+
+
+def test_a_violation_names_the_public_scope_in_words():
+    pool, stamp = Pool("decode", 1, shards=1), (0, 0, "tenant a")
+    pool.shards[0][0] = stamp
+    with pytest.raises(Violation, match="Request 1 of the public scope read"):
+        pool.read(1, PUBLIC, (0,), [stamp])
 
 
 def test_an_empty_run_is_no_pass():

@@ -45,11 +45,11 @@ class Decode:
                 generated += token
                 sequence.completion_tokens += 1
                 pieces.append(stop.feed(self._tokenizer.decode(token)))
-                if stop.stopped:
+                if stop.stopped_by:
                     sequence.finish_reason, sequence.stopped_by = "stop", stop.stopped_by
                     break
             self.pool.write(pages, bytes(generated), at=length)
-            if stop.stopped or sequence.completion_tokens == sequence.max_tokens:
+            if stop.stopped_by or sequence.completion_tokens == sequence.max_tokens:
                 yield [*pieces, stop.held]
                 return
             context += generated

@@ -8,7 +8,6 @@ class StopFilter:
         self._stop = stop
         self._reach = max(map(len, stop), default=1) - 1
         self.held = ""
-        self.stopped = False
         self.stopped_by: str | None = None
 
     def feed(self, piece: str) -> str:
@@ -17,7 +16,7 @@ class StopFilter:
             return piece
         text = self.held + piece
         if hits := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
+            self.held = ""
             at, self.stopped_by = min(hits)
             return text[:at]
         safe = max(0, len(text) - self._reach)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 
-from kvfence.protocol import PUBLIC, State
+from kvfence.protocol import PUBLIC, DecodeNode, State
 from kvfence.verify.finite import Fact, Facts, FiniteModel
 from kvfence.verify.model import ACTIONS, FIXED
 from kvfence.verify.proof import Actions
@@ -17,6 +17,8 @@ _PHASES = {
 
 
 class Conformance:
+    """Reads each world as the model's facts, and asks which actions explain a change in them."""
+
     def __init__(self, rules: Rules, actions: Actions = ACTIONS) -> None:
         scenario = rules.scenario
         domains = {
@@ -70,13 +72,12 @@ class Conformance:
             yield from (("public", t) for t, scope in scopes if scope is PUBLIC)
             yield from (("same_scope", t, u) for t, a in scopes for u, b in scopes if a == b)
         elif index == 1:
-            yield from self._decode_books(number)
+            yield from self._decode_books(party)
         else:
             for ticket, job in party.jobs.items():
                 yield from (("pinned", ticket, party.name, s) for s in job.sources or ())
 
-    def _decode_books(self, number: int) -> Iterator[Fact]:
-        decode = self._rules.snapshots[number]
+    def _decode_books(self, decode: DecodeNode) -> Iterator[Fact]:
         ledger = decode.ledger
         for ticket in self._rules.tickets:
             state = decode.state_of(ticket)

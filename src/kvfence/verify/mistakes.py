@@ -1,4 +1,4 @@
-"""Says what is wrong with a step, by what is really so in the world. A sound step gets nothing."""
+"""Names the mistake in a faulty step of a trace. A sound step has none."""
 
 from collections.abc import Iterator
 

@@ -63,7 +63,7 @@ def completes(seconds: float, actions: Actions = ACTIONS) -> Obligation:
 def _entails(
     claim: str, assumed: list[Formula], goals: dict[str, Formula], seconds: float
 ) -> Obligation:
-    solver, result = _solver(seconds), Obligation(claim, Verdict.PASS)
+    solver = _solver(seconds)
     solver.add(assumed)
     for name, goal in goals.items():
         solver.push()
@@ -74,7 +74,7 @@ def _entails(
         if answer != z3.unsat:
             return Obligation(claim, Verdict.INCONCLUSIVE, f"{name}: {solver.reason_unknown()}")
         solver.pop()
-    return result
+    return Obligation(claim, Verdict.PASS)
 
 
 def _solver(seconds: float) -> z3.Solver:

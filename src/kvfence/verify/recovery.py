@@ -44,7 +44,7 @@ class Recovery:
         return (self._pages - world.free) | booked
 
     def _books(self, world: World) -> World:
-        """Without what no move depends on."""
+        """The world less the pages' contents and most history, on which no move depends."""
         fenced = frozenset(fact for fact in world.history if fact[0] == "fenced")
         books = world.parties, world.network, world.writes, world.free
         return World(*books, memory=(), history=fenced, restarting=world.restarting)

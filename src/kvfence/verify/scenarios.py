@@ -30,14 +30,10 @@ class Scenario:
     decode_limit: int = 2
     retries: int = 0
     routed: bool = False
-    calm_arrive_first: bool = False  # and not at any moment; they still reserve at any
+    calm_arrive_first: bool = False  # or else at any moment; either way they reserve at any
     grows: bool = False
     shares: bool = False
     offloads: int = 0
-
-    def describe(self) -> str:
-        counts = {"request": len(self.requests), "page": self.pages, "rank": self.ranks}
-        return ", ".join(f"{n} {noun}{'s' * (n > 1)}" for noun, n in counts.items())
 
 
 _A, _CALM_A, _CALM_B = Request("a"), Request("a", calm=True), Request("b", calm=True)

@@ -9,7 +9,7 @@ from kvfence.sim.stress.network import Network
 from kvfence.sim.stress.pool import Stamp
 from kvfence.sim.stress.world import LONG, PATIENCE, Violation, World
 
-# A token fills a page. Decode takes longer prompts than prefill, as in the incident.
+# A token fills a page. Decode takes longer prompts than prefill, so that only one half refuses.
 PREFILL_LIMIT = 5
 DECODE_LIMIT = 7
 TOPICS = 12

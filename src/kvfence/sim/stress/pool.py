@@ -40,7 +40,7 @@ class Pool:
             raise Violation(f"Page {min(self._taken)} of {self.name} never came back.")
 
     def read(self, ticket: Ticket, scope: Scope, pages: Pages, expected: Sequence[Stamp]) -> None:
-        """Require every shard of every page to hold the expected data, and the reader's to read."""
+        """Require every shard of every page to hold the expected data, of a scope that may be read."""
         for page, stamp in zip(pages, expected, strict=True):
             for shard in self.shards:
                 if shard[page] != stamp:
@@ -49,8 +49,9 @@ class Pool:
                         f"instead of {_describe(stamp)}."
                     )
             if stamp[2] != scope and stamp[2] is not PUBLIC:
+                reader = "the public scope" if scope is PUBLIC else scope
                 raise Violation(
-                    f"Request {ticket} of {scope or 'the public scope'} read page {page}, "
+                    f"Request {ticket} of {reader} read page {page}, "
                     f"which held {_describe(stamp)} of {stamp[2]}."
                 )
 
