@@ -1,4 +1,6 @@
 import os
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,3 +14,15 @@ def board_folder(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("_KVFENCE_BOARD", str(folder))
     return folder
+
+
+@pytest.fixture
+def exits(monkeypatch):
+    """The exits that a drained node has set a timer for. None of them happens."""
+    started = []
+
+    def timer(*arguments):
+        return SimpleNamespace(start=lambda: started.append(arguments))
+
+    monkeypatch.setattr(threading, "Timer", timer)
+    return started

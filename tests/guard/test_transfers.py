@@ -1,9 +1,11 @@
 import random
+import subprocess
+import sys
 
 import pytest
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.monitor import Monitor
+from kvfence.guard.monitor import RESTART_STATUS, Monitor
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.transfers import Transfers
 
@@ -76,12 +78,8 @@ def test_time_alone_frees_nothing():
     worker = Worker()
     worker.hold("a", 10)
     assert [worker.wait(30), worker.wait(1), worker.wait(1e6)] == [["a"], [], ["a"]]
-    assert worker.figures("held_slots quarantined_slots quarantined holds_timeout") == [
-        10,
-        10,
-        1,
-        1,
-    ]
+    assert worker.figures("held_slots quarantined_slots") == [10, 10]
+    assert worker.figures("quarantined holds_timeout") == [1, 1]
     assert worker.acknowledge("a") == [False, True]
     assert worker.figures("held_slots quarantined_slots holds_acknowledged") == [0, 0, 0]
 
@@ -94,7 +92,7 @@ def test_a_held_transfer_that_arrives_is_not_read():
     assert worker.figures("held_slots") == [0]
 
 
-def test_past_the_budget_the_worker_drains_and_then_wants_a_restart():
+def test_past_the_budget_the_worker_drains_and_then_exits(exits):
     worker = Worker()
     transfers = worker.transfers
     worker.hold("a", 250)
@@ -103,15 +101,30 @@ def test_past_the_budget_the_worker_drains_and_then_wants_a_restart():
     worker.hold("b", 1)
     transfers.reserve("live", 10, RANKS)
     worker.wait(30)
-    assert (transfers.healthy, transfers.wants_restart, worker.board["draining"]) == (
-        False,
-        False,
-        1,
-    )
+    transfers.exit_if_drained()
+    assert (transfers.healthy, exits, worker.board["draining"]) == (False, [], 1)
     assert transfers.rejection(1) is Reason.DRAINING
     assert not transfers.reserve("new", 1, RANKS)
     assert transfers.arrived("live", sealed=True)
-    assert transfers.wants_restart
+    for _ in range(2):
+        transfers.exit_if_drained()
+    assert len(exits) == 1
+
+
+@pytest.mark.parametrize("last_act", ["None", "lambda: 1 / 0"])
+def test_a_drained_worker_exits_with_no_further_call(last_act):
+    code = f"""
+import threading
+from kvfence.guard import monitor, settings, transfers
+transfers._LINGER = 0
+node = transfers.Transfers(monitor.Monitor(settings.Settings(settings.Mode.ENFORCE)), 10, 10)
+node.drain()
+node.exit_if_drained({last_act})
+threading.Event().wait(30)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == RESTART_STATUS
+    assert "kvfence guard stopping: drained" in done.stderr
 
 
 def test_an_observer_never_drains():

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     NO_SALT = "no_salt"
     DRAINING = "worker_draining"
     TRANSFER_FIELDS = "transfer_fields"
+    PREFILL_HOST = "prefill_host"
     NOT_COVERED = "not_covered"
     OTHER_HALF = "other_half"
     NO_SEAL = "no_seal"
@@ -36,6 +37,7 @@ MESSAGES = {
     Reason.NO_SALT: "the request reached the engine with no cache_salt",
     Reason.DRAINING: "this worker is draining for a restart",
     Reason.TRANSFER_FIELDS: "the request's transfer fields are reserved or already in use",
+    Reason.PREFILL_HOST: "the request names a prefill host that this node does not allow",
     Reason.NOT_COVERED: "the request uses a feature whose KV pages the guard cannot follow",
     Reason.OTHER_HALF: "the other node of the prefill and decode pair rejected the request",
     Reason.NO_SEAL: "the KV transfer came with no seal",

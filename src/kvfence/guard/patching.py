@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from kvfence.guard.errors import GuardError
+
+Original: TypeAlias = Callable[..., Any]  # a wrapper's first argument
 
 
 def require(owner: Any, name: str, *parameters: str) -> Any:

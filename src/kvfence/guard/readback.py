@@ -10,7 +10,6 @@ class Readback:
     def __init__(self) -> None:
         self._pending: list[tuple[torch.Tensor, Callable[[torch.Tensor], object]]] = []
         self._copied: list[torch.Event] = []
-        self.syncs = 0
 
     def later(self, value: torch.Tensor, then: Callable[[torch.Tensor], object]) -> None:
         """At the next `flush`, call `then` with the value as a flat int64 tensor on the host."""
@@ -31,7 +30,6 @@ class Readback:
         pending, self._pending = self._pending, []
         if not pending:
             return
-        self.syncs += 1
         # An adapter may keep its tags on the host, beside seals on an accelerator.
         remote = [value for value, _ in pending if not value.is_cpu]
         parts = iter(

@@ -39,21 +39,19 @@ class Reading:
 class Sealer:
     def __init__(self, pool: Pool, key: bytes, chunk_bytes: int = 1 << 18) -> None:
         self.pool = pool
-        self.chunk = max(1, min(chunk_bytes, 1 << 18) // max(pool.row_bytes))  # rows
+        self.chunk = max(1, chunk_bytes // max(pool.row_bytes))  # rows
         self._key = key
         self._places = weights(key, "places", self.chunk).to(pool.device)
 
-    def read(self, rows: torch.Tensor, watched: int | None = None) -> Reading:
-        """Digest the rows. Only the first `watched` will stay as they are, to be swept."""
+    def read(self, rows: torch.Tensor) -> Reading:
         rows = own_copy(rows, self.pool.device)
-        watched = len(rows) if watched is None else watched
         span = max(1, _SPAN // (len(self.pool.buffers) * self.chunk)) * self.chunk
         digests, marks = [], []
-        for index, part in enumerate(rows.split(span)):
+        for part in rows.split(span):
             matrix = self.pool.digest(part)
             digests.append(matrix.sum(0))
-            marks.append(self.marks(matrix[:, : max(0, watched - index * span)]))
-        return Reading(rows[:watched], torch.cat(digests), torch.cat(marks, 1))
+            marks.append(self.marks(matrix))
+        return Reading(rows, torch.cat(digests), torch.cat(marks, 1))
 
     def marks(self, matrix: torch.Tensor) -> torch.Tensor:
         """Fold digests of [buffer, row] into [buffer, chunk]."""

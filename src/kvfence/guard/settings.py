@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from kvfence.guard.errors import GuardError
+from kvfence.guard.hosts import Hosts
 
 PREFIX = "KVFENCE_GUARD"
 MIN_KEY_BYTES = 16
@@ -33,6 +34,7 @@ class Settings:
     hold_seconds: float = 30.0
     quarantine_budget: float = 0.25  # of the pool
     public_prefixes: Path | None = None
+    prefill_hosts: Hosts | None = None  # None allows any
 
 
 def read_mode(environment: Mapping[str, str] = os.environ) -> Mode:
@@ -68,6 +70,15 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
             raise GuardError(f"{_variable(name)} must be a number from 0 to {most:,}")
         return value
 
+    def hosts(name: str) -> Hosts | None:
+        try:
+            return Hosts.parse(given.pop(name)) if name in given else None
+        except ValueError:
+            raise GuardError(
+                f"{_variable(name)} must list host names, addresses or networks such as "
+                "10.0.3.0/24, with commas between them and no ports"
+            ) from None
+
     key, prefixes = os.fsencode(given.pop("key", "")), given.pop("public_prefixes", None)
     if 0 < len(key) < MIN_KEY_BYTES:
         raise GuardError(f"{_variable('key')} must have at least {MIN_KEY_BYTES} characters")
@@ -82,6 +93,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         hold_seconds=number("hold_seconds", 86_400),
         quarantine_budget=number("quarantine_budget", 1),
         public_prefixes=Path(prefixes) if prefixes else None,
+        prefill_hosts=hosts("prefill_hosts"),
     )
     if given:
         raise GuardError(f"{_variable(min(given))!r} is not a setting of the guard")

@@ -1,16 +1,19 @@
 """An engine's transfers, put to `DecodeNode`, with the clock that the protocol leaves out."""
 
+import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.monitor import Monitor, say
+from kvfence.guard.monitor import RESTART_STATUS, Monitor, say
 from kvfence.protocol import DECODE, Cancel, Commit, DecodeNode, Drained, Open, State
 from kvfence.protocol.messages import Pages, Party, Ticket
 
 _EXTENTS = 4096
+_LINGER = 5.0  # seconds for the last replies to leave, and for a health check to see why
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Transfers:
         self._spare: list[int] = []
         self._live: dict[Hashable, _Reservation] = {}
         self._held: dict[Hashable, _Reservation] = {}
+        self._exiting = False
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._live
@@ -49,11 +53,6 @@ class Transfers:
     @property
     def healthy(self) -> bool:
         return self._node.healthy
-
-    @property
-    def wants_restart(self) -> bool:
-        """No transfer is left but held ones. End the process once its requests have finished."""
-        return self._node.state is State.RESTARTING
 
     def is_held(self, key: Hashable) -> bool:
         return key in self._held
@@ -146,6 +145,18 @@ class Transfers:
         self._monitor.board["draining"] = 1
         say("draining: the quarantine is past its budget, and only a restart can empty it")
 
+    def exit_if_drained(self, last_act: Callable[[], None] | None = None) -> None:
+        """Call when the engine has no request left. A draining node takes no new one.
+
+        The wait is on a thread of its own, since an idle engine may never run a hook again.
+        """
+        if self._exiting or self._node.state is not State.RESTARTING:
+            return
+        self._exiting = True
+        timer = threading.Timer(_LINGER, _exit, [last_act])
+        timer.daemon = True
+        timer.start()
+
     def _review(self, key: Hashable) -> bool:
         """Drop the reservation if the node has ended it."""
         reservation = self._live[key]
@@ -155,3 +166,12 @@ class Transfers:
         self._held.pop(key, None)
         self._spare += reservation.extents
         return True
+
+
+def _exit(last_act: Callable[[], None] | None) -> None:
+    say("stopping: drained, for its supervisor to start it again")
+    try:
+        if last_act:
+            last_act()
+    finally:
+        os._exit(RESTART_STATUS)

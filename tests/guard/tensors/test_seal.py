@@ -93,12 +93,12 @@ def test_each_path_gives_the_digest_as_defined(device, width, padding, rows, mon
     assert pool.digest(rows).tolist() == expected
 
 
-@pytest.mark.parametrize("watched", [0, 7, 32])
-def test_reading_in_spans_changes_nothing(device, monkeypatch, watched):
-    sealer, rows = sealer_of(noise(device), chunk_bytes=72), torch.randperm(32)
-    whole = sealer.read(rows, watched)
+@pytest.mark.parametrize("count", [0, 7, 32])
+def test_reading_in_spans_changes_nothing(device, monkeypatch, count):
+    sealer, rows = sealer_of(noise(device), chunk_bytes=72), torch.randperm(32)[:count]
+    whole = sealer.read(rows)
     monkeypatch.setattr("kvfence.guard.seal._SPAN", 20)
-    parts = sealer.read(rows, watched)
+    parts = sealer.read(rows)
     assert torch.equal(parts.digests, whole.digests)
     assert torch.equal(parts.marks, whole.marks)
 

@@ -15,11 +15,11 @@ PASS = 2 * 3 * 3  # chunks: two requests, of three in each of three buffers
 
 
 def watching(buffers, budget=CHUNK):
-    """Request "a" has rows 0 to 9, and "b" 10 to 19. Row 20 is b's too, but still being written."""
+    """Request "a" has rows 0 to 9, and "b" 10 to 19."""
     sealer = sealer_of(buffers, chunk_bytes=CHUNK)
     sweep = Sweep(sealer, budget)
     sweep.watch("a", sealer.read(torch.arange(10)))
-    sweep.watch("b", sealer.read(torch.arange(10, 21), watched=10))
+    sweep.watch("b", sealer.read(torch.arange(10, 20)))
     return sweep
 
 
@@ -84,6 +84,6 @@ def test_rows_that_are_no_longer_watched_may_change(device):
     buffers = noise(device)
     sweep = watching(buffers)
     sweep.forget("a")
-    sweep.watch("b", sweep._sealer.read(torch.arange(3), watched=0))
+    sweep.watch("b", sweep._sealer.read(torch.arange(0)))
     buffers[0].zero_()
     assert not swept(sweep)

@@ -48,7 +48,7 @@ def test_a_step_with_everything_in_it_waits_once(tags_on, indices_on_host):
         tags.expect("a", "scope", pages[:10], public=1)
         tags.expect("b", "scope", pages[:4], shared=4, public=1)
         tags.expect_each(["a", "b"], pages[10:])
-        reading = sealer.read(pages[:10], watched=9)
+        reading = sealer.read(pages[:10])
         readback.later(reading.digests, len)
         sweep.watch("a", reading)
         sweep.moved("a", pages)
@@ -61,7 +61,7 @@ def test_a_step_with_everything_in_it_waits_once(tags_on, indices_on_host):
         assert accelerator.waits == 0
         readback.flush()
         readback.flush()
-    assert (accelerator.waits, readback.syncs, alarms) == (1, 1, [])
+    assert (accelerator.waits, alarms) == (1, [])
 
 
 def test_the_stand_in_notices_a_wait():

@@ -7,7 +7,7 @@ from sglang.srt.managers import utils
 
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.monitor import say
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.sglang.endings import is_aborted
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.own import salt_of
@@ -20,7 +20,7 @@ PAST_LIMIT = 0 if hasattr(utils, "get_input_length_error") else 1
 class Half(Protocol):
     def has(self, room: int) -> bool: ...
 
-    def rejection(self, tokens: int) -> Reason | None: ...
+    def rejection(self, req: Any) -> Reason | None: ...
 
     def admitted(self, req: Any) -> None: ...
 
@@ -66,9 +66,7 @@ class Admission:
         self._turns_away = node.monitor.hook(self._decide)
         around(node.scheduler, "_add_request_to_queue", self._add, "req", "is_retracted")
 
-    def _add(
-        self, original: Callable[..., Any], req: Any, is_retracted: bool = False, **others: Any
-    ) -> None:
+    def _add(self, original: Original, req: Any, is_retracted: bool = False, **others: Any) -> None:
         if is_retracted or not self._turns_away(req):
             original(req, is_retracted, **others)
         else:
@@ -102,4 +100,4 @@ class Admission:
         # A node on its own may shorten a prompt: nobody else has reserved pages for the rest.
         if self._limit and tokens > self._limit and (half or is_aborted(req)):
             return Reason.TOO_LONG
-        return half.rejection(tokens) if half else None
+        return half.rejection(req) if half else None

@@ -14,7 +14,7 @@ from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 
 Address: TypeAlias = tuple[str, int]
 
@@ -44,8 +44,11 @@ class Message:
 
 
 def address_of(info: dict[str, Any]) -> Address:
-    """From the bootstrap server's description of a rank."""
-    return info["rank_ip"], int(info["rank_port"])
+    """From a bootstrap server's description of a rank. A caller may have chosen the server."""
+    host, port = info["rank_ip"], int(str(info["rank_port"]))
+    if not (isinstance(host, str) and host and host.isascii() and 0 < port < 1 << 16):
+        raise ValueError("not the address of a rank")
+    return host, port
 
 
 class Channel:
@@ -91,7 +94,7 @@ class Channel:
     def _sign(self, body: bytes) -> bytes:
         return hmac.digest(self._monitor.settings.key, _VERSION + body, "sha256")
 
-    def _listen(self, original: Callable[..., Any], manager: Any) -> Any:
+    def _listen(self, original: Original, manager: Any) -> Any:
         self.address = manager.local_ip, manager.rank_port
         manager.server_socket = _Tap(manager.server_socket, self)
         return original(manager)

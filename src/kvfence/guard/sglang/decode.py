@@ -3,14 +3,13 @@
 import hmac
 import secrets
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from sglang.srt.disaggregation.mooncake.conn import MooncakeKVReceiver
 
 from kvfence.guard.errors import GuardError, Reason
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang.admission import prompt_length
 from kvfence.guard.sglang.channel import Address, Channel, Kind, Message, address_of
 from kvfence.guard.sglang.holds import Holds
@@ -21,7 +20,6 @@ from kvfence.guard.transfers import Transfers
 
 _PATIENCE = 30  # seconds that a request may wait for quarantined pages
 
-Original = Callable[..., Any]
 Event = tuple[Kind, Any, int, Reason | None]  # with the room, and the rank that it came to
 
 
@@ -63,8 +61,10 @@ class Decode:
     def has(self, room: int) -> bool:
         return room in self._rooms
 
-    def rejection(self, tokens: int) -> Reason | None:
-        return self._transfers.rejection(tokens)
+    def rejection(self, req: Any) -> Reason | None:
+        if not self._may_contact(req):
+            return Reason.PREFILL_HOST
+        return self._transfers.rejection(prompt_length(req))
 
     def admitted(self, req: Any) -> None:
         self._rooms[req.bootstrap_room] = _Room(req)
@@ -76,6 +76,10 @@ class Decode:
                 mine += [(Kind.ABORT, room, 0, None) for room in self._transfers.overdue()]
             for event in self._node.ranks.gather(mine):
                 self._handle(*event)
+
+    def _may_contact(self, req: Any) -> bool:
+        hosts = self._node.monitor.settings.prefill_hosts
+        return hosts is None or hosts.allow(req.bootstrap_host, req.bootstrap_port)
 
     def _receive(self, message: Message) -> None:
         room, rank = self._rooms.get(message.room), self._node.ranks.rank
@@ -220,7 +224,7 @@ class Decode:
             if room and room.writers:
                 room.reason = reason
                 self._tell(room, Kind.ABORT)
-            elif self._node.ranks.rank == 0:
+            elif self._node.ranks.rank == 0 and self._may_contact(req):
                 self._notices.send(req, reason)
 
     def _hold(self, req: Any) -> None:

@@ -11,9 +11,7 @@ from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOu
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around
-
-Original = Callable[..., Any]
+from kvfence.guard.patching import Original, around
 
 
 def is_aborted(req: Any) -> bool:

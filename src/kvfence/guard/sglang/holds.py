@@ -3,23 +3,18 @@
 import os
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from kvfence.guard.monitor import RESTART_STATUS, say
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.sglang.admission import prompt_length, room_for_prompt
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.transfers import Transfers
 
-_LINGER = 5.0  # seconds for the last replies to leave, and for a health check to see why
 _EXPECTANT = 1.0  # seconds in which an acknowledgement is likely
 _NAP = 0.005
-
-Original = Callable[..., Any]
 
 
 @dataclass
@@ -36,7 +31,6 @@ class Holds:
         self._node, self._transfers = node, transfers
         self._holds: dict[int, _Hold] = {}
         self._newest = -_EXPECTANT
-        self._drained_at: float | None = None
         scheduler = node.scheduler
         self._indexes = scheduler.req_to_metadata_buffer_idx_allocator
         # Its own holds end on a timeout, keep the node from going idle, and are lost in a flush.
@@ -97,14 +91,12 @@ class Holds:
 
     def _sleep(self, original: Original) -> None:
         """Called when no request is left. The engine's sleep ends only for a new one."""
-        now = time.monotonic()
-        if self._transfers.wants_restart:
-            self._drained_at = self._drained_at or now
-            if now > self._drained_at + _LINGER:
-                say("stopping: drained, for its supervisor to start it again")
-                os.kill(os.getppid(), signal.SIGQUIT)  # as the scheduler does when it fails
-                os._exit(RESTART_STATUS)
-        if self._holds and now < self._newest + _EXPECTANT:
+        self._transfers.exit_if_drained(_stop_server)
+        if self._holds and time.monotonic() < self._newest + _EXPECTANT:
             time.sleep(_NAP)
         else:
             original()
+
+
+def _stop_server() -> None:
+    os.kill(os.getppid(), signal.SIGQUIT)  # as the scheduler does when it fails

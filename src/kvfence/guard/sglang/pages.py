@@ -7,10 +7,8 @@ import torch
 
 from kvfence.guard.digest import Pool
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.tags import PageTags
-
-Original = Callable[..., Any]
 
 
 class Pages:

@@ -1,11 +1,10 @@
 """The prefill half: seals what it sends, and ends a request together with decode."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from typing import Any
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang.channel import Channel, Kind, Message
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.rooms import NO_SEAL, Seals, room_of
@@ -28,7 +27,7 @@ class Prefill:
     def has(self, room: int) -> bool:
         return room in self._live
 
-    def rejection(self, tokens: int) -> Reason | None:
+    def rejection(self, req: Any) -> Reason | None:
         return None
 
     def admitted(self, req: Any) -> None:
@@ -88,7 +87,7 @@ class Prefill:
             for message in self._opened.pop(room, ()):
                 self._channel.send(message.answer(Kind.REFUSED, reason))
 
-    def _set_buf(self, original: Callable[..., Any], req: Any, *args: Any, **kwargs: Any) -> None:
+    def _set_buf(self, original: Original, req: Any, *args: Any, **kwargs: Any) -> None:
         original(req, *args, **kwargs)
         self._seal(req)
 

@@ -7,7 +7,7 @@ import sglang
 from sglang.srt.managers.scheduler import Scheduler
 
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang import coverage
 from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, longest_prompt
 from kvfence.guard.sglang.channel import Channel
@@ -17,8 +17,6 @@ from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.prefill import Prefill
 from kvfence.guard.sglang.steps import Steps
 from kvfence.guard.sglang.writes import Writes
-
-Original = Callable[..., Any]
 
 
 def install(monitor: Monitor) -> None:
@@ -83,6 +81,7 @@ def _coverage(node: Node, limit: int | None) -> dict[str, object]:
         "strict": decodes and settings.strict,
         "wipe": settings.wipe and node.monitor.enforcing,
         "require_salt": settings.require_salt,
+        "prefill_hosts": node.role == "decode" and settings.prefill_hosts is not None,
     }
     return {
         "engine": "sglang",

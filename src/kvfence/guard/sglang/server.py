@@ -1,7 +1,6 @@
 """SGLang's HTTP process: adds the guard's middleware, and marks the engine's own requests."""
 
 import hmac
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.entrypoints import http_server
@@ -12,13 +11,11 @@ from sglang.srt.runtime_context import get_disagg
 from kvfence.guard.errors import Reason
 from kvfence.guard.front import GuardFront
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.sglang.own import own_salt
 
 _HEADER = "x-kvfence-own"
 _REFUSALS = tuple(reason.message for reason in Reason)
-
-Original = Callable[..., Any]
 
 
 def install(monitor: Monitor) -> None:

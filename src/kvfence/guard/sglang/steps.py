@@ -2,7 +2,6 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,12 +10,10 @@ from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.readback import Readback
 from kvfence.guard.sglang.endings import is_aborted
 from kvfence.guard.sglang.node import Node
-
-Original = Callable[..., Any]
 
 
 class Steps:

@@ -5,21 +5,18 @@ The engine's own is sent at once when deferred release is off, and 0.5.19 can lo
 
 import threading
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.disaggregation.base import KVPoll
 from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang.channel import Channel, Kind, Message
 
 REMEMBERED = 1 << 16  # rooms
 _SENDERS = ("send_kvcache", "send_kvcache_slice", "send_aux")
 _NEWER_SENDERS = ("send_kvcache_page_row_slice", "send_kvcache_dcp")
-
-Original = Callable[..., Any]
 
 
 class Writes:

@@ -12,6 +12,8 @@ _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 
 
 def check_modes(config: Any, settings: Settings) -> None:
+    if settings.prefill_hosts:
+        raise GuardError("KVFENCE_GUARD_PREFILL_HOSTS is for SGLang only: here seals bind the host")
     parallel, model = config.parallel_config, config.model_config
     _refuse(
         {

@@ -11,7 +11,7 @@ from vllm.v1.engine.core import EngineCore
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.vllm import coverage, hooks
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
@@ -31,18 +31,18 @@ def install(monitor: Monitor) -> None:
         except Exception as error:
             monitor.fail(error)
 
-    def create_engine_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def create_engine_config(original: Original, *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
         attempt(partial(_check, monitor, config))  # so as not to load the model first
         return config
 
     # The engine's process loads its plugins from inside EngineCore.__init__, too late to wrap that.
-    def initialize_kv_caches(original: Callable[..., Any], core: Any, config: Any) -> Any:
+    def initialize_kv_caches(original: Original, core: Any, config: Any) -> Any:
         attempt(partial(_check, monitor, config))
         starting[:] = [core]
         return original(core, config)
 
-    def new_scheduler(original: Callable[..., None], scheduler: Any, *args: Any, **kw: Any) -> None:
+    def new_scheduler(original: Original, scheduler: Any, *args: Any, **kw: Any) -> None:
         original(scheduler, *args, **kw)
         if starting:
             attempt(partial(_start, monitor, starting.pop(), scheduler))

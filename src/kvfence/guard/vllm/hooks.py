@@ -1,18 +1,16 @@
 """Where a `SchedulerGuard` attaches to one engine's scheduler, block pool and executor."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import around, require
+from kvfence.guard.patching import Original, around, require
 from kvfence.guard.vllm.readings import Call
 from kvfence.guard.vllm.scheduler import SchedulerGuard
-
-Original = Callable[..., Any]
 
 
 def attach(monitor: Monitor, guard: SchedulerGuard, core: Any, scheduler: Any) -> None:

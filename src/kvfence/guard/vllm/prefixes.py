@@ -55,7 +55,7 @@ def read_declarations(path: Path) -> list[dict[str, Any]]:
     if not isinstance(document, dict) or document.keys() != {"version", "prefixes"}:
         raise _bad('the file must be an object with only "version" and "prefixes"')
     if type(document["version"]) is not int or document["version"] != VERSION:
-        raise _bad(f'"version" must be {VERSION}')
+        raise _bad(f'"version" must be {VERSION}; a later one needs a newer kvfence')
     declarations = document["prefixes"]
     if not isinstance(declarations, list):
         raise _bad('"prefixes" must be a list')

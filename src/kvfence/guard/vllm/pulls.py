@@ -1,16 +1,14 @@
 """Decode's pulls. The scheduler hears that one has ended only once its seal has been checked."""
 
-import os
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from kvfence.guard.monitor import RESTART_STATUS, Monitor, say
+from kvfence.guard.errors import GuardError
+from kvfence.guard.monitor import Monitor
 from kvfence.guard.transfers import Transfers
 from kvfence.guard.vllm.seals import Notary, Seal
 
 _RANKS = "ranks"  # vLLM reports a read once it has ended on all of them
-_LAST_REPLIES_SECONDS = 2.0
 
 
 @dataclass
@@ -25,7 +23,6 @@ class Pulls:
         self.seals: dict[str, Seal] = {}
         self._pulls: dict[str, _Pull] = {}
         self._withheld: set[str] = set()
-        self._idle_since: float | None = None
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._pulls
@@ -34,14 +31,16 @@ class Pulls:
         return self._pulls[request_id].first
 
     def begin(self, request_id: str, first: int, slots: int) -> None:
-        self._transfers.reserve(request_id, slots, [_RANKS])
+        """Called before vLLM's connector hears of the blocks, so a failure here starts no read."""
+        if not self._transfers.reserve(request_id, slots, [_RANKS]):
+            raise GuardError("the engine began a pull while draining, or a second for one request")
         self._pulls[request_id] = _Pull(first)
 
     def need_review(self, output: Any) -> bool:
         """Most steps that only poll have no news and no hold that is due."""
-        if self._withheld or (output and output.finished_recving):
+        if self._withheld or (output and output.finished_recving) or not self._transfers.healthy:
             return True
-        return bool(self._pulls) and bool(self._transfers.overdue() or not self._transfers.healthy)
+        return bool(self._pulls and self._transfers.overdue())
 
     def reads_ended(self, output: Any) -> list[str]:
         """Take in a `KVConnectorOutput`. Returns the requests whose blocks are to be checked."""
@@ -79,16 +78,11 @@ class Pulls:
             del self._pulls[request_id]
 
     def keep_time(self, scheduler: Any) -> None:
-        """vLLM goes on stepping while it holds a finished request's blocks."""
+        """vLLM steps while it holds a finished request's blocks, and once after its last ends."""
         for request_id in self._transfers.overdue():
             self._transfers.time_out(request_id)
-        if not self._transfers.wants_restart or scheduler.get_num_unfinished_requests():
-            self._idle_since = None
-        elif self._idle_since is None:
-            self._idle_since = time.monotonic()
-        elif time.monotonic() - self._idle_since > _LAST_REPLIES_SECONDS or not self._pulls:
-            say("drained: ending the engine, for its supervisor to restart it")
-            os._exit(RESTART_STATUS)
+        if not self._transfers.healthy and not scheduler.get_num_unfinished_requests():
+            self._transfers.exit_if_drained()
 
     def _end(self, request_id: str, sealed: bool) -> bool:
         del self._pulls[request_id]

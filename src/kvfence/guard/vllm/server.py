@@ -1,6 +1,5 @@
 """The guard's hooks in vLLM's API server."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
@@ -13,7 +12,7 @@ from kvfence.guard import board
 from kvfence.guard.errors import Reason
 from kvfence.guard.front import GuardFront
 from kvfence.guard.monitor import EXIT_STATUS, RESTART_STATUS, Monitor
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.vllm.exchange import RefusalStatus, current
 from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
 
@@ -21,7 +20,7 @@ _MESSAGES = frozenset(reason.message for reason in Reason)
 
 
 def install(monitor: Monitor) -> None:
-    def add_middleware(original: Callable[..., None], args: Any, app: Any, tasks: Any) -> None:
+    def add_middleware(original: Original, args: Any, app: Any, tasks: Any) -> None:
         if monitor.enforcing:
             app.add_middleware(RefusalStatus)
         original(args, app, tasks)
@@ -45,7 +44,7 @@ def install(monitor: Monitor) -> None:
         )
 
 
-async def _exit_as_the_engine_did(original: Callable[..., Any], *args: Any, **kw: Any) -> None:
+async def _exit_as_the_engine_did(original: Original, *args: Any, **kw: Any) -> None:
     """vLLM's server ends with status 0 once its engine has died, so might not be restarted."""
     await original(*args, **kw)
     figures = board.totals()
@@ -53,9 +52,7 @@ async def _exit_as_the_engine_did(original: Callable[..., Any], *args: Any, **kw
         raise SystemExit(EXIT_STATUS if figures["failed"] else RESTART_STATUS)
 
 
-def _note_first_output(
-    original: Callable[..., None], collector: Any, *args: Any, **kw: Any
-) -> None:
+def _note_first_output(original: Original, collector: Any, *args: Any, **kw: Any) -> None:
     original(collector, *args, **kw)
     if (exchange := current.get()) is None:
         return
@@ -72,7 +69,7 @@ def _note_first_output(
 
 
 def _note_scope(
-    original: Callable[..., Any], serving: Any, awaitable: Any, request: Any, *args: Any, **kw: Any
+    original: Original, serving: Any, awaitable: Any, request: Any, *args: Any, **kw: Any
 ) -> Any:
     if exchange := current.get():
         exchange.scope = scope_of(getattr(request, "cache_salt", None))
@@ -80,7 +77,7 @@ def _note_scope(
 
 
 async def _notify_prefill(
-    original: Callable[..., Any], client: Any, request_id: str, params: Any, **kwargs: Any
+    original: Original, client: Any, request_id: str, params: Any, **kwargs: Any
 ) -> None:
     """After any error, vLLM has prefill free the blocks that the caller named, whoever's they are.
 

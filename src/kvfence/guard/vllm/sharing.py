@@ -1,6 +1,5 @@
 """Moves a request's salt from its first block to the first that is not public."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -9,7 +8,7 @@ from vllm.v1.engine import core
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor, say
-from kvfence.guard.patching import around
+from kvfence.guard.patching import Original, around
 from kvfence.guard.vllm.prefixes import PublicPrefixes, read_declarations, render
 
 # In the hash of a public block, so that nothing else has it: not even a block that an unsalted
@@ -34,9 +33,7 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
     if not monitor.enforcing or not prefixes.blocks:
         return 0
 
-    def extra_keys(
-        original: Callable[..., Any], request: Any, start: int, end: int, *rest: Any
-    ) -> Any:
+    def extra_keys(original: Original, request: Any, start: int, end: int, *rest: Any) -> Any:
         keys, media_index = original(request, start, end, *rest)
         if start == 0:
             request.kvfence_public_blocks = _count(prefixes, request, block_size)
