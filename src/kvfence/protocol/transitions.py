@@ -67,7 +67,6 @@ WORKER: Table = {
 RANK: Table = {
     (State.NEW, Event.ADMIT): State.PREPARING,
     (State.NEW, Event.RESERVE): State.PREPARING,
-    (State.NEW, Event.ABORT): State.DRAINING,
     (State.PREPARING, Event.ADMIT): State.PREPARING,
     (State.PREPARING, Event.RESERVE): State.PREPARING,
     (State.PREPARING, Event.START): State.SENDING,
@@ -76,6 +75,7 @@ RANK: Table = {
     (State.SENDING, Event.SENT): State.DRAINING,
     (State.SENDING, Event.ABORT): State.DRAINING,
     (State.DRAINING, Event.SETTLE): State.ENDED,
+    (State.NEW, Event.ABORT): State.DRAINING,  # last, or its arrow crosses others in the docs
 }
 
 PAIR: Table = {

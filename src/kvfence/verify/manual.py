@@ -32,7 +32,7 @@ def _diagram(table: transitions.Table) -> Iterator[str]:
         arrows[state, after].append(event)
     yield from ("```mermaid", "stateDiagram-v2", f"    [*] --> {next(iter(table))[0]}")
     for (state, after), events in arrows.items():
-        yield f"    {state} --> {after}: {' / '.join(events)}"
+        yield f"    {state} --> {after}: {' or '.join(events)}"
     yield "```"
 
 
