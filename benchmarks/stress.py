@@ -8,7 +8,7 @@ import sys
 import time
 
 from kvfence.protocol.designs import FAULTY, SOUND
-from kvfence.sim.stress import stress
+from kvfence.verify.stress import stress
 
 
 def main() -> int:

@@ -1,9 +1,16 @@
-"""The proved model, with one action changed."""
+"""The proved model or the real classes, with one step changed."""
 
 from functools import wraps
 
+from kvfence.protocol import DecodeNode
 from kvfence.verify.logic import Step
 from kvfence.verify.model import ACTIONS
+
+
+class AsksOnce(DecodeNode):
+    def _overdue(self, transfer):
+        super()._overdue(transfer)
+        return []
 
 
 def changed(name, change):

@@ -14,7 +14,7 @@ from kvfence.verify.model import ACTIONS
 from kvfence.verify.scenarios import EXPOSED_IN, OVER_PREFILL, Request, Scenario
 from kvfence.verify.search import search
 from kvfence.verify.world import Rules
-from tests.verify.mutants import stricter, without_effect
+from tests.verify.mutants import AsksOnce, stricter, without_effect
 
 ONE = Scenario("one", (Request("a"),), retries=1)
 CACHE = Scenario(
@@ -133,12 +133,6 @@ class CommitsEarly(DecodeNode):
 
 def test_safety_follows_what_the_engine_is_told():
     assert search(Rules(replace(SOUND, decode=CommitsEarly), ONE)).broken == "safety"
-
-
-class AsksOnce(DecodeNode):
-    def _overdue(self, transfer):
-        super()._overdue(transfer)
-        return []
 
 
 class KeepsSources(PrefillRank):

@@ -9,6 +9,7 @@ from kvfence.protocol.designs import SOUND, Design
 from kvfence.report.sequence import mermaid
 from kvfence.verify.scenarios import EXPOSED_IN, Scenario
 from kvfence.verify.search import Search, search
+from kvfence.verify.stress import stress
 from kvfence.verify.world import Rules
 
 if TYPE_CHECKING:
@@ -128,9 +129,7 @@ def refutation(claim: Claim, design: Design) -> Finding:
     return claim.found(Verdict.PASS, summary, **alone.evidence)
 
 
-def stress(claim: Claim, design: Design, requests: int, seed: int) -> Finding:
-    from kvfence.sim.stress import stress
-
+def stress_run(claim: Claim, design: Design, requests: int, seed: int) -> Finding:
     outcome = stress(design, requests, seed)
     replay = f"kvfence verify --design {design.name} --stress {requests} --seed {seed}"
     evidence = asdict(outcome) | {"seed": seed, "replay": replay}

@@ -34,8 +34,8 @@ def run_verify(options: Options, observe: Observer) -> Report:
     target: dict[str, Any] = {"command": "verify", "design": options.design}
     if options.stress is not None:
         target |= {"stress": options.stress, "seed": options.seed}
-        job = _job(claims.STRESS, design.name, claims.stress, design, options.stress, options.seed)
-        findings = _run(job, observe)
+        arguments = design, options.stress, options.seed
+        findings = _run(_job(claims.STRESS, design.name, claims.stress_run, *arguments), observe)
     elif design is SOUND:
         findings = _prove(options, observe)
     else:

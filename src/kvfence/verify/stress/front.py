@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kvfence.protocol import PUBLIC, ROUTER, Cancel, Effect, Finished, Open, Refused, Reply, Router
 from kvfence.protocol.messages import Party, Scope, Ticket
-from kvfence.sim.stress.network import Network
-from kvfence.sim.stress.pool import Stamp
-from kvfence.sim.stress.world import LONG, PATIENCE, Violation, World
+from kvfence.verify.stress.network import Network
+from kvfence.verify.stress.pool import Stamp
+from kvfence.verify.stress.world import LONG, PATIENCE, Violation, World
 
 # A token fills a page. Decode takes longer prompts than prefill, so that only one half refuses.
 PREFILL_LIMIT = 5

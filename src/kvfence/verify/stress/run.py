@@ -7,11 +7,11 @@ from kvfence.errors import InputError
 from kvfence.protocol import OwnershipError, State
 from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import Ticket
-from kvfence.sim.stress.decode import DecodeEngine
-from kvfence.sim.stress.front import PREFILL_LIMIT, Front, Request
-from kvfence.sim.stress.network import Network
-from kvfence.sim.stress.prefill import PrefillEngine
-from kvfence.sim.stress.world import LONG, PATIENCE, Violation, World
+from kvfence.verify.stress.decode import DecodeEngine
+from kvfence.verify.stress.front import PREFILL_LIMIT, Front, Request
+from kvfence.verify.stress.network import Network
+from kvfence.verify.stress.prefill import PrefillEngine
+from kvfence.verify.stress.world import LONG, PATIENCE, Violation, World
 
 _WORKERS = 2  # prefill workers, of which each request uses one
 _SHARDS = 2  # ranks in a worker

@@ -5,11 +5,12 @@ import sys
 import pytest
 
 from kvfence.errors import InputError
-from kvfence.protocol import PUBLIC, DecodeNode, PrefillRank, Reply, Router
+from kvfence.protocol import PUBLIC, PrefillRank, Reply, Router
 from kvfence.protocol.designs import DESIGNS, FAULTY, SOUND, Design
-from kvfence.sim.stress import stress
-from kvfence.sim.stress.pool import Pool
-from kvfence.sim.stress.world import FAULTS, Violation
+from kvfence.verify.stress import stress
+from kvfence.verify.stress.pool import Pool
+from kvfence.verify.stress.world import FAULTS, Violation
+from tests.verify.mutants import AsksOnce
 
 REQUESTS, SEED = 10_000, 0
 RECOVERIES = (
@@ -46,12 +47,6 @@ def test_the_same_run_catches_each_faulty_design(design):
     assert ("left running" if leaks else "read page") in stress(design, REQUESTS, SEED).violation
 
 
-class NeverAsksAgain(DecodeNode):
-    def _overdue(self, transfer):
-        super()._overdue(transfer)
-        return []
-
-
 class KeepsSources(PrefillRank):
     def _unpin(self, job):
         return [] if job.ticket == 7 else super()._unpin(job)
@@ -71,7 +66,7 @@ class NeverReplies(Router):
 @pytest.mark.parametrize(
     ("part", "words"),
     [
-        ({"decode": NeverAsksAgain}, "no crashed rank pins it"),
+        ({"decode": AsksOnce}, "no crashed rank pins it"),
         ({"rank": KeepsSources}, "never came back"),
         ({"router": RepliesTwice}, "second reply"),
         ({"router": NeverReplies}, "never had a reply"),
@@ -86,7 +81,7 @@ def test_a_seed_replays_a_failure_under_any_hash_seed():
     assert here.violation
     assert here != stress(DESIGNS["release-on-timeout"], REQUESTS, 6)
     code = (
-        "from kvfence.protocol.designs import DESIGNS; from kvfence.sim.stress import stress;"
+        "from kvfence.protocol.designs import DESIGNS; from kvfence.verify.stress import stress;"
         f"print(stress(DESIGNS['release-on-timeout'], {REQUESTS}, 5))"
     )
     for hash_seed in "12":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvfence.protocol.messages import Abort, Drained, Failed, Message, Party, Reserve, Ticket
-from kvfence.sim.stress.world import LONG, World
+from kvfence.verify.stress.world import LONG, World
 
 _USUAL = 4  # ticks
 _LOSSY = frozenset((Reserve, Abort, Failed, Drained))  # those between decode and a rank

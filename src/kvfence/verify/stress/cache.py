@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kvfence.protocol import PageLedger, Prefix
 from kvfence.protocol.messages import Page, Pages
-from kvfence.sim.stress.front import TOPICS, Request
-from kvfence.sim.stress.pool import Pool, Stamp
-from kvfence.sim.stress.world import Violation, World
+from kvfence.verify.stress.front import TOPICS, Request
+from kvfence.verify.stress.pool import Pool, Stamp
+from kvfence.verify.stress.world import Violation, World
 
 _DEPTH = 2  # pages in the longest prefix
 _COPY = 30  # ticks for the slowest copy to host memory

@@ -5,11 +5,11 @@ from functools import partial
 
 from kvfence.protocol import Abort, Cancel, Drained, Effect, Failed, Free, Open, PrefillRank
 from kvfence.protocol.messages import Refused, Reserve, Ticket, Write
-from kvfence.sim.stress.decode import DecodeEngine
-from kvfence.sim.stress.front import Front
-from kvfence.sim.stress.network import Network
-from kvfence.sim.stress.pool import Pool
-from kvfence.sim.stress.world import LONG, Violation, World
+from kvfence.verify.stress.decode import DecodeEngine
+from kvfence.verify.stress.front import Front
+from kvfence.verify.stress.network import Network
+from kvfence.verify.stress.pool import Pool
+from kvfence.verify.stress.world import LONG, Violation, World
 
 _PAGES = 128
 _USUAL = 3  # ticks to compute a prompt, or to write a batch

@@ -10,11 +10,11 @@ from kvfence.protocol import DECODE, Abort, Cancel, Commit, Drained, Effect, Fai
 from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import Open, Pages, Party, Refused, Reserve, Restart, Ticket
 from kvfence.protocol.transitions import State
-from kvfence.sim.stress.cache import PrefixCache
-from kvfence.sim.stress.front import DECODE_LIMIT, Front, Request
-from kvfence.sim.stress.network import Network
-from kvfence.sim.stress.pool import Pool, Stamp
-from kvfence.sim.stress.world import Violation, World
+from kvfence.verify.stress.cache import PrefixCache
+from kvfence.verify.stress.front import DECODE_LIMIT, Front, Request
+from kvfence.verify.stress.network import Network
+from kvfence.verify.stress.pool import Pool, Stamp
+from kvfence.verify.stress.world import Violation, World
 
 _PAGES = 512
 _BUDGET = 128  # pages in quarantine

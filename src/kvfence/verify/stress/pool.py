@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from kvfence.protocol.messages import PUBLIC, Page, Pages, Scope, Ticket
-from kvfence.sim.stress.world import Violation
+from kvfence.verify.stress.world import Violation
 
 Stamp: TypeAlias = tuple[Ticket, int, Scope]  # whose data, from which position, of which scope
 Shard: TypeAlias = list[Stamp | None]  # one rank's part of each page
@@ -40,7 +40,7 @@ class Pool:
             raise Violation(f"Page {min(self._taken)} of {self.name} never came back.")
 
     def read(self, ticket: Ticket, scope: Scope, pages: Pages, expected: Sequence[Stamp]) -> None:
-        """Require every shard of every page to hold the expected data, of a scope that may be read."""
+        """Require every shard of each page to hold the expected data, which `scope` may read."""
         for page, stamp in zip(pages, expected, strict=True):
             for shard in self.shards:
                 if shard[page] != stamp:
