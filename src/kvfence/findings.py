@@ -63,9 +63,10 @@ class Finding:
     @property
     def names(self) -> list[str]:
         """Every node that it is about, though `subject` may name only the first few."""
-        if nodes := self.evidence.get("nodes"):
-            return [node["name"] if isinstance(node, dict) else node for node in nodes]
-        return self.subject.split(", ")
+        nodes = self.evidence.get("nodes")
+        if not nodes or not isinstance(nodes, list | tuple):  # a saved file can hold anything
+            return self.subject.split(", ")
+        return [str(node.get("name") if isinstance(node, dict) else node) for node in nodes]
 
     @property
     def waiver(self) -> dict[str, str] | None:
@@ -86,6 +87,11 @@ class Report:
     cost: Cost = Cost()
     target: dict[str, Any] = field(default_factory=dict)
     fail_on: Severity = Severity.INFO
+
+    @property
+    def command(self) -> str:
+        """The command that made it. An audit's target names none."""
+        return str(self.target.get("command", "audit"))
 
     def counts(self, finding: Finding) -> bool:
         """Whether the finding forbids a clean exit."""

@@ -68,7 +68,7 @@ def test_it_fits_a_phone_and_a_desktop(views):
 
 def test_the_policy_admits_the_style_and_no_script(views):
     assert views[0]["banner"] == "rgb(253, 236, 234)"
-    assert views[0]["title"] == "kvfence report: 1 test failed"
+    assert views[0]["title"] == "kvfence report: 1 test failed, in 1 of 2 runs"
 
 
 def test_hostile_text_is_shown_and_not_obeyed(views):

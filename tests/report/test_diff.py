@@ -1,13 +1,12 @@
 import gzip
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 import pytest
+import yaml
 
-from kvfence.cli import main
 from kvfence.findings import Finding, Report, Severity, Verdict
 from kvfence.report.diff.changes import Kind, compare
 from kvfence.report.json import render
@@ -47,17 +46,9 @@ def changes(old, new):
     return [(kind, c.reason, *c.places) for kind, group in diff.changes.items() for c in group]
 
 
-@pytest.fixture
-def kvfence(monkeypatch, capsys, tmp_path):
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvfence", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
@@ -65,7 +56,8 @@ def diff(kvfence):
     def run(old, new, *options):
         Path("old.json").write_text(render(old))
         Path("new.json").write_text(render(new))
-        return kvfence("diff", "old.json", "new.json", *options)
+        result = kvfence("diff", "old.json", "new.json", *options)
+        return result.status, result.out + result.err
 
     return run
 
@@ -84,6 +76,11 @@ def diff(kvfence):
             (old, new, (LOST, new or "gone"), 3)
             for old in ("pass", "high")
             for new in ("skipped", "inconclusive", "waived", None)
+        ),
+        *(
+            (old, new, (LOST, new or "gone"), 3)
+            for old in ("inconclusive", "waived")
+            for new in ("skipped", None)
         ),
         (None, "inconclusive", (LOST, "inconclusive"), 3),
         (None, "waived", (LOST, "waived"), 3),
@@ -111,12 +108,21 @@ def test_findings_that_split_or_merge_are_no_change():
 
 def test_a_failure_that_moves_is_new_and_not_fixed():
     old, new = check(finding("high", "a"), also="b"), check(finding("high", "b"), also="a")
-    assert changes(old, new) == [(NEW, "spread", "b"), (LOST, "unlisted", "a")]
+    assert changes(old, new) == [(NEW, "spread", "b"), (LOST, "gone", "a")]
 
 
-def test_a_pass_that_check_leaves_out_is_not_lost():
-    new = check(finding("high", "a"), also="b")
-    assert changes(check(finding("pass", "a", "b")), new) == [(NEW, "new", "a")]
+def test_a_failure_that_is_fixed_on_some_nodes_is_fixed_there(kvfence):
+    for name, versions in {"old": ("0.5.19", "0.5.19"), "new": ("0.5.19", "1.0.1")}.items():
+        command = "python -m sglang.launch_server --model-path m --disaggregation-mode decode"
+        services = {
+            node: {"image": f"lmsysorg/sglang:v{version}", "command": command}
+            for node, version in zip("ab", versions, strict=True)
+        }
+        Path("compose.yaml").write_text(yaml.safe_dump({"services": services}))
+        kvfence("check", "compose.yaml", "--format=json", f"--output={name}.json")
+    found = kvfence("diff", "old.json", "new.json", "--format=json").json
+    for kind, node in ((FIXED, "b"), (STILL, "a")):
+        assert [c["places"] for c in found[kind] if c["id"] == "deferred-release"] == [[node]]
 
 
 def test_another_advisory_or_finding_on_a_failing_node_is_new():
@@ -207,9 +213,12 @@ def test_real_checks_of_renamed_pods(kvfence):
     save("old", {"prefill": "7d9f8b6c5d-x2k4p", "decode": "7d9f8b6c5d-b7qzn"})
     save("new", {"prefill": "5c6b7f9d84-h8j2l", "decode": "5c6b7f9d84-r4s6v"})
     save("half", {"decode": "5c6b7f9d84-r4s6v"})
-    status, text = kvfence("diff", "old.json", "new.json")
-    assert (status, "pool-below-context on prefill-5c6b7f9d84-h8j2l" in text) == (0, True)
-    half = json.loads(kvfence("diff", "old.json", "half.json", "--format=json")[1])
+    whole = kvfence("diff", "old.json", "new.json")
+    assert (whole.status, "pool-below-context on prefill-5c6b7f9d84-h8j2l" in whole.out) == (
+        0,
+        True,
+    )
+    half = kvfence("diff", "old.json", "half.json", "--format=json").json
     assert half["no_longer_tested"][0]["places"] == ["prefill-7d9f8b6c5d-x2k4p"]
     assert (half["exit_status"], half["fixed"]) == (3, [])
 
@@ -235,7 +244,7 @@ def test_the_json(diff):
 def test_bad_input_exits_with_2(diff, kvfence):
     status, text = diff(audit_of("pass"), check())
     assert (status, "old.json is from audit and new.json is from check" in text) == (2, True)
-    assert kvfence("diff", "old.json", "none.json")[0] == 2
+    assert kvfence("diff", "old.json", "none.json").status == 2
     assert diff(check(), check(), "--output=old.json")[0] == 2
     assert Path("old.json").read_text() == render(check())
 

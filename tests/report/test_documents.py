@@ -1,5 +1,4 @@
 import shlex
-import sys
 from dataclasses import replace
 
 import pytest
@@ -7,7 +6,6 @@ from markdown_it import MarkdownIt
 
 from kvfence.catalog.controls import matrix
 from kvfence.catalog.explanations import explanations
-from kvfence.cli import main
 from kvfence.cli.draft import Kind
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Severity, Verdict
@@ -17,6 +15,7 @@ from kvfence.report.documents.draft import draft
 from kvfence.report.documents.topics import topics
 from kvfence.report.saved import Run
 from kvfence.sim import Fault
+from kvfence.wire.messages import Route
 from tests.audit.harness import sim
 
 FAIL, UNSURE, PASS, SKIPPED = Verdict
@@ -26,6 +25,10 @@ MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 def found(id, verdict, **evidence):
     return Finding(id, verdict, Severity.HIGH, "/v1/completions", f"About {id}.", evidence)
+
+
+def passed(id, routes=Route):
+    return [replace(found(id, PASS), subject=route.path) for route in routes]
 
 
 def run(*findings, **target):
@@ -50,7 +53,7 @@ def test_every_mapped_id_exists_and_every_check_is_mapped():
         ([], None),
         ([found("kv-canary", SKIPPED)], None),
         ([found("cross-canary", PASS)], None),
-        ([found("kv-canary", PASS), found("kv-checksum", SKIPPED)], PASS),
+        ([found("kv-canary", PASS), found("kv-checksum", SKIPPED)], "partial"),
         ([found("kv-canary", PASS), found("kv-checksum", UNSURE)], UNSURE),
         ([found("kv-canary", PASS), found("kv-checksum", SKIPPED, waiver=7)], UNSURE),
         ([found("kv-canary", PASS), found("unread-input", UNSURE)], UNSURE),
@@ -58,15 +61,44 @@ def test_every_mapped_id_exists_and_every_check_is_mapped():
     ],
 )
 def test_a_control_takes_its_worst_evidence(findings, verdict):
-    assert control("DSP-23", run(*findings)).verdict is verdict
+    assert control("DSP-23", run(*findings, command="check")).status == verdict
+
+
+CHAT, REST = [Route.CHAT], [route for route in Route if route is not Route.CHAT]
+SKIPS = [replace(finding, verdict=SKIPPED) for finding in passed("prefix-sharing", REST)]
+
+
+@pytest.mark.parametrize(
+    ("runs", "gap"),
+    [
+        ([run(*passed("prefix-sharing"))], None),
+        ([run(*passed("prefix-sharing", REST))], "on /v1/chat/completions."),
+        ([run(*passed("prefix-sharing", CHAT), *SKIPS)], None),
+        ([run(*passed("prefix-sharing", CHAT)), run(*SKIPS)], "on /v1/completions, /v1/responses"),
+        ([run(*passed("prefix-sharing", routes)) for routes in (CHAT, REST)], None),
+        ([run(*passed("prefix-sharing")), run(url="http://other")], "on any route in run.json."),
+        ([run(*passed("prefix-sharing"), salted=True)], "without the tester's own salts."),
+        ([run(*passed("prefix-sharing"), salted=salted) for salted in (True, False)], None),
+    ],
+)
+def test_a_probe_passes_only_if_it_ran_on_every_route_as_a_customer(runs, gap):
+    first = draft("questionnaire", runs).split("## ")[1]
+    assert f"Measured: **{'partial' if gap else 'pass'}**" in first
+    assert f"No result from prefix-sharing {gap}" in first if gap else "No result" not in first
+
+
+@pytest.mark.parametrize(("evidence", "status"), [({"nodes": ["decode"]}, "partial"), ({}, PASS)])
+def test_a_rule_that_was_skipped_on_a_node_is_partial(evidence, status):
+    findings = found("engine-advisory", PASS), found("engine-advisory", SKIPPED, **evidence)
+    assert control("TVM-06", run(*findings, command="check")).status == status
 
 
 def test_controls_are_credited_and_a_partial_pass_says_so():
-    text = draft("controls", [run(found("cross-canary", PASS), found("length-boundary", PASS))])
+    text = draft("controls", [run(*passed("cross-canary"), *passed("length-boundary"))])
     assert CREDIT in text
     assert "Cloud Security Alliance's AI Controls Matrix 1.1" in CREDIT
     assert "| CCC-02 | Quality Testing | pass |" in text
-    assert "| AIS-14 | AI Cache Protection | pass, in part |" in text
+    assert "| AIS-14 | AI Cache Protection | partial |" in text
     assert "| CEK-12 | Key Rotation | no evidence |" in text
 
 
@@ -74,7 +106,7 @@ def test_a_proof_of_the_model_clears_no_threat():
     runs = [run(found("protocol-proof", PASS), command="verify")]
     assert draft("threats", runs).count("| not tested |") == len(topics("threat"))
     assert "TVM-04" not in draft("statement", runs)
-    assert control("TVM-04", *runs).verdict is PASS
+    assert control("TVM-04", *runs).status == "partial"
 
 
 @pytest.mark.parametrize("kind", ["threats", "statement"])
@@ -84,7 +116,7 @@ def test_no_open_finding_is_lost(kind):
 
 
 def test_the_statement_says_only_what_was_shown():
-    text = draft("statement", [run(found("prefix-sharing", FAIL), found("response-cache", PASS))])
+    text = draft("statement", [run(found("prefix-sharing", FAIL), *passed("response-cache"))])
     assert "A shared prefix cache: fail" in text
     assert "A shared reply cache: pass" in text
     assert "Late writes: not tested" in text
@@ -146,17 +178,11 @@ def test_only_a_failed_audit_is_disclosed(runs):
         draft("disclosure", runs)
 
 
-def test_the_command_writes_a_file_but_not_over_its_input(tmp_path, monkeypatch):
-    def kvfence(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvfence", "draft", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code
-
+def test_the_command_writes_a_file_but_not_over_its_input(kvfence, tmp_path):
     saved, output = tmp_path / "audit.json", tmp_path / "out.md"
     saved.write_text(saved_json.render(run(found("cross-canary", FAIL)).report))
-    assert kvfence("threats", saved, "--output", saved) == 2
-    assert kvfence("threats", saved, "--output", output) == 0
+    assert kvfence("draft", "threats", saved, "--output", saved).status == 2
+    assert kvfence("draft", "threats", saved, "--output", output).status == 0
     assert "| Stale pages | fail |" in output.read_text()
-    assert kvfence("clauses", "--output", output) == 0
+    assert kvfence("draft", "clauses", "--output", output).status == 0
     assert "not legal advice" in output.read_text()

@@ -11,6 +11,7 @@ from kvfence.report import html, markdown, saved
 from kvfence.report import json as plain_json
 from kvfence.report.html.pictures import pictures_of
 from kvfence.report.merged import Merged
+from kvfence.report.merged import json as merged_json
 from kvfence.sim.config import Fault, SimConfig
 from tests.report.pages import HOSTILE, filled_with, finding, run
 
@@ -40,7 +41,7 @@ def test_an_audit_is_drawn_alike_from_memory_and_from_its_file(audit, tmp_path):
     path.write_text(plain_json.render(report))
     loaded = saved.load(path)
     assert html.render(report) == html.page([loaded])
-    lengths, timings, matrix = pictures_of([loaded])
+    lengths, timings, matrix = pictures_of(loaded)
     evidence = next(f.evidence for f in report.findings if f.id == "length-boundary")
     lost = next(line for line in lengths.alternative if "content lost" in line)
     assert lost.startswith(f"{evidence['first_bad_tokens']:,} ")
@@ -51,7 +52,7 @@ def test_an_audit_is_drawn_alike_from_memory_and_from_its_file(audit, tmp_path):
 def test_the_timings_tell_a_hit_from_a_miss_by_the_clock_that_showed_sharing():
     server = {"pairs": [[0.01, 0.5]], "control_pairs": [[0.02, 0.7]]}
     evidence = {"method": "server", "timing": {"client": {"pairs": [[9, 9]]}, "server": server}}
-    assert pictures_of([run(finding(evidence=evidence))])[0].alternative == [
+    assert pictures_of(run(finding(evidence=evidence)))[0].alternative == [
         "Sent before by the same account: median 20 ms of 1 timed",
         "Sent before by another account: median 10 ms of 1 timed",
         "Never sent before: median 600 ms of 2 timed",
@@ -60,7 +61,7 @@ def test_the_timings_tell_a_hit_from_a_miss_by_the_clock_that_showed_sharing():
 
 def test_the_tightest_pools_are_drawn_and_only_a_short_one_is_marked():
     nodes = [{"name": f"n{i}", "pool_tokens": 119 - i, "context_length": 101} for i in range(20)]
-    (picture,) = pictures_of([run(command="check", nodes=nodes)])
+    (picture,) = pictures_of(run(command="check", nodes=nodes))
     assert picture.alternative[0] == "n19: a pool of 100 tokens for a context of 101, too small"
     assert sum("too small" in line for line in picture.alternative) == 1
     assert "12 tightest of 20" in picture.caption
@@ -117,7 +118,36 @@ def test_probes_and_routes_that_an_audit_left_out_are_listed():
 def test_a_control_tells_what_failed_from_what_passed_or_never_ran():
     text = Page([run(finding("fail", "cross-canary"), finding("pass", "prefix-sharing"))]).text
     row = text[text.index("AIS-14") :]
-    assert re.search("fail cross-canary\n+✓ pass prefix-sharing\n+No result from", row)
+    assert re.search("✕ fail\n+Fail: cross-canary\nPass: prefix-sharing\nNo result from", row)
+
+
+def test_a_control_that_passed_on_one_route_is_partial_in_every_form():
+    runs = [run(finding("pass", "cross-canary"), finding("pass", "length-boundary"))]
+    assert "Quality Testing\n½ partial\n" in Page(runs).text
+    assert "| CCC-02 Quality Testing | partial |" in markdown.page(runs)
+    controls = json.loads(merged_json.page(runs))["controls"]
+    assert {control["verdict"] for control in controls} == {"partial", None}
+
+
+def test_each_run_has_its_own_verdict_beside_the_worst():
+    runs = [run(finding(), name="before"), run(finding("pass", summary="Mended."), name="after")]
+    text = Page(runs).text
+    order = ["✕ 1 test failed, in 1 of 2 runs", "✕ fail\nbefore", "✓ pass\nafter", "Do this first"]
+    order += ["✕ fail before", "✓ pass after", "Mended."]
+    assert sorted(order, key=text.index) == order
+    assert "| before | fail | audit |  |\n| after | pass |" in markdown.page(runs)
+    assert [r["verdict"] for r in json.loads(merged_json.page(runs))["runs"]] == ["fail", "pass"]
+    page = html.page(runs)
+    assert set(re.findall('href="#([^"]+)"', page)) <= set(re.findall(' id="([^"]+)"', page))
+
+
+@pytest.mark.parametrize(("worst", "folded"), [("fail", 4), ("pass", 0)])
+def test_only_open_questions_beside_a_failure_are_folded(worst, folded):
+    unclear = (finding("inconclusive", f"rule-{n}") for n in range(4))
+    page = html.page([run(finding(worst), *unclear, command="check")])
+    fold = "".join(re.findall('<details class="fold">.*?</details>', page, re.DOTALL))
+    assert re.findall('<article id="[^"]+" class="(.*?)"', fold) == ["inconclusive"] * folded
+    assert page.count("<article") == 5
 
 
 def test_findings_that_share_a_remedy_keep_their_own_summaries():
@@ -172,7 +202,7 @@ def test_no_number_breaks_a_picture(number):
         "timing": {"client": {"pairs": [[value, value]]}},
     }
     nodes = [{"name": "n", "pool_tokens": value, "context_length": value}]
-    pictures = pictures_of([run(finding(evidence=evidence), nodes=nodes)])
+    pictures = pictures_of(run(finding(evidence=evidence), nodes=nodes))
     assert len(pictures) == (3 if 0 <= value <= 1e9 else 1)
     places = [shape.attributes.get("d", "") for picture in pictures for shape in picture.shapes]
     assert not re.search("nan|inf", " ".join(places))

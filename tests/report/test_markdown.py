@@ -52,7 +52,7 @@ def test_salts_that_the_tester_set_are_among_the_gaps(salted):
     assert ("- Who sets the cache salt: The tester set" in page) is salted
 
 
-def test_a_control_passes_only_in_part_while_one_of_its_tests_has_no_result():
+def test_a_control_is_partial_while_one_of_its_tests_has_no_result():
     page = markdown.page([run(finding("pass", id="engine-advisory"), command="check")])
-    assert "Vulnerability Identification | pass, in part |" in page
+    assert "Vulnerability Identification | partial |" in page
     assert "External Library Vulnerabilities | pass |" in page

@@ -9,8 +9,10 @@ from kvfence.audit.judge import judge
 from kvfence.check import run as check
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Location, Report, Severity, Verdict
-from kvfence.report import saved
+from kvfence.report import html, saved
+from kvfence.report.diff.changes import Kind, compare
 from kvfence.report.json import render
+from kvfence.report.merged import Merged
 from kvfence.verify import run as verify
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -47,6 +49,16 @@ def test_a_real_result_survives_the_round_trip(load, command):
     assert [f.names for f in run.report.findings] == [f.names for f in report.findings] != []
 
 
+@pytest.mark.parametrize(("command", "failed"), [("audit", 2), ("check", 1)])
+def test_a_result_of_the_first_release_opens_whole(command, failed):
+    path = FIXTURES / f"formats/{command}-result-1.json"
+    run = saved.load(path)
+    assert json.loads(render(run.report)) == json.loads(path.read_text())
+    assert (run.command, Merged([run]).counts["fail"]) == (command, failed)
+    assert len(compare(run, run).changes[Kind.STILL_FAILING]) == failed
+    assert ("<svg" in html.page([run]), "Waived until" in html.page([run])) == (True, failed == 1)
+
+
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_any_encoding_and_line_end_is_read(load, encoding, ending):
@@ -72,6 +84,7 @@ BAD = {
     "terminal": ("FAIL (high) cross-canary", "--format json"),
     "binary": (b"\x1f\x8b\x08\xff", "not UTF-8 or UTF-16"),
     "later schema": (TEXT.replace('"schema": 1', '"schema": 2'), "only results with schema 1"),
+    "later shape": ('{"schema": 2, "results": []}', "only results with schema 1"),
     "no schema": ('{"findings": []}', "only results with schema 1"),
     "list": ("[]", "not a kvfence result"),
     "sarif": ('{"version": "2.1.0", "runs": []}', "not a kvfence result"),

@@ -71,6 +71,12 @@ def test_the_worst_comes_first_and_a_waived_finding_stays():
     assert "Waived until 2030-01-01: lab only" in text
 
 
+def test_a_pass_names_its_nodes_while_the_rule_fails_on_others():
+    passed = replace(FAIL, verdict=Verdict.PASS, subject="decode", summary="It fits.")
+    assert "pass[pool]: It fits. Only on: decode" in drawn(FAIL, passed)
+    assert "Only on" not in drawn(passed)
+
+
 @pytest.mark.parametrize(("verdict", "status"), [(Verdict.FAIL, 1), (Verdict.INCONCLUSIVE, 3)])
 def test_fail_on_changes_the_status_and_hides_nothing(verdict, status):
     finding = replace(FAIL, verdict=verdict, severity=Severity.MEDIUM)

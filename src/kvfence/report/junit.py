@@ -13,7 +13,7 @@ _NONCHARACTERS = re.compile("[\ufffe\uffff]")
 
 
 def render(report: Report) -> str:
-    command = report.target.get("command", "audit")
+    command = report.command
     counts = Counter(finding.verdict for finding in report.findings)
     totals = {
         "name": f"kvfence {command}",

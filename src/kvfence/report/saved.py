@@ -28,7 +28,7 @@ class Run:
 
     @property
     def command(self) -> str:
-        return str(self.report.target.get("command", "audit"))
+        return self.report.command
 
 
 def load_all(files: Iterable[Path]) -> list[Run]:
@@ -54,9 +54,10 @@ def load(path: Path) -> Run:
         )
     try:
         document = json.loads(text)
-        if not isinstance(document, dict) or "findings" not in document:
+        fields = document if isinstance(document, dict) else {}
+        if "findings" not in fields and fields.get("schema", SCHEMA) == SCHEMA:
             raise InputError(f"{path} is not a kvfence result. {_HINT}")
-        if document.get("schema") != SCHEMA:
+        if fields.get("schema") != SCHEMA:
             raise InputError(f"{path}: this kvfence reads only results with schema {SCHEMA}")
         return Run(path.name, msgspec.convert(document, Report))
     except msgspec.ValidationError as error:

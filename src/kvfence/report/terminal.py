@@ -16,18 +16,15 @@ from kvfence.text import printable
 
 
 def render(report: Report) -> RenderableType:
-    if report.target.get("command") == "verify":
+    if report.command == "verify":
         return Group(*verification.draw(report.findings), _totals(report))
-    parts = _check(report) if _is_check(report) else _audit(report)
-    if skipped := list(_skipped(report.findings, _is_check(report))):
+    is_check = report.command == "check"
+    parts = _check(report) if is_check else _audit(report)
+    if skipped := list(_skipped(report.findings, is_check)):
         parts += [*skipped, Text()]
     if stopped := report.target.get("stopped"):
         parts.append(Text(printable(f"The audit stopped early: {stopped}."), "yellow"))
     return Group(*parts, _totals(report))
-
-
-def _is_check(report: Report) -> bool:
-    return report.target.get("command") == "check"
 
 
 def _check(report: Report) -> list[RenderableType]:
@@ -36,9 +33,15 @@ def _check(report: Report) -> list[RenderableType]:
     for finding in findings:
         if finding.is_open or finding.waiver:
             parts += [*diagnostic.draw(finding), Text()]
-    if passes := [diagnostic.headline(f) for f in findings if f.verdict is Verdict.PASS]:
+    mixed = {f.id for f in findings if f.is_open or f.waiver}
+    if passes := [_pass(f, f.id in mixed) for f in findings if f.verdict is Verdict.PASS]:
         parts += [*passes, Text()]
     return parts
+
+
+def _pass(finding: Finding, open_elsewhere: bool) -> Text:
+    only = f" Only on: {diagnostic.few(finding.names)}" if open_elsewhere else ""
+    return diagnostic.headline(finding) + printable(only)
 
 
 def _audit(report: Report) -> list[RenderableType]:
@@ -78,8 +81,8 @@ def _details(finding: Finding) -> Table:
     rows = [("", finding.summary)]
     if finding.verdict is not Verdict.PASS:
         rows += [("·", span) for span in _spans(finding.evidence.get("lengths", []))]
-    rows += [("·", f"Reply: {leak['reply']}") for leak in finding.evidence.get("leaks", [])[:3]
-             if "reply" in leak]  # fmt: skip
+    leaks = finding.evidence.get("leaks", [])[:3]
+    rows += [("·", f"Reply: {leak['reply']}") for leak in leaks if "reply" in leak]
     return diagnostic.marked_rows([*rows, *(("=", note) for note in prose.notes(finding))])
 
 
@@ -98,7 +101,7 @@ def _totals(report: Report) -> Text:
     if waived := len(report.findings) - counts.total():
         verdicts.append(Text(f"{waived} waived"))
     line, cost = Text(", ").join(verdicts) + ".", report.cost
-    if report.target.get("command") not in ("check", "verify"):
+    if report.command == "audit":
         line += f" {cost.requests:,} requests, {cost.prompt_tokens:,} prompt tokens."
     if report.fail_on is not Severity.INFO:
         below = sum(f.is_open and not report.counts(f) for f in report.findings)

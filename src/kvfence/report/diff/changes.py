@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Severity, Verdict
@@ -69,14 +70,17 @@ def compare(old: Run, new: Run) -> Diff:
     for group in changes.values():
         group.sort(key=lambda change: list(Severity).index(change.severity or Severity.INFO))
     changes[Kind.NO_LONGER_TESTED][:0] = [*_nothing_tested(new), *_dropped_nodes(before, after)]
-    values = {key: (str(old.report.target.get(key)), str(new.report.target.get(key)))
-              for key in _SETTINGS}  # fmt: skip
-    settings = {key: v for key, v in values.items() if v[0] != v[1]}
+    settings = _differing_settings(old.report.target, new.report.target)
     for key in ("salted", "design"):  # a pass under another of these says nothing of the old run
         if key in settings:
             summary = f"The two results differ in --{key}, so they test different things."
             changes[Kind.NO_LONGER_TESTED].append(Change(None, "other-test", summary=summary))
     return Diff(new.command, changes, settings)
+
+
+def _differing_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    both = {key: (str(old.get(key)), str(new.get(key))) for key in _SETTINGS}
+    return {key: (was, now) for key, (was, now) in both.items() if was != now}
 
 
 def _of_rule(rule: str, before: Outcomes, after: Outcomes) -> Iterator[tuple[str, Kind, Change]]:
@@ -91,7 +95,7 @@ def _of_rule(rule: str, before: Outcomes, after: Outcomes) -> Iterator[tuple[str
         kind, reason = sorted_as
         added = sorted(new.faults - old.faults) if old.failures else []
         # With no finding in the new result, the old one says what was wrong.
-        summary = new.summary or (old.summary if old.failures else "")
+        summary = new.summary or (old.summary if old.state is not State.PASS else "")
         sides = old.state, new.state, old.severity, new.severity
         yield place, kind, Change(rule, reason, *sides, tuple(added), summary, new.remedy)
 
@@ -109,7 +113,6 @@ def _failure(old: Outcome, new: Outcome, failed_elsewhere: bool) -> tuple[Kind, 
 
 
 def _other(old: Outcome, new: Outcome) -> tuple[Kind, str] | None:
-    tested = old.state in (State.FAIL, State.PASS)
     match new.state:
         case State.PASS:
             return (Kind.FIXED, "passes") if old.severity else None
@@ -117,13 +120,8 @@ def _other(old: Outcome, new: Outcome) -> tuple[Kind, str] | None:
             lost = old.state is not State.WAIVED or new.rank < old.rank
         case State.INCONCLUSIVE:
             lost = old.state is not State.INCONCLUSIVE
-        case State.SKIPPED:
-            lost = tested or old.state is State.UNLISTED
-        case State.UNLISTED:
-            # It passed, or the rule no longer applies. Only for a failure does that matter.
-            lost = old.state is State.FAIL
         case _:
-            lost = tested
+            lost = old.state not in (State.SKIPPED, State.ABSENT)
     reason = "gone" if new.state is State.ABSENT else new.state.value
     return (Kind.NO_LONGER_TESTED, reason) if lost else None
 

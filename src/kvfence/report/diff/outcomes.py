@@ -25,8 +25,6 @@ class State(StrEnum):
     WAIVED = "waived"
     SKIPPED = "skipped"
     ABSENT = "absent"
-    # While a rule is open on one node, `check` leaves out its passes on the others.
-    UNLISTED = "unlisted"
     PASS = "pass"
 
 
@@ -61,15 +59,12 @@ class Outcomes:
         self.rules: dict[str, dict[str, list[Finding]]] = {}
         # Many nodes share a finding, so what it names is read once.
         self._faults = {id(finding): _faults(finding) for finding in run.report.findings}
-        self._open: set[str] = set()
         for finding in worst_first(run.report.findings):
             if "unused_waiver" in finding.evidence:
                 continue
             places = self.rules.setdefault(finding.id, defaultdict(list))
-            for name in _names(finding) if self._is_check else [finding.subject]:
+            for name in dict.fromkeys(finding.names if self._is_check else [finding.subject]):
                 places[name].append(finding)
-                if name in self.nodes and (finding.is_open or finding.waiver):
-                    self._open.add(finding.id)
 
     def places(self, rule: str) -> list[str]:
         return list(dict.fromkeys([*self.nodes, *self.rules.get(rule, ())]))
@@ -77,8 +72,6 @@ class Outcomes:
     def at(self, rule: str, place: str) -> Outcome:
         findings = self.rules.get(rule, {}).get(place)
         if not findings:
-            if place in self.nodes and rule in self._open:
-                return Outcome(place, State.UNLISTED)
             whole = self.rules.get(rule, {}).get("deployment")
             if place in self.nodes and whole and whole[0].verdict is Verdict.SKIPPED:
                 return Outcome(place, State.ABSENT, summary=whole[0].summary)
@@ -111,14 +104,6 @@ class Outcomes:
 
 def _state(finding: Finding) -> State:
     return State.WAIVED if finding.waiver else State(finding.verdict)
-
-
-def _names(finding: Finding) -> list[str]:
-    """As `Finding.names`, for evidence of any shape."""
-    nodes = finding.evidence.get("nodes")
-    listed = nodes if isinstance(nodes, list) else []
-    names = [node.get("name") if isinstance(node, dict) else node for node in listed]
-    return list(dict.fromkeys(map(str, names or finding.subject.split(", "))))
 
 
 def _faults(finding: Finding) -> frozenset[str]:

@@ -20,7 +20,6 @@ _STYLES = {
     Kind.FIXED: "bold green",
     Kind.STILL_FAILING: "bold",
 }
-_UNLISTED = "It passed or no longer applies: `check` lists no pass while a rule is open elsewhere."
 
 
 def as_json(diff: Diff) -> str:
@@ -60,12 +59,11 @@ def _draw(kind: Kind, change: Change) -> Iterator[RenderableType]:
     title = change.id or change.reason.replace("-", " ")
     where = f" on {few(change.places)}" if change.places else ""
     yield Text.assemble((printable(title), "bold"), printable(where + _course(change)))
-    told = change.new is State.UNLISTED or (change.reason == "gone" and change.old is State.FAIL)
+    unsettled = change.reason in ("gone", "skipped") and change.old is not State.PASS
     rows = [
         ("", change.summary if kind is not Kind.STILL_FAILING else ""),
         ("=", f"New: {few(change.added)}" if change.added else ""),
-        ("=", _UNLISTED if change.new is State.UNLISTED else ""),
-        ("=", "No pass shows that it was fixed." if told else ""),
+        ("=", "No pass shows that it was settled." if unsettled else ""),
         ("=", f"Fix: {change.remedy}" if change.remedy and kind is not Kind.STILL_FAILING else ""),
     ]
     if rows := [row for row in rows if row[1]]:

@@ -38,7 +38,6 @@ def draft(kind: str, runs: Sequence[Run]) -> str:
         failures=failures,
         describe=describe,
         summary=summary,
-        status=Evidence.status,
     )
 
 

@@ -1,25 +1,31 @@
 """What a set of results says about one control, threat or question."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvfence.findings import Finding, Verdict
 from kvfence.report.saved import Run
+from kvfence.wire.messages import Route
 
+PARTIAL = "partial"
 _UNREAD = "unread-input"
+# With the tester's own salts, these show that a salt works, not that customers are given one.
+_REST_ON_SALTS = ("prefix-sharing", "scope-bypass", "continuation", "response-cache")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    verdict: Verdict | None  # None is "no evidence"
     findings: tuple[Finding, ...]  # worst first, with the waived ones and no other skipped one
     sources: tuple[str, ...]  # the run that each finding came from
     missing: tuple[str, ...]  # the checks that gave no such finding
+    gaps: tuple[str, ...]  # a sentence for each thing that these findings leave untested
 
-    def status(self, nothing: str) -> str:
-        if self.verdict is Verdict.PASS and self.missing:
-            return "pass, in part"
-        return self.verdict or nothing
+    @property
+    def status(self) -> str | None:
+        """The worst verdict, "partial" in place of a pass with gaps, or None for no evidence."""
+        worst = weight(self.findings[0]) if self.findings else None
+        return PARTIAL if worst is Verdict.PASS and self.gaps else worst
 
 
 def weight(finding: Finding) -> Verdict | None:
@@ -42,9 +48,45 @@ def gather(runs: Sequence[Run], checks: Collection[str]) -> Evidence:
     found.sort(key=lambda pair: order.index(weight(pair[0]) or Verdict.SKIPPED))
     findings = tuple(finding for finding, _ in found)
     seen = {finding.id for finding in findings}
-    return Evidence(
-        weight(findings[0]) if findings else None,
-        findings,
-        tuple(name for _, name in found),
-        tuple(check for check in checks if check not in seen),
-    )
+    missing = tuple(check for check in checks if check not in seen)
+    gaps = [f"No result from {', '.join(missing)}."] if missing else []
+    alike = defaultdict(list)
+    for check in checks:
+        if check in seen:
+            for gap in (*_left_by_audits(runs, check), *_left_by_checks(runs, check)):
+                alike[gap].append(check)
+    gaps += [f"No result from {', '.join(ids)} {gap}." for gap, ids in alike.items()]
+    return Evidence(findings, tuple(name for _, name in found), missing, tuple(gaps))
+
+
+def _left_by_audits(runs: Sequence[Run], probe: str) -> Iterator[str]:
+    """Audits of one endpoint and model add up. Those of another cover nothing for it."""
+    endpoints = defaultdict(list)
+    for run in runs:
+        if run.command == "audit":
+            target = run.report.target
+            endpoints[str(target.get("url")), str(target.get("model"))].append(run)
+    ran = [[run for run in audits if _ran(run, probe)] for audits in endpoints.values()]
+    if not any(ran):
+        return
+    for group, audits in zip(ran, endpoints.values(), strict=True):
+        where = f" in {audits[0].name}" if len(endpoints) > 1 else ""
+        # Where a probe ran, it skips only a route that is not served or that it does not fit.
+        tried = {f.subject for run in group for f in run.report.findings if f.id == probe}
+        if routes := [route.path for route in Route if route.path not in tried]:
+            yield f"on {', '.join(routes) if group else 'any route'}{where}"
+        salted = group and all(run.report.target.get("salted") is True for run in group)
+        if salted and probe in _REST_ON_SALTS:
+            yield f"without the tester's own salts{where}"
+
+
+def _left_by_checks(runs: Sequence[Run], rule: str) -> Iterator[str]:
+    """A rule that does not apply names no node. One that is skipped on a node could not tell."""
+    findings = (f for run in runs if run.command == "check" for f in run.report.findings)
+    skipped = (f for f in findings if f.id == rule and not weight(f) and f.evidence.get("nodes"))
+    if subjects := dict.fromkeys(finding.subject for finding in skipped):
+        yield f"on {', '.join(subjects)}"
+
+
+def _ran(run: Run, check: str) -> bool:
+    return any(finding.id == check and weight(finding) for finding in run.report.findings)

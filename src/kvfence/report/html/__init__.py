@@ -20,7 +20,7 @@ def page(runs: Sequence[Run]) -> str:
     style = files("kvfence.report").joinpath("templates/report.css").read_text("utf-8")
     html = template("report.html", _shown).render(
         merged=Merged(runs),
-        pictures=pictures_of(runs),
+        pictures_of=pictures_of,
         width=WIDTH,
         signs=SIGNS,
         style=Markup(style),
@@ -31,7 +31,7 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def render(report: Report) -> str:
-    return page([Run(Run("", report).command, report)])
+    return page([Run(report.command, report)])
 
 
 def _shown(value: object) -> str:

@@ -1,7 +1,6 @@
 """Which pictures a result gets, the matrix of routes, and the pools."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from kvfence.findings import Finding, Report, Verdict, worst_first
 from kvfence.report.html import plots, svg
@@ -13,13 +12,8 @@ MAX_ROWS = 12
 MAX_ROUTES = 6
 
 
-def pictures_of(runs: Sequence[Run]) -> list[Picture]:
-    return [
-        replace(picture, caption=f"{picture.caption} ({run.name})") if len(runs) > 1 else picture
-        for run in runs
-        for picture in _pictures(run)
-        if picture
-    ]
+def pictures_of(run: Run) -> list[Picture]:
+    return [picture for picture in _pictures(run) if picture]
 
 
 def _pictures(run: Run) -> Iterator[Picture | None]:
@@ -38,12 +32,17 @@ def _matrix(findings: Sequence[Finding]) -> Picture | None:
     cells = {(f.id, f.subject): f.verdict.value for f in reversed(findings)}  # the worst stays
     probes = list(dict.fromkeys(f.id for f in findings))[:MAX_ROWS]
     routes = sorted(list(dict.fromkeys(f.subject for f in findings))[:MAX_ROUTES])
-    left, top, pitch = 116, 60, 24
-    width = min(64, (RIGHT - 14 - left) / len(routes))
+    left, pitch = 116, 24
+    width = min(100, (RIGHT - 14 - left) / len(routes))
+    slanted = width < 100
+    top = 60 if slanted else 20
     shapes, lines = [], []
     for column, route in enumerate(routes):
         name = svg.cut(route.removeprefix("/v1/").replace("chat/completions", "chat"), 12)
-        shapes.append(svg.text(left + width * (column + 0.3), top - 5, name, turn=-40))
+        if slanted:
+            shapes.append(svg.text(left + width * (column + 0.3), top - 5, name, turn=-40))
+        else:
+            shapes.append(svg.text(left + width * (column + 0.5), top - 6, name, "middle"))
     for row, probe in enumerate(probes):
         y = top + pitch * row
         verdicts = [cells.get((probe, route), "skipped") for route in routes]

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 # Narrow enough that a phone shows the lettering at about its full size.
 WIDTH = 360
 RIGHT = WIDTH - 16
-SIGNS = {"fail": "✕", "inconclusive": "?", "pass": "✓", "skipped": "\N{EN DASH}", "waived": "~"}
+SIGNS = {
+    "fail": "✕",
+    "inconclusive": "?",
+    "partial": "½",
+    "pass": "✓",
+    "skipped": "\N{EN DASH}",
+    "waived": "~",
+}
 
 # Outlines around the origin, so that no meaning rests on colour.
 _MARKS = {

@@ -21,6 +21,11 @@ class Merged:
     runs: Sequence[Run]
 
     @cached_property
+    def each(self) -> list[tuple[Run, "Merged"]]:
+        """Each run with what it says by itself, in the order given."""
+        return [(run, Merged([run])) for run in self.runs]
+
+    @cached_property
     def counts(self) -> dict[str, int]:
         findings = (finding for run in self.runs for finding in run.report.findings)
         found = Counter("waived" if evidence.waiver(f) else f.verdict.value for f in findings)
@@ -38,9 +43,9 @@ class Merged:
     @property
     def headline(self) -> str:
         if failed := self.counts.get("fail"):
-            return f"{failed:,} {'test' if failed == 1 else 'tests'} failed"
+            return f"{_tests(failed)} failed{self._share('fail')}"
         if unclear := self.counts.get("inconclusive"):
-            return f"{unclear:,} {'test' if unclear == 1 else 'tests'} gave no clear answer"
+            return f"{_tests(unclear)} gave no clear answer{self._share('inconclusive')}"
         if self.verdict is Verdict.INCONCLUSIVE:
             return "A result has nothing that passed or failed"
         if all(run.command == "verify" for run in self.runs):
@@ -48,6 +53,10 @@ class Merged:
         if waived := self.counts.get("waived"):
             return f"What was tested passed, apart from {waived:,} waived"
         return "What was tested passed"
+
+    def _share(self, label: str) -> str:
+        some = sum(label in own.counts for _, own in self.each)
+        return f", in {some:,} of {len(self.runs):,} runs" if some < len(self.runs) else ""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -83,22 +92,8 @@ class Merged:
         return map_controls(self.runs)
 
 
-def describe(run: Run) -> str:
-    """What a run was aimed at."""
-    target = run.report.target
-    facts = [target.get(key) for key in ("url", "model", "design", "started")]
-    if isinstance(nodes := target.get("nodes"), list):
-        facts.append(f"{len(nodes):,} {'node' if len(nodes) == 1 else 'nodes'}")
-    return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
-
-
-def ids_by_label(control: ControlEvidence) -> dict[str, str]:
-    """A control's probes and rules, so that one that passed is not read as failed."""
-    ids: dict[str, dict[str, None]] = {}
-    for finding in control.findings:
-        label = "waived" if finding.verdict is Verdict.SKIPPED else finding.verdict.value
-        ids.setdefault(label, {})[finding.id] = None
-    return {label: ", ".join(names) for label, names in ids.items()}
+def _tests(count: int) -> str:
+    return f"{count:,} {'test' if count == 1 else 'tests'}"
 
 
 def _exit_status(run: Run) -> ExitStatus:

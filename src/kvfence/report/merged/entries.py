@@ -11,6 +11,7 @@ from kvfence.report.saved import Run
 
 @dataclass(frozen=True)
 class Entry:
+    key: str  # its own among all the runs' entries, for links
     run: Run
     finding: Finding
     subjects: str
@@ -27,18 +28,19 @@ def entries_of(runs: Sequence[Run]) -> list[Entry]:
     """Worst first."""
     verdicts, severities = list(Verdict), list(Severity)
     return sorted(
-        (entry for run in runs for entry in _grouped(run)),
+        (entry for number, run in enumerate(runs, 1) for entry in _grouped(number, run)),
         key=lambda e: (verdicts.index(e.finding.verdict), severities.index(e.finding.severity)),
     )
 
 
-def _grouped(run: Run) -> list[Entry]:
+def _grouped(number: int, run: Run) -> list[Entry]:
     groups = defaultdict(list)
     for f in run.report.findings:
         shown = (f.id, f.verdict, f.severity, f.remedy, f.locations)
         groups[*shown, tuple(evidence.trace(f)), evidence.waiver(f)].append(f)
     return [
         Entry(
+            f"{number}-{index}",
             run,
             group[0],
             _subjects(group),
@@ -46,7 +48,7 @@ def _grouped(run: Run) -> list[Entry]:
             evidence.trace(group[0]) if group[0].is_open else [],
             evidence.waiver(group[0]),
         )
-        for group in groups.values()
+        for index, group in enumerate(groups.values(), 1)
     ]
 
 

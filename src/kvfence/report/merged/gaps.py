@@ -54,11 +54,12 @@ def _gaps(run: Run, named: bool) -> Iterator[Gap]:
     subjects: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for finding in run.report.findings:
         if finding.verdict is Verdict.SKIPPED and not evidence.waiver(finding):
-            subjects[finding.id, f"Skipped. {finding.summary}"][finding.subject] = None
+            detail = f"Skipped. {finding.summary}"
         elif finding.untested:
-            subjects[finding.id, f"Left out: {'; '.join(finding.untested)}."][finding.subject] = (
-                None
-            )
+            detail = f"Left out: {'; '.join(finding.untested)}."
+        else:
+            continue
+        subjects[finding.id, detail][finding.subject] = None
     for (id, detail), names in subjects.items():
         yield Gap(id, detail, ", ".join(names) + source)
 

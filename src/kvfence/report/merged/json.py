@@ -30,14 +30,18 @@ def _document(merged: Merged) -> dict[str, object]:
         "exit_status": merged.exit_status,
         "counts": merged.counts,
         "actions": [{**_named(e.finding), "remedy": e.finding.remedy} for e in merged.actions],
-        "runs": [{"name": r.name, "command": r.command, **asdict(r.report)} for r in merged.runs],
+        "runs": [
+            {"name": run.name, "command": run.command, "verdict": own.verdict, **asdict(run.report)}
+            for run, own in merged.each
+        ],
         "controls": [
             {
                 "id": control.id,
                 "title": control.title,
-                "verdict": control.verdict,
+                "verdict": control.status,
                 "findings": [_named(finding) for finding in control.findings],
                 "missing": control.missing,
+                "gaps": control.gaps,
             }
             for control in merged.controls
         ],

@@ -1,0 +1,3 @@
+from tests.cli.conftest import kvfence
+
+__all__ = ["kvfence"]
