@@ -7,6 +7,7 @@ from random import Random
 
 from kvfence.gateway.proof.sheet import Reader, Reading, Sheet, reads_to_reach
 from kvfence.stats import HalfEffectTest, SequentialTest
+from kvfence.stats.hits import FAINT, counts_show_sharing
 
 MAX_READS = 600
 MAX_ROUNDS = 120
@@ -16,8 +17,6 @@ _FUTILE_ROUNDS = 10
 _MOST_TIMED_WORKERS = 8
 # Closing a route by mistake is an outage, and the question is put every few minutes.
 _TIMED_LEAK_ALPHA = 1e-5
-_DEEP_HITS, _SHALLOW_HITS = 2, 6
-_FAINT = 3.0
 
 Ask = Callable[[Reader], Awaitable[Reading]]
 
@@ -140,19 +139,16 @@ class Experiment:
             self._leak.add(*await self._shuffled(Reader.STRANGER, Reader.DECOY))
             if self._confirmed():
                 return Result.LEAK
-            if not self.sheet.suspicious and self._leak.evidence < _FAINT:
+            if not self.sheet.suspicious and self._leak.evidence < FAINT:
                 return None
         return Result.SUSPECT
 
     def _confirmed(self) -> bool:
         sheet = self.sheet
         hits = sheet.counted(sheet.strangers)
-        return (
-            sum(map(sheet.deep, hits)) >= _DEEP_HITS
-            # A shallow hit could be the frame, on a worker that the decoys have not met yet.
-            or min(len(hits), len(sheet.decoys)) >= _SHALLOW_HITS
-            or self._leak.p_value <= _TIMED_LEAK_ALPHA
-        )
+        # A shallow hit could be the frame, on a worker that the decoys have not met yet.
+        matched, deep = min(len(hits), len(sheet.decoys)), sum(map(sheet.deep, hits))
+        return counts_show_sharing(matched, deep) or self._leak.p_value <= _TIMED_LEAK_ALPHA
 
     async def _by_times(self) -> Result:
         sheet, rigour = self.sheet, self._rigour
@@ -167,7 +163,7 @@ class Experiment:
             half.add(own, other.seconds, stranger, decoy)
             if self._confirmed():
                 return Result.LEAK
-            if sheet.suspicious or self._leak.evidence >= _FAINT:
+            if sheet.suspicious or self._leak.evidence >= FAINT:
                 continue
             if rounds >= _FUTILE_ROUNDS and control.evidence < 1:
                 return Result.NO_HIT
@@ -177,5 +173,5 @@ class Experiment:
                 return Result.SOUND
             if max(apart.p_value, half.p_value) <= rigour.doubt:
                 return Result.SOUND
-        doubtful = sheet.suspicious or self._leak.evidence >= _FAINT
+        doubtful = sheet.suspicious or self._leak.evidence >= FAINT
         return Result.SUSPECT if doubtful else Result.UNSTEADY

@@ -71,8 +71,7 @@ class Sender:
         route, clock = build.route, asyncio.get_running_loop().time
         bound = self._bind(build, fields, salt)
         await self._admission.admit(bound)
-        given = {"content-type": "application/json", "anthropic-version": ANTHROPIC_VERSION}
-        headers = stamp.forwarded_headers(route, given)
+        headers = stamp.forwarded_headers(route, {"anthropic-version": ANTHROPIC_VERSION})
         start = clock()
         fetched = await self._pool.fetch(
             "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS

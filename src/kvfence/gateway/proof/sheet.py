@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep
+
 # Fewer cached tokens than this beyond a fresh prompt's can be chance: a first word in common.
 MARGIN_TOKENS = 8
-_LEAST_SAVING_SECONDS = 0.002
 _LEAST_SAVING_SHARE = 0.1
 _FEW_MISSES = 6  # too few to say how noisy they are
 # How often the owner may be expected to hit, and the wealth that starts on each guess.
@@ -53,16 +54,14 @@ class Sheet:
         miss = misses[0]
         noise = misses[len(misses) // 2] - miss if len(misses) > _FEW_MISSES else 0
         hit = min((r.seconds for r in self.own + self.strangers), default=miss)
-        if miss - hit < max(_LEAST_SAVING_SECONDS, _LEAST_SAVING_SHARE * miss, noise):
+        if miss - hit < max(LEAST_SAVING_SECONDS, _LEAST_SAVING_SHARE * miss, noise):
             return []
         return [r for r in readings if r.seconds < (hit + miss) / 2]
 
     def deep(self, reading: Reading) -> bool:
-        """The count reaches into the random words, so no template explains it."""
-        tokens = reading.prompt_tokens
-        if tokens is None or tokens < self.words:
-            return False
-        return (reading.cached or 0) > tokens - 0.75 * self.words
+        """With fewer tokens than words, the template left some out, and depth is unknown."""
+        tokens = reading.prompt_tokens or 0
+        return tokens >= self.words and is_deep(reading.cached or 0, tokens, self.words)
 
     @property
     def suspicious(self) -> bool:

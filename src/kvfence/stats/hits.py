@@ -1,0 +1,20 @@
+"""When cached-token counts and times show a hit on a prompt of random words."""
+
+LEAST_SAVING_SECONDS = 0.002  # an answer that is sooner by less is not plainly quicker
+FAINT = 3.0  # timing evidence under this is noise; at or over it, nothing is called isolated
+_DEEP_HITS = 2
+# A hit that ends near the prompt's start could be a template's own text, cached by chance.
+_SHALLOW_HITS = 6
+
+
+def is_deep(cached: int, prompt_tokens: int, words: int) -> bool:
+    """Whether the count reaches a quarter into the random words, which no template explains.
+
+    Each word is a token or more.
+    """
+    return cached > max(0, prompt_tokens - 0.75 * words)
+
+
+def counts_show_sharing(hits: int, deep_hits: int) -> bool:
+    """Whether so many hits across accounts settle it. `hits` includes the deep ones."""
+    return deep_hits >= _DEEP_HITS or hits >= _SHALLOW_HITS
