@@ -65,7 +65,6 @@ def check(name: str, body: bytes, marker: bool) -> bool:
     route = Route(name)
     try:
         parsed = stamp.parse(route, body)
-        stamp.place_of(parsed)
         bound = stamp.bind(parsed, stamp.Binding(SALT, ("key",), ("mine",), marker))
     except Refusal as refusal:
         if refusal.status >= 500 or not json.loads(refusal.body(route))["error"]["message"]:

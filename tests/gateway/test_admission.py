@@ -50,8 +50,9 @@ def listing(owner, *more):
     return {"/v1/models": {"data": [base, *more]}}
 
 
-def sglang(mode, first_refused, version="0.5.19", pool=8192):
+def sglang(mode, first_refused, version="0.5.19", pool=8192, ranks=()):
     info = {"disaggregation_mode": mode, "max_req_input_len": first_refused, "version": version}
+    info["internal_states"] = [{"memory_usage": {"token_capacity": size}} for size in ranks]
     return listing("sglang") | {"/server_info": info | {"max_total_num_tokens": pool}}
 
 
@@ -70,6 +71,8 @@ def mock(stack):
             reply = routes.get(request.path, 404)
             if callable(reply):
                 reply = reply(await request.json())
+            if type(reply) is bytes:
+                return web.Response(body=reply)
             return web.Response(status=reply) if type(reply) is int else web.json_response(reply)
 
         app = web.Application()
@@ -142,6 +145,9 @@ async def test_a_url_gives_a_limit_only_if_it_is_one_whole_engine(mock, learn, r
         ([sglang("prefill", 506), sglang("decode", 2042)], 400, 400),
         ([sglang("prefill", 506), sglang("decode", 2042)], 900, 505),
         ([sglang("prefill", 2042), sglang("decode", 2042, pool=2048)], None, 1536),
+        ([sglang("prefill", 506, pool=512, ranks=(512, 300)), sglang("decode", 2042)], None, 293),
+        ([sglang("prefill", 2042, ranks=(8192, 4096)), sglang("decode", 2042)], None, 2041),
+        ([sglang("prefill", 2042), sglang("decode", 2042, ranks=(8192, 2500))], None, 1981),
         ([sglang("prefill", 506), sglang("prefill", 506)], None, None),
         ([sglang("decode", 506)], None, None),
         ([sglang("prefill", 506), {"/v1/models": 503}], None, None),
@@ -156,6 +162,20 @@ async def test_the_smallest_node_decides(mock, learn, nodes, configured, limit, 
     admission = await learn(router, nodes=given, max_input_tokens=configured)
     limit = None if listed_by_router and not configured else limit
     assert (admission.limit, admission.single_node) == (limit, False)
+
+
+async def test_the_reason_that_tenants_are_given_holds_no_address_or_path(mock, learn, tmp_path):
+    nodes = await mock(sglang("prefill", 506)), await mock({"/v1/models": 503})
+    silent = (await learn(await mock({}), nodes=nodes)).not_ready
+    assert ("nodes[1]" in silent, "127.0.0.1" in silent) == (True, False)
+    missing = (await learn(await mock({}), max_input_tokens=9, tokenizer=str(tmp_path))).not_ready
+    assert ("tokenizer.json" in missing, str(tmp_path) in missing) == (True, False)
+
+
+async def test_pages_in_place_of_json_end_no_survey_and_count_nothing(mock, learn):
+    pages = dict.fromkeys(("/v1/models", "/workers", "/server_info", "/tokenize"), b"<html>")
+    admission = await learn(await mock(pages), max_input_tokens=9)
+    assert (await refusal(admission, text("a" * 20))).code == "length_unknown"
 
 
 async def test_a_limit_falls_at_once_and_rises_only_when_every_node_answers(mock, learn):
@@ -194,7 +214,7 @@ async def test_models_show_the_limit_and_no_path(mock, learn):
     assert list(admission.models) == ["m"]
     assert admission.models["m"]["max_model_len"] == 505
     assert "/srv" not in str(admission.models)
-    assert (admission.adapters, admission.context) == ({"lora": "m"}, 2048)
+    assert admission.adapters == {"lora": "m"}
     assert not admission.serves("other")
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 
 import pytest
 from aiohttp import web
@@ -153,6 +155,15 @@ async def test_a_stored_response_is_its_tenants_alone(gateway):
         assert [(await again(tenant=name))[0] for name in KEYS] == [200, 404]
 
 
+async def test_a_follow_up_goes_to_the_upstream_that_stored_it(gateway):
+    async with gateway(({}, f'{PLAIN[1]}\nroutes = ["chat"]'), PLAIN) as g:
+        _, first = await g.ask("/v1/responses")
+        await g.reload(lambda text: text.replace('routes = ["chat"]', ""))
+        await until(lambda: not g.worker.pipeline.generation.fleet.backends[0].not_ready)
+        assert (await g.ask("/v1/responses", previous_response_id=first["id"]))[0] == 200
+        assert [len(seen) for seen in g.seen] == [0, 2]
+
+
 async def test_a_reload_drops_no_stream_and_a_bad_file_changes_nothing(gateway):
     async with gateway(({"decode_seconds_per_token": 0.005}, PLAIN[1])) as g:
         assert (await g.ask(tenant="globex"))[0] == 200
@@ -191,6 +202,41 @@ async def test_a_client_that_leaves_in_prefill(gateway, stream, topology):
         await g.log("request")
         assert bool(events) is (topology == "guarded")
         assert g.sims[0].engine.stats.aborted == (stream and not events)
+
+
+@pytest.mark.parametrize(
+    ("fields", "outcome"),
+    [({}, "cancelled"), ({"n": 2}, "drained"), ({"prompt": ["a", "b"]}, "drained")],
+)
+async def test_one_sequences_token_does_not_end_anothers_transfer(gateway, fields, outcome):
+    @web.middleware
+    async def engine(request, handler):
+        if request.path != COMPLETIONS:
+            return await handler(request)
+        reply = web.StreamResponse()
+        await reply.prepare(request)
+        await reply.write(b'data: {"choices": [{"index": 0, "text": "a"}]}\n\n')
+        await release.wait()
+        return reply
+
+    release = asyncio.Event()
+    async with gateway(PLAIN, middlewares=[engine]) as g:
+        async with g.post(stream=True, **fields) as stream:
+            await stream.content.readline()
+            stream.close()
+        await (g.log("request") if outcome == "cancelled" else asyncio.sleep(0.1))
+        release.set()
+        assert (await g.log("request"))[0]["decision"] == f"forwarded_{outcome}"
+
+
+async def test_a_padded_content_length_is_a_number_like_any_other(gateway):
+    body = json.dumps({"prompt": "Hello."}).encode()
+    headers = {"x-api-key": KEYS["acme"], "content-length": f"{len(body):05000}"}
+    async with gateway(PLAIN) as g:
+        client = HTTPConnection(g.url.removeprefix("http://"), timeout=10)
+        with closing(client):
+            client.request("POST", COMPLETIONS, body, headers)
+            assert (await asyncio.to_thread(client.getresponse)).status == 200
 
 
 async def test_a_tenants_concurrency_is_its_own(gateway):

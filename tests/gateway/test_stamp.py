@@ -178,7 +178,7 @@ def test_a_body_must_be_a_request(body):
 @pytest.mark.parametrize("core", [b"[]", b"{}", b'{"a":1}'])
 def test_depth_is_exact(core):
     body = b'{"prompt":"[[[[[[[[[[","stop":%b}' % (b'[{"a":' * 3 + core + b"}]" * 3)
-    assert stamp.parse(Route.COMPLETIONS, body, depth=8).size == len(body)
+    assert stamp.parse(Route.COMPLETIONS, body, depth=8).fields == json.loads(body)
     with pytest.raises(Refusal, match="7 levels"):
         stamp.parse(Route.COMPLETIONS, body, depth=7)
 

@@ -37,7 +37,6 @@ def test_a_follow_up_gets_the_upstream_id_place_and_size():
     parsed = parse(previous_response_id=reply["id"])
     bound = stamp.bind(parsed, stamp.Binding("aa", ("newer", "key"), place="east"))
     assert (bound.fields["previous_response_id"], bound.history_tokens) == ("resp_1", 34)
-    assert stamp.place_of(parsed) == stamp.place_tag("east")
     echo = b'{"id":"resp_2","previous_response_id":"resp_1"}'
     second = json.loads(rewrite(echo, previous_response_id=reply["id"]))
     assert second["previous_response_id"] == reply["id"]
@@ -47,7 +46,7 @@ def test_history_is_bounded_unknown_or_absent():
     for tokens, history in ((99, 99), (0, None)):
         parsed = parse(previous_response_id=answer(tokens, usage=None)["id"])
         assert stamp.bind(parsed, MINE).history_tokens == history
-    assert (stamp.bind(parse(), MINE).history_tokens, stamp.place_of(parse())) == (0, None)
+    assert stamp.bind(parse(), MINE).history_tokens == 0
     assert stamp.bind(stamp.parse(Route.COMPLETIONS, b'{"prompt":""}'), MINE).rewriter(1) is None
 
 

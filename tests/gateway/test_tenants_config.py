@@ -76,6 +76,7 @@ MISTAKES = [
     (GOOD.replace("30000", "1?key=hunter2"), "query"),
     (GOOD.replace("http://", ""), "url: write an http"),
     (GOOD.replace("30000", "99999"), "url: write an http"),
+    (GOOD + UP + 'nodes = ["http://prefill..test"]', "nodes[0]: write an http"),
     (GOOD + UP + 'isolation = "marker"\nverify_salt = false', "upstream[1].verify_salt"),
     (GOOD + UP + "routes = []", "routes"),
     (GOOD + UP + 'ca_file = "junk"', "ca_file"),

@@ -20,7 +20,6 @@ class Backend:
         self.upstream = upstream
         self.key = key
         self.name = upstream.name or ""
-        self.place = stamp.place_tag(self.name)
         self.pool = Pool(upstream.url, key=key, ca_file=upstream.ca_file)
         self.admission = Admission(upstream, self.pool, key)
         self.prover = Prover(upstream, self.pool, self.admission, partial(on_proof, self.name))

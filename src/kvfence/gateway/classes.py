@@ -1,7 +1,7 @@
-"""Classes of prompts. `Tenants.handling` returns a `Care`: read its `.dedicated` and `.name`.
+"""Classes of prompts, and the care that a request gets.
 
-It is not one `Handling`, because the demands of all classes in force add up: a no-reuse tenant
-that asks for dedicated capacity must not get cache reuse back.
+A request can be in several classes: its tenant's, its key's and those in its header. Their demands
+add up, so a no-reuse tenant that asks for dedicated capacity does not get cache reuse back.
 """
 
 from collections.abc import Mapping
@@ -35,9 +35,6 @@ class Care:
 def _care(fresh: bool, dedicated: bool, refused: bool) -> Care:
     demands = ["dedicated"] * dedicated + ["no-reuse"] * fresh
     return Care("refuse" if refused else "+".join(demands) or "shared", fresh, dedicated, refused)
-
-
-SHARED = _care(False, False, False)
 
 
 def table(custom: Mapping[str, Handling]) -> dict[str, Care]:

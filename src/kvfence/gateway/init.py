@@ -11,6 +11,7 @@ from pathlib import Path
 from kvfence.errors import InputError
 from kvfence.gateway import config
 from kvfence.gateway.settings import VERSION
+from kvfence.gateway.urls import parse_url
 
 _HEAD = """\
 # kvfence gateway. docs/gateway-config.md lists every setting.
@@ -51,8 +52,9 @@ def init(
 ) -> dict[str, str]:
     """Write `path` and a secret beside it, or neither. Return each tenant's key, stored nowhere."""
     # Checked first, so that a URL's password never reaches the disk.
-    for url in (upstream_url, *nodes):
-        config.check_url("the upstream's URL" if url is upstream_url else "a node's URL", url)
+    parse_url("the upstream's URL", upstream_url)
+    for node in nodes:
+        parse_url("a node's URL", node)
     if not tenants:
         raise InputError("name at least one tenant")
     if path.name in ("", "..") or path.suffix == ".secret":

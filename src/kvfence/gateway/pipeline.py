@@ -101,10 +101,9 @@ class Pipeline:
         if call.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(415, "body_encoded", "Send the body with no Content-Encoding.")
         limits = generation.config.settings.limits
-        concurrency = principal.concurrency or limits.concurrency
         # A body of no stated length may be of the largest.
-        size = min(int(call.headers.get("content-length", limits.body_bytes)), limits.body_bytes)
-        self.quotas.enter(principal.tenant, size, concurrency, limits, time.monotonic())
+        size = limits.body_bytes if call.length is None else min(call.length, limits.body_bytes)
+        self.quotas.enter(principal.tenant, size, principal.concurrency, limits, time.monotonic())
         try:
             await self._forward(call, route, generation, principal, entry)
         finally:
@@ -119,15 +118,17 @@ class Pipeline:
         entry: dict[str, Any],
     ) -> None:
         limits = generation.config.settings.limits
-        backend, bound, stream = await _bind(call, route, generation, principal, entry)
+        backend, bound, one_stream = await _bind(call, route, generation, principal, entry)
         tokens = None
         if not backend.admission.fits_by_size(bound):
             tokens = entry["input_tokens"] = await backend.admission.admit(bound)
         rewriter = None
         if route is Route.RESPONSES:
             rewriter = bound.rewriter(await _conversation_tokens(backend, bound, tokens))
-        # Only a token shows that the transfer is over, and an unstreamed reply has none to show.
-        safe = None if backend.cancels_safely else stamp.has_token(route) if stream else _never
+        safe = None
+        if not backend.cancels_safely:
+            # Only a streamed token shows that a transfer is over, and only its own sequence's.
+            safe = stamp.has_token(route) if one_stream else _never
         body = bound.body
         del bound  # a stream can last minutes, and a parsed body is larger than its bytes
         relayed = await backend.pool.relay(
@@ -154,7 +155,7 @@ class Pipeline:
 async def _bind(
     call: Call, route: Route, generation: Generation, principal: Principal, entry: dict[str, Any]
 ) -> tuple[Backend, stamp.Bound, bool]:
-    """Stamp the request for the first upstream that may take it."""
+    """Stamp the request for the first upstream that may take it. Say if it streams one sequence."""
     tenants, depth = generation.tenants, generation.config.settings.limits.depth
     handling = tenants.handling(principal, call.headers)
     entry["class"] = handling.name
@@ -173,9 +174,6 @@ async def _bind(
                 raise Refusal(503, "upstream_not_ready", f"The upstream is not ready: {why}")
             if not (model := backend.base_of(parsed.model, principal.loras)):
                 raise Refusal(404, "model_not_found", "That model does not exist.", "model")
-            if stamp.place_of(parsed) not in (None, backend.place):
-                message = "The previous response was not found."
-                raise Refusal(404, "previous_response_not_found", message, "previous_response_id")
             marker = upstream.isolation == "marker"
             binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name)
             bound = stamp.bind(parsed, binding)
@@ -189,7 +187,7 @@ async def _bind(
             entry["upstream"] = backend.name
             if model in backend.admission.models:  # any other name is the caller's own text
                 entry["model"] = model
-            return backend, bound, parsed.stream
+            return backend, bound, parsed.stream and parsed.sequences == 1
     message = f"No upstream takes your requests of the class {handling.name}."
     raise Refusal(*worst or (403, "no_upstream_for_class", message, None))
 

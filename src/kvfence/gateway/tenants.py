@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from kvfence.gateway import classes
 from kvfence.gateway.classes import Care
-from kvfence.gateway.config import Config, Network
+from kvfence.gateway.config import Config
+from kvfence.gateway.config.callers import Network
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Scope, Tenant, TrustedProxy
 from kvfence.gateway.tokens import PublicKey, Verifier, is_name

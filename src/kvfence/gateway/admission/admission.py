@@ -8,7 +8,7 @@ import msgspec
 
 from kvfence.errors import InputError
 from kvfence.gateway.admission import sizes
-from kvfence.gateway.admission.node import Json, advertised
+from kvfence.gateway.admission.node import Json
 from kvfence.gateway.admission.prompts import Chat, Prompt, UncountableError, prompts_of
 from kvfence.gateway.admission.remote import SAMPLE, NoRouteError, RemoteCounter
 from kvfence.gateway.admission.survey import Survey
@@ -51,7 +51,6 @@ class Admission:
         self._template = sizes.TEMPLATE
         self.models: dict[str, Json] = {}
         self.adapters: dict[str, str] = {}
-        self.context: int | None = None
         self._publish()
 
     @property
@@ -68,6 +67,7 @@ class Admission:
 
     @property
     def not_ready(self) -> str | None:
+        """Tenants are told this, so it holds no address or path."""
         limit = self.limit
         if limit is None:
             return (
@@ -208,8 +208,6 @@ class Admission:
             for name in given or [name for name in listed if name not in parents]
         }
         self.adapters = {name: base for name, base in parents.items() if base in self.models}
-        contexts = [node.context for node in survey.nodes.values()]
-        self.context = min(filter(None, [*contexts, advertised(listed)]), default=None)
 
     async def _measure_templates(self) -> None:
         """Widen the allowance for a template whose hidden prompt is longer than usual."""

@@ -40,7 +40,8 @@ class LocalCounter:
                 if name.endswith("_token") and isinstance(value, str | dict)
             }
         except Exception as error:  # tokenizers raises nothing more specific
-            raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
+            cause = str(error).replace(f"{Path(folder)}/", "")
+            raise InputError(f"the `tokenizer` folder cannot be loaded: {cause}") from None
         self._threads = ThreadPoolExecutor(_THREADS, "kvfence-count")
 
     async def count(self, model: str | None, prompt: str | Chat) -> int:

@@ -5,14 +5,15 @@ from enum import StrEnum
 from typing import Any
 
 import msgspec
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
+from kvfence.catalog import engines, limits
 from kvfence.gateway.http import Pool, UpstreamError
+from kvfence.wire.dialects import count, dig
 
 Json = dict[str, Any]
 
 _SECONDS = 5
-_RESERVED_DECODE_TOKENS = 512  # SGLang's default
 
 
 class SilentError(Exception):
@@ -32,7 +33,6 @@ class Node:
     engine: str
     role: Role
     limit: int
-    context: int | None
     models: dict[str, Json]
     version: Version | None = None
 
@@ -49,22 +49,18 @@ async def _body(pool: Pool, path: str) -> bytes | None:
     return reply.body
 
 
-async def get(pool: Pool, path: str) -> Json | None:
+async def _get(pool: Pool, path: str) -> Json | None:
     """The object at `path`, or None if the server has no such route."""
     body = await _body(pool, path)
     try:
         document = None if body is None else msgspec.json.decode(body)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None
 
 
-def positive(value: object) -> int | None:
-    return value if type(value) is int and value > 0 else None
-
-
 async def read_models(pool: Pool) -> dict[str, Json] | None:
-    entries = (await get(pool, "/v1/models") or {}).get("data")
+    entries = (await _get(pool, "/v1/models") or {}).get("data")
     if not isinstance(entries, list):
         return None
     return {e["id"]: e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)}
@@ -72,7 +68,7 @@ async def read_models(pool: Pool) -> dict[str, Json] | None:
 
 async def read_workers(pool: Pool) -> list[str] | None:
     """The URLs that a router lists, or None if the server has no such list."""
-    document = await get(pool, "/workers")
+    document = await _get(pool, "/workers")
     if document is None:
         return None
     workers = document.get("workers")
@@ -81,64 +77,63 @@ async def read_workers(pool: Pool) -> list[str] | None:
     return [str(w.get("url") if isinstance(w, dict) else w) for w in workers]
 
 
-def advertised(models: dict[str, Json]) -> int | None:
-    lengths = (positive(entry.get("max_model_len")) for entry in models.values())
-    return min(filter(None, lengths), default=None)
-
-
 async def read_node(pool: Pool, models: dict[str, Json]) -> Node | None:
     """None for anything that is not itself an engine."""
     owners = [entry.get("owned_by") for entry in models.values()]
     if "vllm" in owners:
         return await _vllm(pool, models)
-    info = await get(pool, "/server_info")
+    info = await _get(pool, "/server_info")
     # smg passes the older route on to one worker, but lists the models as its own.
     if info is None and "sglang" in owners:
-        info = await get(pool, "/get_server_info")
+        info = await _get(pool, "/get_server_info")
     if info is not None:
         return _sglang(info, models)
-    settings = (await get(pool, "/props") or {}).get("default_generation_settings")
-    if isinstance(settings, dict) and (context := positive(settings.get("n_ctx"))):
-        return Node("llamacpp", Role.SINGLE, context - 1, context, models)
+    if context := count(dig(await _get(pool, "/props"), "default_generation_settings", "n_ctx")):
+        return Node("llamacpp", Role.SINGLE, context - 1, models)
     return None
 
 
 async def _vllm(pool: Pool, models: dict[str, Json]) -> Node | None:
-    context = advertised(models)
+    lengths = (count(entry.get("max_model_len")) for entry in models.values())
+    context = min(filter(None, lengths), default=None)
     # A router passes /v1/models on. An engine also has its version and its own cache's metrics.
-    if context is None or "version" not in (about := await get(pool, "/version") or {}):
+    if context is None or "version" not in (about := await _get(pool, "/version") or {}):
         return None
     metrics = await _body(pool, "/metrics") or b""
     if b"vllm:" not in metrics:
         return None
     role = Role.EITHER if b"vllm:nixl_" in metrics else Role.SINGLE
-    # vLLM does not start with a pool below its context, and wants room for one token of reply.
-    return Node("vllm", role, context - 1, context, models, _version(about))
+    return Node("vllm", role, limits.longest_on_vllm(context), models, _version(about))
 
 
 def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
-    limit = positive(info.get("max_req_input_len"))
-    mode = info.get("disaggregation_mode")
-    if limit is None or mode not in ("null", Role.PREFILL, Role.DECODE, Role.BOTH):
+    reported, mode = count(info.get("max_req_input_len")), info.get("disaggregation_mode")
+    if not reported or mode not in ("null", Role.PREFILL, Role.DECODE, Role.BOTH):
         return None
     role = Role.SINGLE if mode == "null" else Role(mode)
+    if pool := count(info.get("max_total_num_tokens")):
+        reported, pool = _smallest_rank(info, reported, pool)
     version = _version(info)
-    if version is None or version < Version("1.0"):
-        limit -= 1  # before 1.0 it is the first length refused
+    limit = limits.longest_on_sglang(reported, version)
     if role is Role.DECODE:
-        # Decode waits until its pool has room for the prompt and a reserve: for ever, if need be.
-        pool = positive(info.get("max_total_num_tokens"))
-        if pool is None:
+        if not pool:
             return None
-        reserve = info.get("num_reserved_decode_tokens")
-        room = pool - (reserve if type(reserve) is int else _RESERVED_DECODE_TOKENS)
-        limit = min(limit, max(0, room - room % (positive(info.get("page_size")) or 1)))
-    context = positive(info.get("context_length")) or advertised(models)
-    return Node("sglang", role, limit, context, models, version)
+        reserved, page = count(info.get("num_reserved_decode_tokens")), count(info.get("page_size"))
+        limit = min(limit, limits.room_on_sglang_decode(pool, reserved, page))
+    return Node("sglang", role, limit, models, version)
+
+
+def _smallest_rank(info: Json, reported: int, first: int) -> tuple[int, int]:
+    """SGLang reports the input limit and pool of its first data-parallel rank. Return the least."""
+    states = info.get("internal_states")
+    ranks = states if isinstance(states, list) else []
+    pools = (count(dig(rank, "memory_usage", "token_capacity")) for rank in ranks)
+    pool = min([first, *filter(None, pools)])
+    # That rank's limit is not shown. Each of these is a lower bound on it.
+    by_difference = reported - (first - pool) * (count(info.get("dcp_size")) or 1)
+    by_pool = pool - limits.SGLANG_MARGIN - limits.SGLANG_LARGEST_RESERVE
+    return min(reported, max(by_difference, by_pool)), pool
 
 
 def _version(reply: Json) -> Version | None:
-    try:
-        return Version(str(reply.get("version")))
-    except InvalidVersion:
-        return None
+    return engines.release(str(reply.get("version")))

@@ -17,6 +17,7 @@ _SECONDS = 20
 _ASK_AGAIN_SECONDS = 5
 _REPLY_BYTES = 64 << 20
 _PATHS = ("/tokenize", "/v1/tokenize")
+_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 _WORDS = 32
 _FILLER = "The fox ran. " * _WORDS
 _SHORT = [{"role": "user", "content": "Hello"}]
@@ -162,7 +163,7 @@ async def _ask(pool: Pool, path: str, body: Json) -> int:
         count = msgspec.json.decode(reply, type=_Count).count
         if count is None:
             count = len(msgspec.json.decode(reply, type=_Reply).tokens or ())
-    except (ValueError, RecursionError):
+    except _MALFORMED:
         count = 0
     if count <= 0:
         raise _AbsentError("the upstream's tokenize route gave no count")
@@ -174,6 +175,6 @@ async def _llamacpp(pool: Pool, model: str | None, prompt: str | Chat) -> int:
         reply = await _post(pool, "/apply-template", prompt.body(model))
         try:
             prompt = msgspec.json.decode(reply, type=_Rendered).prompt
-        except (ValueError, RecursionError):
+        except _MALFORMED:
             raise UncountableError("the upstream did not apply its template") from None
     return await _ask(pool, "/tokenize", {"content": prompt, "add_special": True})

@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from urllib.parse import urlsplit
 
+from kvfence.errors import InputError
 from kvfence.gateway.admission.node import (
     Json,
     Node,
@@ -15,9 +15,10 @@ from kvfence.gateway.admission.node import (
 )
 from kvfence.gateway.http import Pool
 from kvfence.gateway.settings import Upstream
+from kvfence.gateway.urls import parse_url
 
 _MOST_WORKERS = 256
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _RANK = re.compile(r"@\d+$")  # a router lists a data-parallel worker once for each rank
 _PLAIN_URL = re.compile(r"https?://[\w.:\[\]-]+/?", re.ASCII)
 
@@ -27,13 +28,11 @@ def same_host(router: str, worker: str) -> bool:
     if not _PLAIN_URL.fullmatch(worker):
         return False
     try:
-        ours, theirs = urlsplit(router), urlsplit(worker)
-        if theirs.port == 0 or theirs.scheme not in (ours.scheme, "https"):
-            return False
-    except ValueError:
+        ours, theirs = parse_url("url", router), parse_url("a worker", worker)
+    except InputError:
         return False
-    hosts = {ours.hostname, theirs.hostname}
-    return len(hosts) == 1 or hosts <= set(_LOOPBACK)
+    hosts = {ours.host, theirs.host}
+    return theirs.scheme in (ours.scheme, "https") and (len(hosts) == 1 or hosts <= _LOOPBACK)
 
 
 class Survey:
@@ -99,7 +98,8 @@ class Survey:
         self.single_node = False
         urls = list(dict.fromkeys(_RANK.sub("", url) for url in workers))
         near = [url for url in urls if same_host(self._upstream.url, url)][:_MOST_WORKERS]
-        # They can count, and lower a limit. They give none: a smaller one may join at any time.
+        # These may count tokens and lower a configured limit. They do not set one, because a
+        # smaller worker may join at any time.
         await self._ask(near, whole=False)
 
     def _keep(self, urls: list[str]) -> None:
@@ -111,7 +111,7 @@ class Survey:
 
     async def _ask(self, urls: list[str], *, whole: bool = True) -> None:
         self._keep(urls)
-        problems = await asyncio.gather(*(self._ask_node(url) for url in urls))
+        problems = await asyncio.gather(*(self._ask_node(*each) for each in enumerate(urls)))
         roles = {node.role for node in self.nodes.values()}
         if not whole:
             self.limit, self.problem = None, "the URL is a router"
@@ -125,15 +125,15 @@ class Survey:
         itself = [url.rstrip("/") for url in urls] == [self._upstream.url.rstrip("/")]
         self.single_node = itself and roles == {Role.SINGLE}
 
-    async def _ask_node(self, url: str) -> str | None:
+    async def _ask_node(self, index: int, url: str) -> str | None:
         """Record the node's answer, or return what is wrong."""
         pool = self._pools[url]
         try:
             node = await read_node(pool, await read_models(pool) or {})
         except SilentError as error:
-            return f"the node {url} gave {error}"
+            return f"`nodes[{index}]` gave {error}"
         if node is None:
-            return f"the node {url} does not report a limit"
+            return f"`nodes[{index}]` does not report a limit"
         self.nodes[pool] = node
         if self.limit is not None:
             self.limit = min(self.limit, node.limit)  # without waiting for slower nodes

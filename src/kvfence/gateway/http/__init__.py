@@ -2,19 +2,7 @@
 
 from kvfence.gateway.http.call import Call, ClientLeft
 from kvfence.gateway.http.link import Outcome
-from kvfence.gateway.http.pool import Fetched, Pool, UpstreamError
-from kvfence.gateway.http.relay import Relayed, Rewriter
-from kvfence.gateway.http.server import Server, serve
+from kvfence.gateway.http.pool import Pool, UpstreamError
+from kvfence.gateway.http.server import serve
 
-__all__ = [
-    "Call",
-    "ClientLeft",
-    "Fetched",
-    "Outcome",
-    "Pool",
-    "Relayed",
-    "Rewriter",
-    "Server",
-    "UpstreamError",
-    "serve",
-]
+__all__ = ["Call", "ClientLeft", "Outcome", "Pool", "UpstreamError", "serve"]

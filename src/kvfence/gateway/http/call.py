@@ -58,7 +58,9 @@ class Call:
         self._old = old  # HTTP/1.0
         self._parts: list[bytes | bytearray] = []
         self._limit = connection.limits().body_bytes
-        if int(headers.get("content-length", "").lstrip("0") or 0) > self._limit:
+        stated = headers.get("content-length")
+        self.length = None if stated is None else int(stated.lstrip("0") or 0)
+        if self.length and self.length > self._limit:
             self._refuse_size()
 
     async def read(self) -> bytes:

@@ -6,13 +6,13 @@ import os
 import ssl
 from collections.abc import Callable
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from kvfence.errors import InputError
 from kvfence.gateway.http.call import Call
 from kvfence.gateway.http.heads import Headers, header_line, request_line
 from kvfence.gateway.http.link import Exchange, Link, Links, Outcome
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
+from kvfence.gateway.urls import parse_url
 
 CONNECT_SECONDS = 10
 
@@ -38,17 +38,16 @@ class Fetched(NamedTuple):
 
 
 class _Fetch(Exchange):
-    def __init__(self, request: tuple[bytes, bytes], limit: int, head_only: bool) -> None:
+    def __init__(self, request: tuple[bytes, bytes], limit: int) -> None:
         super().__init__(request, math.inf)
         self.body = bytearray()
         self._limit = limit
-        self._head_only = head_only
 
     def receive(self, piece: bytes, last: bool) -> None:
         self.body += piece
         if len(self.body) > self._limit:
             self.end(Outcome.BROKEN, f"sent a reply of over {self._limit:,} bytes")
-        elif last or self._head_only:
+        elif last:
             self.end(Outcome.DONE)
 
 
@@ -56,19 +55,10 @@ class Pool:
     """Paths are given whole (`/v1/models`), whether or not the URL ends in `/v1`."""
 
     def __init__(self, url: str, *, key: str | None = None, ca_file: str | None = None) -> None:
-        try:
-            parts = urlsplit(url)
-            self._port = parts.port or (443 if parts.scheme == "https" else 80)
-            self._base = parts.path.rstrip("/").removesuffix("/v1")
-            request_line("GET", self._base + "/")
-            self._lines = header_line("host", parts.netloc.encode("idna").decode())
-        except ValueError:
-            raise InputError("an upstream's URL has an invalid host, port or path") from None
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InputError("an upstream's URL must start with http:// or https:// and a host")
-        if "@" in parts.netloc or parts.query:
-            raise InputError("an upstream's URL cannot hold a user or a query: use key_env")
-        self._host = parts.hostname
+        parts = parse_url("an upstream's URL", url)
+        self._host, self._port = str(parts.raw_host), parts.port or 0
+        self._base = parts.raw_path.rstrip("/").removesuffix("/v1")
+        self._lines = header_line("host", parts.raw_authority)
         try:
             self._lines += header_line("authorization", f"Bearer {key}") if key else b""
         except ValueError:
@@ -89,7 +79,7 @@ class Pool:
         limit: int = 16 * 2**20,
     ) -> Fetched:
         """A whole reply of any status, within `timeout` seconds in all."""
-        fetch = _Fetch(self._request(method, path, headers, body), limit, method == "HEAD")
+        fetch = _Fetch(self._request(method, path, headers, body), limit)
         try:
             async with asyncio.timeout(timeout):
                 await self._run(fetch)
@@ -104,18 +94,18 @@ class Pool:
         call: Call,
         path: str,
         headers: Headers,
-        body: bytes | None,
+        body: bytes,
         *,
         idle_seconds: float,
         rewrite: Rewriter | None = None,
         safe_to_cancel: Callable[[bytes], bool] | None = None,
     ) -> Relayed:
-        """Send `body` by the call's method and stream the reply to its client.
+        """POST `body`, and stream the reply to the call's client.
 
         If the client leaves, the upstream is read on until `safe_to_cancel` has been true of some
         piece of the reply. This returns only once the upstream has been let go.
         """
-        request = self._request(call.method, path, headers, body)
+        request = self._request("POST", path, headers, body)
         relay = call.watcher = Relay(request, idle_seconds, call, rewrite, safe_to_cancel)
         del request, body  # a long stream should not keep its prompt in memory
         try:
@@ -144,7 +134,7 @@ class Pool:
                 typed = typed or name == "content-type"
         if body and not typed:
             head += b"content-type: application/json\r\n"
-        if body or method not in ("GET", "HEAD"):
+        if body or method != "GET":
             head += b"content-length: %d\r\n" % len(body or b"")
         return head + b"\r\n", body or b""
 

@@ -44,11 +44,9 @@ class Relay(Exchange):
 
     def receive(self, piece: bytes, last: bool) -> None:
         call = self._call
-        if not call.started:
-            if self.status in (401, 403):  # its body may quote our key
-                self.end(Outcome.DENIED)
-                return
-            last = last or call.method == "HEAD"
+        if not call.started and self.status in (401, 403):  # its body may quote our key
+            self.end(Outcome.DENIED)
+            return
         try:
             if self._awaited and piece and self._awaited(piece):
                 self._awaited = None

@@ -1,7 +1,6 @@
 """Bind a request's body to one tenant. Everything here is pure, and raises only `Refusal`."""
 
 from kvfence.gateway.stamp.binding import Binding, Bound, bind, split_adapter, stamp
-from kvfence.gateway.stamp.ids import place_of, place_tag
 from kvfence.gateway.stamp.marker import SHAPES
 from kvfence.gateway.stamp.parsing import Parsed, forwarded_headers, parse
 from kvfence.gateway.stamp.rewriter import IdRewriter
@@ -17,8 +16,6 @@ __all__ = [
     "forwarded_headers",
     "has_token",
     "parse",
-    "place_of",
-    "place_tag",
     "split_adapter",
     "stamp",
 ]

@@ -6,7 +6,6 @@ import hmac
 import re
 
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.stamp.parsing import Parsed
 from kvfence.salt import keyed_digest
 
 _PREFIX = "resp_kv1"  # 1 is the format's version
@@ -17,21 +16,9 @@ _SEALED = re.compile(
 )
 
 
-def place_tag(name: str) -> str:
-    """A short, fixed stand-in for an upstream's name."""
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
-
-
-def place_of(parsed: Parsed) -> str | None:
-    """The tag of the upstream that a follow-up claims. Only `bind` verifies the claim."""
-    sealed = parsed.fields.get("previous_response_id")
-    match = _SEALED.fullmatch(sealed) if sealed else None
-    return match["place"] if match else None
-
-
 def seal(upstream_id: str, key: str, place: str, tokens: int) -> str:
     packed = base64.urlsafe_b64encode(upstream_id.encode()).decode().rstrip("=")
-    signed = f"{_PREFIX}{place_tag(place)}{min(max(tokens, 0), 0xFFFFFFFF):08x}{packed}"
+    signed = f"{_PREFIX}{_tag(place)}{min(max(tokens, 0), 0xFFFFFFFF):08x}{packed}"
     return signed + _mac(key, signed)
 
 
@@ -41,11 +28,16 @@ def unseal(sealed: str, owner: tuple[str, ...], place: str) -> tuple[str, int | 
     if (
         match is None
         or not any(hmac.compare_digest(_mac(key, match["signed"]), match["mac"]) for key in owner)
-        or match["place"] != place_tag(place)
+        or match["place"] != _tag(place)
     ):
         message = "The previous response was not found."
         raise Refusal(404, "previous_response_not_found", message, "previous_response_id")
     return base64.urlsafe_b64decode(match["id"] + "==").decode(), int(match["tokens"], 16) or None
+
+
+def _tag(place: str) -> str:
+    """A short, fixed stand-in for an upstream's name."""
+    return hashlib.sha256(place.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def _mac(key: str, signed: str) -> str:

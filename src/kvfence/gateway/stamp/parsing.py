@@ -28,7 +28,7 @@ class Parsed(msgspec.Struct, frozen=True):
     fields: dict[str, Any]
     model: str | None
     stream: bool
-    size: int
+    sequences: int  # its prompts times its choices
     scoped: Scoped
 
 
@@ -46,11 +46,11 @@ def parse(
         screen(fields, route, (), scoped, extra_fields)
     except RecursionError:
         raise _too_deep(depth) from None
-    if _sequences(route, fields) > MAX_SEQUENCES:
+    if (sequences := _sequences(route, fields)) > MAX_SEQUENCES:
         message = f"The request's prompts times its choices come to over {MAX_SEQUENCES:,}."
         raise Refusal(400, "too_many_sequences", message)
     stream = route.generates and fields.get("stream") is True
-    return Parsed(route, fields, fields.get("model"), stream, len(body), scoped)
+    return Parsed(route, fields, fields.get("model"), stream, sequences, scoped)
 
 
 def forwarded_headers(route: Route, headers: Mapping[str, str]) -> list[tuple[str, str]]:
