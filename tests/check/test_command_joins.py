@@ -58,7 +58,7 @@ def test_another_nodes_reply_does_not_hide_a_log(check, pool, seed, count):
 @pytest.mark.parametrize(("version", "verdict"), [("0.5.19", "fail"), ("0.5.23", "pass")])
 def test_a_running_node_does_not_hide_another_workload(check, version, verdict):
     result = check(a_json=info(), compose_yaml=compose("other", version, model="org/model"))
-    assert verdicts(result, "engine-advisory") == {verdict}
+    assert verdicts(result, "engine-advisory") == {verdict, "pass"}
 
 
 @pytest.mark.parametrize(("name", "lent"), [("decode_env", False), ("prefill_env", True)])
@@ -79,9 +79,13 @@ def test_the_table_shows_a_default_backend(check):
     assert (node["role"], node["backend"]) == ("prefill", "mooncake")
 
 
-def test_a_failing_rule_lists_no_pass(check):
-    result = check(a_log=log("prefill", 681_280), b_log=log("decode", 2_040_000))
-    assert verdicts(result, "pool-below-context") == {"fail"}
+def test_a_fix_on_one_of_two_nodes_shows_as_fixed(check, kvfence, tmp_path):
+    for name, pool in (("old", 681_280), ("new", 2_040_000)):
+        logs = {"a_log": log("prefill", 681_280), "b_log": log("decode", pool)}
+        (tmp_path / name).write_text(check("a.log", "b.log", **logs).out)
+    result = kvfence("diff", "old", "new", "--format=json")
+    assert result.status == 0
+    assert [(c["id"], c["places"]) for c in result.json["fixed"]] == [("pool-below-context", ["b"])]
 
 
 def test_a_vllm_pool_passes_only_when_read(check):
@@ -94,3 +98,69 @@ def test_broken_yaml_is_named(check):
     result = check(compose_yaml="services:\n  a:\n    image: [vllm\n")
     assert result.status == 2
     assert "compose.yaml" in result.err
+
+
+SWITCH = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
+DUMP = "PATH=/bin\nHOSTNAME=a\n"
+
+
+def launched(version, variable):
+    text = compose("prefill", version, model="org/model")
+    return f"{text}    environment: [{variable}]\n"
+
+
+@pytest.mark.parametrize("log_name", ["prefill_log", "pod_log"])
+@pytest.mark.parametrize(
+    ("running", "verdict"), [(f"{SWITCH}=1", "pass"), (f"{SWITCH}=0", "fail"), ("", "inconclusive")]
+)
+def test_the_running_environment_outranks_the_manifest(check, log_name, running, verdict):
+    files = {log_name: log("prefill", 9000, 2048), "prefill_env": DUMP + running}
+    result = check(compose_yaml=launched("0.5.20", f"{SWITCH}=1"), **files)
+    assert verdicts(result, "deferred-release") == {verdict}
+
+
+@pytest.mark.parametrize(
+    ("declared", "listed", "verdict"),
+    [(0, 1, "inconclusive"), (1, 0, "inconclusive"), (1, 1, "pass")],
+)
+def test_part_of_an_environment_must_agree_with_the_manifest(check, declared, listed, verdict):
+    manifest = launched("0.5.23", f"{SWITCH}={declared}")
+    result = check(compose_yaml=manifest, prefill_env=f"{SWITCH}={listed}\n")
+    assert verdicts(result, "deferred-release") == {verdict}
+
+
+def test_the_running_version_outranks_the_images_tag(check):
+    files = {"pod_log": log("prefill", 9000, 2048), "version_json": '{"version": "0.5.19"}'}
+    (node,) = nodes(check(compose_yaml=launched("0.5.23", "A=1"), **files))
+    assert node["version"] == "0.5.19"
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN", "KVFENCE_GUARD_KEY"])
+def test_an_environment_does_not_hide_a_key_in_the_manifest(check, name):
+    key = f"{name}=hunter2Zq"
+    result = check(compose_yaml=launched("0.5.23", key), prefill_env=DUMP + key)
+    assert verdicts(result, "secret-exposed") == {"fail"}
+    assert "hunter2Zq" not in result.out
+
+
+def test_one_engines_version_is_not_lent_to_the_other(check):
+    files = {"prefill_log": OLD_LOG, "run_sh": "vllm serve m\n"}
+    result = check(".", "--engine-version=0.33.0", **files)
+    assert (result.status, "sglang=" in result.err) == (2, True)
+    assert verdicts(check(".", "--engine-version=vllm=0.33.0"), "past-exposure") == {"inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "lost"),
+    [
+        ("more", "..", True),
+        ("prefill.log", "gone", True),
+        ("latest", ".", False),
+        ("x.log", "x.log", True),
+    ],
+)
+def test_a_link_that_is_not_followed_is_reported(check, tmp_path, name, target, lost):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.log").write_text(log("null", 9000, 2048))
+    (tmp_path / "in" / name).symlink_to(target)
+    assert bool(verdicts(check("in"), "unread-input")) is lost

@@ -154,3 +154,15 @@ def test_a_page_of_only_the_guards_metrics_joins_its_nodes_log(monitor, logged, 
     monitor().activate({})
     off = exposition(Mode.ENFORCE, board.totals() | {"active": 0})
     assert check("guard-inactive", prefill_log=logged(), prefill_metrics=off).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("mode", "verdict"), [(Mode.ENFORCE, "pass"), (Mode.OBSERVE, "inconclusive")]
+)
+def test_credit_on_transfers_from_the_logs_alone(monitor, logged, check, mode, verdict):
+    logs = {}
+    for role in ("prefill", "decode"):
+        monitor(mode).activate({"version": "0.5.19", "admission": 1})
+        logs[f"{role}_log"] = logged(role)
+    for rule in ("deferred-release", "past-exposure"):
+        assert check(rule, **logs).verdict == verdict

@@ -180,7 +180,7 @@ def test_gateway_limit_is_the_largest_and_needs_every_upstream():
         "upstreams": ["http://a:1", "http://b:1"]
     }
     (node,) = read_gateway_config("f", GATEWAY.replace("max_input_tokens = 505\n", "")).nodes
-    assert (node.max_input_tokens, node.flags["learns_limit"].value) == (None, True)
+    assert node.max_input_tokens is None
 
 
 @pytest.mark.parametrize(("old", "new"), [("505", "'x'"), ("505", ""), ("//a", "//u:hush@a")])

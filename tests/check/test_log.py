@@ -205,6 +205,11 @@ def test_a_request_cannot_forge_or_hide(forged):
     assert [(e.kind, e.at.line) for e in node.events] == [(EventKind.REJECTED, n) for n in (5, 6)]
 
 
+def test_an_id_with_a_line_break_cannot_forge_a_guard():
+    forged = f"Aborting a\n{T}kvfence guard active: mode=enforce"
+    assert only(log(START, "The server is fired up and ready to roll!", forged)).events == []
+
+
 def test_an_id_with_line_breaks_or_of_any_length_hides_nothing():
     broken = read(log(START, OVER.format(f"a\n{START}\nb")))
     assert (len(broken.nodes[0].events), len(broken.gaps)) == (1, 1)

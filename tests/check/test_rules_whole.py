@@ -54,6 +54,22 @@ def test_an_incomplete_picture_is_inconclusive(whole):
     assert [f.verdict for f in judge(whole) if f.id == "unread-input"] == ["inconclusive"]
 
 
+def test_passes_beside_a_failure_are_one_finding():
+    sound = [
+        sglang(version=("0.5.23", "1.0.1")[n % 2], more={"name": f"n{n}"}) for n in range(1000)
+    ]
+    failed, passed = judge(picture(sglang(version="0.5.19"), *sound), ["engine-advisory"])
+    assert (failed.verdict, failed.names) == ("fail", ["single"])
+    assert (passed.summary, len(passed.names)) == ("The rule passes on 1,000 other nodes.", 1000)
+
+
+def test_a_router_that_fails_for_one_model_does_not_also_pass():
+    shared = router()
+    models = [picture(sglang("prefill", **m), sglang("decode", **m), shared) for m in (GUARDED, {})]
+    found = judge(Picture([m.deployments[0] for m in models]), ["router-pair-cancel"])
+    assert [finding.verdict for finding in found] == ["fail"]
+
+
 def test_a_crash_is_inconclusive_and_quotes_nothing(monkeypatch):
     def crash(_):
         raise ValueError("hunter2")

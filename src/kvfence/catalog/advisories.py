@@ -1,12 +1,11 @@
 """Known faults, and the releases that have them. The data is in advisories.toml."""
 
-import tomllib
 from functools import cache
-from importlib.resources import files
 from typing import Literal
 
 import msgspec
 
+from kvfence.catalog import read_data
 from kvfence.catalog.engines import Span
 
 
@@ -32,6 +31,7 @@ class Advisory(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     text: str
     source: str
     affected: tuple[Affected, ...]
+    guard_stops: bool = False
 
 
 class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,5 +41,4 @@ class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
 
 @cache
 def advisories() -> tuple[Advisory, ...]:
-    text = files("kvfence.catalog").joinpath("advisories.toml").read_text(encoding="utf-8")
-    return msgspec.convert(tomllib.loads(text), _Catalog).advisory
+    return msgspec.convert(read_data("advisories.toml"), _Catalog).advisory

@@ -1,12 +1,12 @@
 """Each release's defaults and abilities. The data is in engines.toml."""
 
-import tomllib
 from functools import cache, lru_cache
-from importlib.resources import files
 from typing import Literal
 
 import msgspec
 from packaging.version import InvalidVersion, Version
+
+from kvfence.catalog import read_data
 
 Scalar = bool | int | float | str
 
@@ -66,6 +66,7 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Engines(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1]
     mla: str
+    guard_tried: tuple[str, ...]
     newest: dict[str, str]
     feature: dict[str, Feature]
     default: tuple[Default, ...]
@@ -75,8 +76,7 @@ class Engines(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def engines() -> Engines:
-    text = files("kvfence.catalog").joinpath("engines.toml").read_text(encoding="utf-8")
-    return msgspec.convert(tomllib.loads(text), Engines)
+    return msgspec.convert(read_data("engines.toml"), Engines)
 
 
 def since(feature: str) -> str:

@@ -1,12 +1,11 @@
 """What each rule, probe, claim and advisory means. The texts are in explanations.toml."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
 from typing import Literal
 
+from kvfence.catalog import read_data
 from kvfence.catalog.advisories import advisories
 
 
@@ -20,8 +19,7 @@ class Explanation:
 
 @cache
 def explanations() -> Mapping[str, Explanation]:
-    text = files("kvfence.catalog").joinpath("explanations.toml").read_text(encoding="utf-8")
-    data = tomllib.loads(text)
+    data = read_data("explanations.toml")
     kinds: tuple[Literal["rule", "probe", "claim"], ...] = ("rule", "probe", "claim")
     every = [
         Explanation(name, kind, entry["title"], entry["text"].strip())

@@ -1,10 +1,10 @@
 """How each program spells its launch flags."""
 
-import tomllib
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
-from importlib.resources import files
+
+from kvfence.catalog import read_data
 
 
 class Kind(StrEnum):
@@ -38,6 +38,6 @@ class FlagTable:
 @cache
 def flag_table(family: str) -> FlagTable:
     """Return the table for `sglang`, `vllm`, `router` or `gateway`."""
-    table = tomllib.loads(files("kvfence.catalog").joinpath("flags.toml").read_text())[family]
+    table = read_data("flags.toml")[family]
     kinds = {name: kind for kind in Kind for name in table.get(kind, ())}
     return FlagTable(kinds, table.get("aliases", {}), table.get("units", {}), table.get("model"))

@@ -1,11 +1,11 @@
 """The fields and headers that the gateway accepts on each route."""
 
-import tomllib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
-from importlib.resources import files
 from typing import Any
+
+from kvfence.catalog import read_data
 
 
 class Rule(StrEnum):
@@ -48,7 +48,7 @@ class Table:
 
 @cache
 def _data() -> dict[str, Any]:
-    return tomllib.loads(files("kvfence.catalog").joinpath("routes.toml").read_text())
+    return read_data("routes.toml")
 
 
 @cache

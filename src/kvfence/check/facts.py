@@ -33,6 +33,10 @@ class Unresolved:
     why: str
 
 
+class Disputed(Unresolved):
+    """A variable on which a manifest and the running node's environment disagree."""
+
+
 class Program(StrEnum):
     SGLANG = "sglang"
     VLLM = "vllm"
@@ -53,6 +57,15 @@ class Role(StrEnum):
     SINGLE = "single"  # both, on one node
     ROUTER = "router"
     GATEWAY = "gateway"
+
+
+# How the engines and their launchers spell a role, in flags, logs, replies and metrics.
+# vLLM's kv_both is given to either half of a pair, so it tells nothing.
+ROLES = {
+    **dict.fromkeys(("prefill", "kv_producer"), Role.PREFILL),
+    **dict.fromkeys(("decode", "kv_consumer"), Role.DECODE),
+    **dict.fromkeys(("null", "unified", "agg", "pd"), Role.SINGLE),
+}
 
 
 class Origin(StrEnum):
@@ -128,6 +141,11 @@ class Node:
     last_seen: str | None = None
     earlier_runs: list["Node"] = field(default_factory=list)
 
+    @property
+    def runs(self) -> list["Node"]:
+        """Oldest first, and ending with this one."""
+        return [*self.earlier_runs, self]
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -148,3 +166,9 @@ class Reading:
     secrets: set[str] = field(default_factory=set, repr=False)
     # It was understood, though it may have no node of its own: a ConfigMap, a Service, a patch.
     supporting: bool = False
+
+    def absorb(self, part: "Reading") -> None:
+        self.nodes += part.nodes
+        self.gaps += part.gaps
+        self.secrets |= part.secrets
+        self.supporting |= part.supporting

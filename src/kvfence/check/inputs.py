@@ -13,12 +13,12 @@ from pathlib import Path, PurePosixPath
 from kvfence.check.facts import Gap, Position, Reading
 from kvfence.check.sources.env_dump import read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
-from kvfence.check.sources.launch import Files
 from kvfence.check.sources.log import read_log
 from kvfence.check.sources.manifest import read_manifests
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
+from kvfence.check.sources.shell_words import Files
 from kvfence.check.streams import BLOCK_BYTES, Blocks, as_stream
 from kvfence.errors import InputError
 
@@ -48,10 +48,11 @@ class Inputs:
 
 def read_inputs(targets: Sequence[str], leave_out: Sequence[Path] = ()) -> Inputs:
     """`leave_out` are the command's own files, such as a baseline, that a folder may hold."""
-    reader, own = _Reader(), {path.resolve() for path in leave_out}
-    seen: set[object] = set(own)
+    reader, own = _Reader(), {os.path.realpath(path) for path in leave_out}
+    # A folder that is named is no lost input, though a link to it is not followed.
+    seen = own | {os.path.realpath(t) for t in targets if os.path.isdir(t)}  # noqa: PTH112
     for name, named in _files(targets):
-        identity = name if name == STDIN else Path(name).resolve()
+        identity = name if name == STDIN else os.path.realpath(name)
         if identity not in seen:
             seen.add(identity)
             reader.read(name, named)
@@ -63,21 +64,30 @@ def read_inputs(targets: Sequence[str], leave_out: Sequence[Path] = ()) -> Input
 def _files(targets: Sequence[str]) -> Iterator[tuple[str, bool]]:
     """Each file, and whether the user named it."""
 
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
     for target in targets:
         if target == "-":
             yield STDIN, True
-        elif not os.path.isdir(target):  # noqa: PTH112 (Path's raises on an over-long name)
-            yield target, True
+        elif os.path.isdir(target):  # noqa: PTH112 (Path's raises on an over-long name)
+            yield from ((str(path), False) for path in _walk(target))
         else:
-            for folder, folders, names in os.walk(target, onerror=refuse):
-                folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_ENTERED)
-                paths = (Path(folder, name) for name in sorted(names))
-                yield from (
-                    (str(p), False) for p in paths if p.suffix not in _NOT_INPUT and p.is_file()
-                )
+            yield target, True
+
+
+def _walk(root: str) -> Iterator[Path]:
+    """A folder's files. A link that may hide a node is given too, so that it is reported."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    inside = Path(root).resolve()
+    for folder, folders, names in os.walk(root, onerror=refuse):
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_ENTERED)
+        subfolders = (Path(folder, name) for name in folders)
+        yield from (path for path in subfolders if not path.resolve().is_relative_to(inside))
+        for path in (Path(folder, name) for name in sorted(names)):
+            dangling = _ABOUT_A_NODE.search(path.name) and not path.exists()
+            if path.suffix not in _NOT_INPUT and (dangling or path.is_file()):
+                yield path
 
 
 class _Reader:
@@ -85,7 +95,7 @@ class _Reader:
         self._readings: dict[str, Reading] = {}
         self._manifests: list[tuple[str, str]] = []
         self._expected: dict[str, str] = {}  # files that ought to describe something, and why not
-        self._included: set[Path] = set()
+        self._included: set[str] = set()
 
     def read(self, name: str, named: bool) -> None:
         self._readings[name] = Reading()
@@ -102,6 +112,8 @@ class _Reader:
             if text:
                 expected |= bool(_MENTIONS.search(text))
                 self._read_text(name, text)
+        except IsADirectoryError:
+            self._gap(name, f"{name} links to a folder elsewhere.", "Name it too, or leave it out.")
         except (OSError, ValueError) as error:
             problem = f"cannot read {name}: {getattr(error, 'strerror', None) or 'a bad name'}"
             if named:
@@ -118,7 +130,7 @@ class _Reader:
             self._take(name, reading)
         inputs = Inputs(self._readings)
         for name, reading in self._readings.items():
-            if name != STDIN and Path(name).resolve() in self._included:
+            if os.path.realpath(name) in self._included:
                 reading.nodes.clear()  # it was read as part of the command that names it
             elif reading.nodes or reading.gaps or reading.supporting:
                 continue
@@ -163,11 +175,7 @@ class _Reader:
             self._take(name, Reading() if script else read_env(name, text))
 
     def _take(self, name: str, reading: Reading) -> bool:
-        whole = self._readings.setdefault(name, Reading())
-        whole.nodes += reading.nodes
-        whole.gaps += reading.gaps
-        whole.supporting |= reading.supporting
-        whole.secrets |= reading.secrets
+        self._readings[name].absorb(reading)
         return bool(reading.nodes or reading.gaps)
 
     def _gap(self, name: str, problem: str, remedy: str) -> None:
@@ -184,7 +192,7 @@ class _Reader:
                         with path.open("rb") as raw:
                             data = _up_to(BLOCK_BYTES + 1, iter(Blocks(str(path), raw)))
                         if len(data) <= BLOCK_BYTES:
-                            self._included.add(path.resolve())
+                            self._included.add(os.path.realpath(path))
                             return str(path), data.decode(errors="replace")
                 except (OSError, ValueError):
                     continue

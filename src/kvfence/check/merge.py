@@ -7,7 +7,6 @@ where one reading is possible; the rest stay apart, and their rules say what is 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -20,7 +19,9 @@ from kvfence.check.views import (
     joined_logs,
     predates,
     split_by_role,
+    with_note,
 )
+from kvfence.errors import InputError
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -52,6 +53,12 @@ def merge(
     running = _where_unique(running, lambda n: (n.program, _role(n), _model(n)))
     running = _where_unique(running, lambda n: (n.program, _role(n)))
     engines = _with_notes(_with_declared(running, declared), notes, gaps)
+    unversioned = {node.program for node in engines if not node.version} - versions.keys()
+    if None in versions and len(unversioned) > 1:
+        raise InputError(
+            "nodes of SGLang and of vLLM name no version: say whose --engine-version is, as in "
+            "sglang=0.5.23"
+        )
     for node in engines:
         given = versions.get(node.program) or versions.get(None)
         node.version = node.version or given
@@ -181,10 +188,7 @@ def _with_notes(engines: list[Node], notes: list[Node], gaps: list[Gap]) -> list
         owners = owners or (fitting if not note.url and (len(fitting) == 1 or for_all) else [])
         if owners:
             ids = set(map(id, owners))
-            engines = [
-                replace(joined([n, note]), name=n.name, at=n.at) if id(n) in ids else n
-                for n in engines
-            ]
+            engines = [with_note(n, note) if id(n) in ids else n for n in engines]
         elif note.program:
             engines.append(note)
         else:

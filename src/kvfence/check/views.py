@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvfence.catalog import engines
-from kvfence.check.facts import Fact, Node, Origin, Program, Role
+from kvfence.check.facts import Disputed, Fact, Node, Origin, Program, Role
+from kvfence.check.sources.shell_words import Env, names_secret
 
 _SCALARS = (
     "program",
@@ -42,11 +43,21 @@ def joined(views: Sequence[Node]) -> Node:
     return node
 
 
+def with_note(node: Node, note: Node) -> Node:
+    """Add a reply to /version or an environment, which outranks a manifest that `node` holds."""
+    both = replace(joined([node, note]), name=node.name, at=node.at)
+    if Origin.ENVIRONMENT in note.origins - node.origins:
+        both.env = _environment(note, node)
+    if note.version and node.version and node.image and node.version.at == node.image.at:
+        both.version = note.version
+    return both
+
+
 def joined_logs(logs: Sequence[Node]) -> Node:
     """One node from its rotated logs. A file with no start-up carries on the run before it."""
     runs: list[Node] = []
     for log in sorted(logs, key=lambda log: log.last_seen or ""):
-        first, *later = [*log.earlier_runs, replace(log, earlier_runs=[])]
+        first, *later = _runs_apart(log)
         if runs and not first.flags:
             last_seen = first.last_seen or runs[-1].last_seen
             first = replace(_filled(runs.pop(), first), last_seen=last_seen)
@@ -57,7 +68,7 @@ def joined_logs(logs: Sequence[Node]) -> Node:
 def split_by_role(log: Node) -> list[Node]:
     """Logs of prefill and decode, one after the other in a stream, are not a restart."""
     by_role: dict[Role | None, list[Node]] = {}
-    for run in [*log.earlier_runs, replace(log, earlier_runs=[])]:
+    for run in _runs_apart(log):
         role = run.role or log.role
         by_role.setdefault(role.value if role else None, []).append(run)
     if len(by_role) == 1:
@@ -90,6 +101,10 @@ def predates(log: Node, other: Node) -> bool:
     )
 
 
+def _runs_apart(log: Node) -> list[Node]:
+    return [*log.earlier_runs, replace(log, earlier_runs=[])]
+
+
 def _same_release(run: Node, node: Node) -> bool:
     return bool(run.flags) and run.all_flags and run.flags.keys() == node.flags.keys()
 
@@ -101,7 +116,7 @@ def _of_an_earlier_run(view: Node, node: Node) -> bool:
 
 
 def _with_past(node: Node, log: Node) -> Node:
-    runs = [*log.earlier_runs, replace(log, earlier_runs=[]), *node.earlier_runs]
+    runs = [*_runs_apart(log), *node.earlier_runs]
     return replace(node, origins=node.origins | log.origins, earlier_runs=runs)
 
 
@@ -118,7 +133,7 @@ def _filled(node: Node, view: Node) -> Node:
         **{name: getattr(node, name) or getattr(view, name) for name in _SCALARS},
         origins=node.origins | view.origins,
         flags=flags,
-        env=view.env | node.env,
+        env=_environment(node, view),
         all_flags=node.all_flags or view.all_flags,
         all_env=node.all_env or view.all_env,
         open_routes=node.open_routes + view.open_routes,
@@ -127,6 +142,20 @@ def _filled(node: Node, view: Node) -> Node:
         events_left_out=node.events_left_out + view.events_left_out,
         earlier_runs=view.earlier_runs + node.earlier_runs,
     )
+
+
+def _environment(upper: Node, lower: Node) -> Env:
+    """A whole environment outranks a manifest. Part of one may be a .env file that is unused."""
+    env = lower.env | upper.env
+    if Origin.ENVIRONMENT not in upper.origins or Origin.DECLARED not in lower.origins:
+        return env
+    for name, declared in lower.env.items():
+        differs = isinstance(declared.value, str) and declared.value != env[name].value
+        if names_secret(name) and declared.value and _spelt_out(declared):
+            env[name] = declared  # the manifest exposes it, whatever the process has
+        elif name not in upper.env if upper.all_env else differs:
+            env[name] = Fact(Disputed("the sources differ"), declared.at)
+    return env
 
 
 def _spelt_out(key: Fact[Any]) -> bool:

@@ -41,12 +41,12 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     waiver: list[_Entry] = []
 
 
-def read_waivers(path: Path, known_ids: Collection[str] | None = None) -> tuple[Waiver, ...]:
+def read_waivers(path: Path, known_ids: Collection[str]) -> tuple[Waiver, ...]:
     waivers = []
     for number, entry in enumerate(read_toml(path, _File, VERSION, _SHAPE).waiver, 1):
         where = f"{path}: waiver {number}"
         id, reason, subject = entry.id.strip(), entry.reason.strip(), entry.subject.strip()
-        if known_ids is not None and id not in known_ids:
+        if id not in known_ids:
             near = get_close_matches(id[:100].lower(), known_ids, 1)
             hint = f"Did you mean {near[0]}?" if near else "`kvfence explain` lists them."
             raise InputError(f"{where} has an id that no rule has. {hint}")

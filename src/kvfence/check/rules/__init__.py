@@ -70,9 +70,6 @@ def _run(rule: Rule, picture: Picture) -> list[Finding]:
         # Only the type: the message may quote the input, and so a key.
         summary = f"The rule crashed ({type(error).__name__}), so it shows nothing."
         return [_whole(rule, Verdict.INCONCLUSIVE, summary, "Report this as a bug in kvfence.")]
-    if any(f.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE) for f in findings):
-        # A pass for the other nodes would read as a contradiction.
-        return [f for f in findings if f.verdict is not Verdict.PASS]
     if findings or rule is unread_input.RULE:
         return findings
     return [_whole(rule, Verdict.SKIPPED, rule.skipped)]

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Role
 from kvfence.check.picture import Picture
-from kvfence.check.rules.nodes import (
-    sglang_in,
-)
+from kvfence.check.rules.nodes import sglang_in
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import spelt, switch
 from kvfence.findings import Severity, Verdict

@@ -4,14 +4,8 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Role
 from kvfence.check.picture import Picture
-from kvfence.check.rules.nodes import (
-    NOT_DISAGGREGATED,
-    PAIR,
-    backend,
-    role,
-    role_unknown,
-    sglang_in,
-)
+from kvfence.check.rules.guard_credit import with_credit
+from kvfence.check.rules.nodes import NOT_DISAGGREGATED, PAIR, backend, role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import Setting, catalogued, has, label, number, switch, version
 from kvfence.findings import Severity, Verdict
@@ -20,11 +14,12 @@ SWITCH = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
 HOLD = f"{SWITCH}_TIMEOUT"
 _DEFAULT_HOLD, _LONGER_HOLD = 30, 60
 _EFFECT = "An aborted request's write can land in the next request's pages."
+_GUARDED = "The guard enforces on both roles, and holds aborted pages until prefill acknowledges."
 
 
 def check(picture: Picture) -> Iterator[Result]:
-    for node in sglang_in(picture, *PAIR):
-        yield _judge(node) if role(node) else role_unknown(node)
+    for node, credit in with_credit(picture, *PAIR):
+        yield credit.apply(_judge(node) if role(node) else role_unknown(node), _GUARDED)
 
 
 def _judge(node: Node) -> Result:

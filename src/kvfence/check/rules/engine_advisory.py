@@ -6,34 +6,34 @@ from dataclasses import replace
 from packaging.version import Version
 
 from kvfence.catalog.advisories import Affected, advisories
-from kvfence.check.facts import (
-    Node,
-    Role,
-)
+from kvfence.check.facts import Node, Role
 from kvfence.check.picture import Picture
-from kvfence.check.rules.nodes import (
-    backend,
-    engines,
-    role,
-    role_unknown,
-)
+from kvfence.check.rules.guard_credit import NEVER_RUN, Credit, with_credit
+from kvfence.check.rules.nodes import PAIR, backend, engines, role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import catalogued, label
 from kvfence.findings import Severity, Verdict
 
 
 def check(picture: Picture) -> Iterator[Result]:
-    return map(_judge, engines(picture))
+    credits = {id(node): credit for node, credit in with_credit(picture, *PAIR)}
+    return (_judge(node, credits.get(id(node), Credit())) for node in engines(picture))
 
 
-def _judge(node: Node) -> Result:
+def _judge(node: Node, credit: Credit) -> Result:
     known = catalogued(node)
     if known.unknown:
         summary = f"{known.why} It cannot be compared with the advisories."
         return replace(known.inconclusive(node), summary=summary)
     ours = [advisory for advisory in advisories() if advisory.program == node.program]
     outcomes = [(a, {_applies(span, node, known.value) for span in a.affected}) for a in ours]
-    hits = [advisory for advisory, outcome in outcomes if True in outcome]
+    stopped = [a.id for a, outcome in outcomes if credit.given and a.guard_stops and any(outcome)]
+    hits = [a for a, outcome in outcomes if True in outcome and a.id not in stopped]
+    if stopped:
+        note = f" The guard stops {' and '.join(stopped)}, and no other advisory."
+    else:
+        note = f" {credit.why_not}".rstrip() if any(a.guard_stops for a in hits) else ""
+    untested = (NEVER_RUN,) if stopped else ()
     doubts = [a.id for a, outcome in outcomes if None in outcome and True not in outcome]
     if hits:
         # Past every range that fits this set-up, so that the upgrade does not land in the next.
@@ -43,16 +43,17 @@ def _judge(node: Node) -> Result:
         return Result(
             node,
             Verdict.FAIL,
-            f"{label(node)} is affected by {listed}.",
+            f"{label(node)} is affected by {listed}.{note}",
             f"Upgrade to {fixed} or later. `kvfence explain ID` describes each advisory.",
             [known.at],
             min((Severity(advisory.severity) for advisory in hits), key=list(Severity).index),
-            tuple(f"{name}, which goes by mode and transfer backend" for name in doubts),
+            (*untested, *(f"{name}, which goes by mode and transfer backend" for name in doubts)),
             {"version": str(known.value), "advisories": [a.id for a in hits], "fixed": str(fixed)},
         )
     if doubts:
         return role_unknown(node) if role(node) is None else backend(node).inconclusive(node)
-    return Result(node, Verdict.PASS, f"No advisory in the catalogue affects {label(node)}.")
+    summary = f"No advisory in the catalogue affects {label(node)}.{note}"
+    return Result(node, Verdict.PASS, summary, untested=untested)
 
 
 def _applies(span: Affected, node: Node, release: Version) -> bool | None:

@@ -1,9 +1,8 @@
 """What a node's log and metrics show of its guard. Asking for one is not enough."""
 
 import re
-from collections.abc import Sequence
 
-from kvfence.check.facts import EventKind, Fact, Node
+from kvfence.check.facts import EventKind, Fact, Node, Origin
 from kvfence.check.rules.nodes import events
 from kvfence.check.rules.settings import number, setting
 
@@ -27,7 +26,15 @@ def guard_mode(node: Node) -> str | None:
     if gauges:
         named = (m for m in _MODES if f"kvfence_guard_active{{mode={m}}}" in node.counters)
         return next(named, None)
-    return next((mode for mode in _MODES if mode in _logged(node, "mode")), None)
+    # A guard that is loaded always serves its gauge, so metrics without one are of another run.
+    return None if Origin.METRICS in node.origins else logged_mode(node)
+
+
+def logged_mode(run: Node) -> str | None:
+    """The mode in which the guard started, by this run's own log."""
+    if events(run, EventKind.GUARD_FAILED):
+        return None
+    return next((mode for mode in _MODES if mode in logged(run, "mode")), None)
 
 
 def guarded(node: Node) -> bool:
@@ -49,16 +56,15 @@ def requires_salt(node: Node) -> bool:
     return _enforces(node, "require_salt", default=False)
 
 
-def admits_for_both(pair: Sequence[Node]) -> bool:
-    """Whether a prompt that one role cannot hold is ended on both."""
-    return bool(pair) and all(_enforces(node, "admission", default=True) for node in pair)
+def admits(node: Node) -> bool:
+    return _enforces(node, "admission", default=True)
 
 
 def _enforces(node: Node, check: str, *, default: bool) -> bool:
     """What the guard logged outranks what it was given."""
     if not guarded(node):
         return False
-    if words := _logged(node, check):
+    if words := logged(node, check):
         return all(word in _ON for word in words)
     variable = f"KVFENCE_GUARD_{check.upper()}"
     if variable in node.env:
@@ -66,6 +72,7 @@ def _enforces(node: Node, check: str, *, default: bool) -> bool:
     return default and node.all_env
 
 
-def _logged(node: Node, name: str) -> list[str]:
+def logged(node: Node, name: str) -> list[str]:
+    """The values of `name=` in the guard's `active` lines, one for each rank that wrote one."""
     lines = (event.at.text for event in events(node, EventKind.GUARD_ACTIVE))
     return [word.lower() for line in lines for word in re.findall(rf"(?<!\S){name}=(\S+)", line)]

@@ -21,7 +21,7 @@ def check(picture: Picture) -> Iterator[Result]:
 
 
 def _violations(node: Node) -> Iterator[Result]:
-    runs = (*node.earlier_runs, node)
+    runs = node.runs
     counted = [fact.at for fact in samples(node, "violations_total") if fact.value]
     observed = [e.at for run in runs for e in events(run, EventKind.GUARD_OBSERVED)]
     refused = [e.at for run in runs for e in events(run, EventKind.GUARD_REFUSED)]

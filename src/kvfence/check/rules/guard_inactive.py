@@ -4,12 +4,8 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node, Origin
 from kvfence.check.picture import Picture
-from kvfence.check.rules.guard import guard_mode, samples, unverified
-from kvfence.check.rules.nodes import (
-    engines,
-    events,
-    has_started,
-)
+from kvfence.check.rules.guard import guard_mode, logged_mode, samples, unverified
+from kvfence.check.rules.nodes import engines, events, has_started
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, setting
 from kvfence.findings import Severity, Verdict
@@ -57,6 +53,10 @@ def _judge(node: Node) -> Result | None:
             _INSTALL,
             [gauges[0].at],
         )
+    if logged_mode(node):
+        summary = "The log shows a guard and the metrics do not, so they may be of different runs."
+        remedy = "Save the node's log and all of its /metrics again, or give its URL."
+        return Result(node, Verdict.INCONCLUSIVE, summary, remedy)
     if "KVFENCE_GUARD" not in node.env or word in ("", "0", "off"):
         return None
     if asked.unknown:

@@ -7,12 +7,7 @@ from kvfence.catalog import engines as catalog
 from kvfence.check.facts import EventKind, Node, Position, Program
 from kvfence.check.picture import Picture
 from kvfence.check.rules.guard import guarded
-from kvfence.check.rules.nodes import (
-    device,
-    engines,
-    events,
-    has_started,
-)
+from kvfence.check.rules.nodes import device, engines, events, has_started
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, catalogued, has, label, setting
 from kvfence.findings import Severity, Verdict

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import EventKind, Node
+from kvfence.check.facts import EventKind, Node, Role
 from kvfence.check.picture import Picture
 from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import (
@@ -31,6 +31,10 @@ from kvfence.findings import Severity, Verdict
 _FLAG = "disaggregation_enable_kv_checksum"
 _LAYOUT = ("tp_size", "pp_size", "page_size")
 _GUARD = "run the kvfence guard (KVFENCE_GUARD=enforce)"
+_UNCHECKED = (
+    "The guard seals this node's transfers, but is not seen to check them on every decode node.",
+    f"On every decode node, {_GUARD}, and add its log or URL.",
+)
 
 
 def check(picture: Picture) -> Iterator[Result]:
@@ -38,8 +42,12 @@ def check(picture: Picture) -> Iterator[Result]:
         nodes = list(sglang_in(Picture([deployment]), *PAIR))
         results = [_alone(node) for node in nodes]
         doubt = _pair_doubt(nodes, results)
+        decodes = [node for node in nodes if role(node) is not Role.PREFILL]
+        seals_checked = bool(decodes) and all(map(guarded, decodes))
         for result in results:
-            if doubt and result.verdict is Verdict.PASS and not guarded(result.node):
+            if guarded(result.node) and role(result.node) is Role.PREFILL and not seals_checked:
+                yield Result(result.node, Verdict.INCONCLUSIVE, *_UNCHECKED)
+            elif doubt and result.verdict is Verdict.PASS and not guarded(result.node):
                 yield Result(result.node, Verdict.INCONCLUSIVE, *doubt)
             else:
                 yield result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import Event, EventKind, Node, Origin, Program, Role
+from kvfence.check.facts import ROLES, Event, EventKind, Node, Origin, Program, Role
 from kvfence.check.picture import Deployment, Picture
 from kvfence.check.rules.rule import Result
 from kvfence.check.rules.settings import Setting, setting
@@ -10,13 +10,12 @@ from kvfence.findings import Verdict
 
 PAIR = (Role.PREFILL, Role.DECODE)
 NOT_DISAGGREGATED = "There is no disaggregated SGLang node among the inputs."
-_MODES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "null": Role.SINGLE}
 
 
 def role(node: Node) -> Role | None:
     if node.role:
         return node.role.value
-    return _MODES.get(str(setting(node, "disaggregation_mode").value))
+    return ROLES.get(str(setting(node, "disaggregation_mode").value))
 
 
 def engines(picture: Picture, program: Program | None = None) -> Iterator[Node]:

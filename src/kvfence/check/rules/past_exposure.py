@@ -5,12 +5,9 @@ from dataclasses import replace
 
 from kvfence.check.facts import Event, EventKind, Node, Origin, Program, Role
 from kvfence.check.picture import Picture
-from kvfence.check.rules.nodes import (
-    engines,
-    events,
-    role,
-    role_unknown,
-)
+from kvfence.check.rules.guard import guarded, logged
+from kvfence.check.rules.guard_credit import NEVER_RUN, guarded_between, guarded_then
+from kvfence.check.rules.nodes import engines, events, role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import has, switch, version
 from kvfence.findings import Severity, Verdict
@@ -21,32 +18,61 @@ _EXAMPLES = 3
 
 def check(picture: Picture) -> Iterator[Result]:
     exposed = []
-    for node in engines(picture, Program.SGLANG):
-        if Origin.LOG not in node.origins:
-            continue
-        stale: list[Event] = []
-        doubts = []
-        runs = [
-            run for run in (*node.earlier_runs, node) if _role(run, node) in (Role.PREFILL, None)
-        ]
-        for run in runs:
-            suspect = _suspect(run)
-            if doubt := _doubt(node, run, suspect):
-                doubts.append(doubt)
-            if _role(run, node) is Role.PREFILL:
-                stale += (e for e in suspect if version(run) or e.kind is EventKind.TRUNCATED)
-        yield from doubts
-        if stale:
-            exposed.append((node, stale))
-        elif not doubts and any(_role(run, node) for run in runs):
-            yield Result(
-                node,
-                Verdict.PASS,
-                "The prefill log shows no rejected or truncated prompt that went on to decode.",
-                untested=(_NO_TRACE, "any time outside the log"),
-                detail={"from": runs[0].started, "to": runs[-1].last_seen},
-            )
+    for deployment in picture.deployments:
+        nodes = list(engines(Picture([deployment]), Program.SGLANG))
+        decodes = [node for node in nodes if role(node) in (Role.DECODE, None)]
+        for node in (node for node in nodes if Origin.LOG in node.origins):
+            stale, others = _read(node, decodes)
+            yield from others
+            exposed += [(node, stale)] if stale else []
     yield from _failures(exposed)
+
+
+def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
+    """The requests in a node's log that were exposed, and its doubts or its pass."""
+    stale: list[Event] = []
+    doubts: list[Result] = []
+    refused = 0
+    runs = [run for run in node.runs if _role(run, node) in (Role.PREFILL, None)]
+    for run in runs:
+        suspect, prefills = _suspect(run), _role(run, node) is Role.PREFILL
+        if suspect and prefills and guarded_then(run):
+            if _decode_guarded(decodes, run, suspect):
+                refused += len(suspect)
+                continue
+            if set(logged(run, "admission")) == {"1"}:
+                doubts.append(_half_guarded(node, suspect[0]))
+                continue
+        if doubt := _doubt(node, run, suspect):
+            doubts.append(doubt)
+        if prefills:
+            stale += (e for e in suspect if version(run) or e.kind is EventKind.TRUNCATED)
+    if stale or doubts or not any(_role(run, node) for run in runs):
+        return stale, doubts
+    summary = "The prefill log shows no rejected or truncated prompt that went on to decode."
+    untested: tuple[str, ...] = (_NO_TRACE, "any time outside the log")
+    if refused:
+        summary += " Those that it has came while the guard enforced on both roles."
+        untested += (NEVER_RUN,)
+    detail = {"from": runs[0].started, "to": runs[-1].last_seen}
+    return [], [Result(node, Verdict.PASS, summary, untested=untested, detail=detail)]
+
+
+def _decode_guarded(decodes: list[Node], run: Node, suspect: list[Event]) -> bool:
+    times = [event.time or "" for event in suspect]
+    start, end = min(times), max(times)
+    if run.events_left_out:  # those are later than any that was kept
+        end = max(end, run.last_seen or "")
+    return bool(decodes) and all(guarded_between(node, start, end) for node in decodes)
+
+
+def _half_guarded(node: Node, first: Event) -> Result:
+    summary = (
+        "Prefill rejected or truncated prompts while its guard enforced, but no log shows a guard "
+        "on every decode node at that time."
+    )
+    remedy = "Add each decode node's log of that time, from its start-up on."
+    return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [first.at])
 
 
 def _role(run: Node, node: Node) -> Role | None:
@@ -98,6 +124,10 @@ def _failures(exposed: list[tuple[Node, list[Event]]]) -> Iterator[Result]:
         "after prefill had rejected or truncated the prompt, and read other requests' pages. An id "
         "names the reader, not the victim. Late writes leave no trace."
     )
+    if any(guarded(node) for node, _ in exposed):
+        summary += (
+            " The guard that runs now is not seen to have covered them, and cannot undo this."
+        )
     remedy = (
         "Find the replies by the times and ids in evidence.requests (--format json), and notify "
         "the customers whom the decode nodes had served before them. Then run 0.5.23 or later, "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.picture import Deployment, Picture
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
-from kvfence.check.rules.guard import admits_for_both
+from kvfence.check.rules.guard_credit import admits_for_both
 from kvfence.check.rules.nodes import PAIR, behind_gateway, role
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, has, label
@@ -87,11 +87,8 @@ def _not_short(node: Node, demand: _Demand) -> Result:
             return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG)
         verdict = Verdict.PASS if node.pool_tokens else Verdict.SKIPPED
         return Result(node, verdict, "vLLM refuses to start with a pool below its context.")
-    if (
-        demand.limit
-        and context
-        and longest_prompt(node, min(pool.least, context.value)) >= (demand.limit.value)
-    ):
+    held = longest_prompt(node, min(pool.least, context.value)) if context else 0
+    if demand.limit and held >= demand.limit.value:
         summary = f"The pool holds the {demand.limit.value:,} tokens that the gateway lets through."
         return Result(node, Verdict.PASS, summary)
     if not pool.least:

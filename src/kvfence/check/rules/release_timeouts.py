@@ -5,20 +5,18 @@ from collections.abc import Iterator
 from kvfence.check.facts import EventKind, Origin, Program, Role
 from kvfence.check.picture import Picture
 from kvfence.check.rules.deferred_release import HOLD
-from kvfence.check.rules.nodes import (
-    engines,
-    events,
-    role,
-)
+from kvfence.check.rules.guard import guarded
+from kvfence.check.rules.nodes import engines, events, role
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.findings import Severity, Verdict
 
 _COUNTER = "sglang:decode_deferred_kv_release_total"
+_UNGUARDED_THEN = " These were SGLang's own holds, and the guard that runs now cannot undo that."
 
 
 def check(picture: Picture) -> Iterator[Result]:
     for node in engines(picture, Program.SGLANG):
-        runs = (*node.earlier_runs, node)
+        runs = node.runs
         logged = [event for run in runs for event in events(run, EventKind.RELEASE_TIMEOUT)]
         counted = node.counters.get(f"{_COUNTER}{{outcome=timeout}}")
         # The counter has no series until a hold ends; the gauge beside it shows that it exists.
@@ -28,7 +26,8 @@ def check(picture: Picture) -> Iterator[Result]:
                 node,
                 Verdict.FAIL,
                 "Held pages were released by timeout, with no acknowledgement. A write that was "
-                "still under way has landed in another request's pages.",
+                "still under way has landed in another request's pages."
+                + (_UNGUARDED_THEN if guarded(node) else ""),
                 f"Find the prefill node that stalled or died, raise {HOLD}, and alert on "
                 f'{_COUNTER}{{outcome="timeout"}}.',
                 [

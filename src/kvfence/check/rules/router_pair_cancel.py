@@ -4,11 +4,8 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Node
 from kvfence.check.picture import Picture
-from kvfence.check.rules.guard import admits_for_both
-from kvfence.check.rules.nodes import (
-    PAIR,
-    role,
-)
+from kvfence.check.rules.guard_credit import admits_for_both
+from kvfence.check.rules.nodes import PAIR, role
 from kvfence.check.rules.routers import behaviour, title
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import switch

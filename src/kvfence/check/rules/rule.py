@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvfence.check.facts import Node, Position
@@ -38,7 +38,7 @@ class Rule:
 
     def findings(self, results: Iterable[Result]) -> Iterator[Finding]:
         groups = defaultdict(list)
-        for r in results:
+        for r in _with_passes_folded(list(results)):
             groups[r.verdict, r.severity, r.summary, r.remedy, r.untested].append(r)
         return map(self._merged, groups.values())
 
@@ -60,6 +60,21 @@ class Rule:
             first.untested,
             tuple(map(locate, dict.fromkeys(places))),
         )
+
+
+def _with_passes_folded(results: list[Result]) -> list[Result]:
+    """Beside an open finding, a pass in its own words would read as a contradiction."""
+    troubled = {id(r.node) for r in results if r.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE)}
+    if not troubled:
+        return results
+    passes = [r for r in results if r.verdict is Verdict.PASS and id(r.node) not in troubled]
+    count = len({id(r.node) for r in passes})
+    summary = f"The rule passes on {count:,} other {'node' if count == 1 else 'nodes'}."
+    untested = tuple(dict.fromkeys(what for r in passes for what in r.untested))
+    return [
+        *(r for r in results if r.verdict is not Verdict.PASS),
+        *(replace(r, summary=summary, untested=untested) for r in passes),
+    ]
 
 
 def _places(result: Result) -> list[Position]:

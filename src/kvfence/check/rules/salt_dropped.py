@@ -10,9 +10,7 @@ from kvfence.check.facts import Node, Program
 from kvfence.check.picture import Picture
 from kvfence.check.rules.caches import any_cache, tiers
 from kvfence.check.rules.guard import requires_salt
-from kvfence.check.rules.nodes import (
-    behind_gateway,
-)
+from kvfence.check.rules.nodes import behind_gateway
 from kvfence.check.rules.routers import behaviour, title
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import catalogued, has, label, spelt, version

@@ -9,13 +9,14 @@ from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import has, setting, spelt
 from kvfence.findings import Severity, Verdict
 
-_FLAGS = ("api_key", "admin_api_key", "hf_token", "ssl_keyfile_password")
+_FLAGS = ("api_key", "admin_api_key", "tenant_api_key", "hf_token", "ssl_keyfile_password")
 _VARIABLES = (
     "VLLM_API_KEY",
     "SGLANG_ADMIN_API_KEY",
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
     "KVFENCE_SECRET",
+    "KVFENCE_GUARD_KEY",
 )
 # A mask, a placeholder, or a reference that something else fills in.
 _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\}|")
@@ -23,16 +24,13 @@ _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\
 
 def check(picture: Picture) -> Iterator[Result]:
     for node in picture.nodes:
-        found = [pair for run in (*node.earlier_runs, node) for pair in _literals(run)]
+        found = [pair for run in node.runs for pair in _literals(run)]
         if found:
             yield _failure(node, found)
         elif node.flags or node.env or node.all_flags:
             untested: tuple[str, ...] = ()
-            if (
-                _prints_keys(node)
-                and setting(node, "api_key").at
-                and setting(node, "api_key").unknown
-            ):
+            key = setting(node, "api_key")
+            if _prints_keys(node) and key.at and key.unknown:
                 untested = ("its log and /server_info, where SGLang before 1.0.1 prints the key",)
             yield Result(
                 node, Verdict.PASS, "No key is written out in the input.", untested=untested

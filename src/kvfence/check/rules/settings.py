@@ -8,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from kvfence.catalog import engines
-from kvfence.check.facts import Node, Position, Program, Unresolved
+from kvfence.check.facts import Disputed, Node, Position, Program, Unresolved
 from kvfence.check.rules.rule import Result
 from kvfence.findings import Verdict
 
@@ -80,6 +80,10 @@ def spelt(name: str) -> str:
 def setting(node: Node, name: str) -> Setting:
     """`name` is a variable's if in capitals, else a flag's."""
     fact = node.env.get(name) if name.isupper() else node.flags.get(name)
+    if fact and isinstance(fact.value, Disputed):
+        why = f"The node's environment and what launches it disagree on {name}."
+        remedy = "Restart a node whose manifest is newer, and give the engine's /proc/PID/environ."
+        return Setting(None, fact.at, why, remedy)
     if fact and isinstance(fact.value, Unresolved):
         why = f"The input does not spell out the value of {spelt(name)}."
         return Setting(None, fact.at, why, _where(node, name))

@@ -4,12 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Role
 from kvfence.check.picture import Picture
-from kvfence.check.rules.nodes import (
-    backend,
-    role,
-    role_unknown,
-    sglang_in,
-)
+from kvfence.check.rules.nodes import backend, role, role_unknown, sglang_in
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import catalogued, has, label, number
 from kvfence.findings import Severity, Verdict

@@ -6,9 +6,7 @@ from kvfence.check.facts import Node, Program
 from kvfence.check.picture import Picture
 from kvfence.check.rules.caches import any_cache
 from kvfence.check.rules.guard import requires_salt
-from kvfence.check.rules.nodes import (
-    behind_gateway,
-)
+from kvfence.check.rules.nodes import behind_gateway
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import Setting
 from kvfence.findings import Severity, Verdict
@@ -26,7 +24,9 @@ def check(picture: Picture) -> Iterator[Result]:
             elif fronted:
                 yield Result(node, Verdict.PASS, "A gateway gives each tenant a salt.")
             elif requires_salt(node):
-                yield Result(node, Verdict.PASS, "The guard refuses a request that has no salt.")
+                summary = "The guard refuses a request that has no salt."
+                untested = ("that callers cannot choose their salts, which the guard cannot tell",)
+                yield Result(node, Verdict.PASS, summary, untested=untested)
             elif picture.salted:
                 yield Result(node, Verdict.PASS, "By your word (--salted), each tenant has a salt.")
             elif cache.unknown:

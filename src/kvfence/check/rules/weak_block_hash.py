@@ -6,9 +6,7 @@ from dataclasses import replace
 from kvfence.check.facts import Program
 from kvfence.check.picture import Picture
 from kvfence.check.rules.caches import any_cache
-from kvfence.check.rules.nodes import (
-    engines,
-)
+from kvfence.check.rules.nodes import engines
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import setting
 from kvfence.findings import Severity, Verdict

@@ -8,7 +8,6 @@ from kvfence.check.facts import Fact, Gap, Reading
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
-    absorb,
     count,
     read_container,
     resolve,
@@ -16,8 +15,9 @@ from kvfence.check.sources.container import (
 )
 from kvfence.check.sources.kubernetes.credentials import credentials
 from kvfence.check.sources.kubernetes.templates import RENDER, UNKNOWN, is_templated, mask_value
-from kvfence.check.sources.launch import Env, Files
-from kvfence.check.sources.yaml_tree import Source, Tree, load
+from kvfence.check.sources.shell_words import Env, Files
+from kvfence.check.sources.source import Source
+from kvfence.check.sources.yaml_tree import Tree, load
 from kvfence.errors import InputError
 
 MAX_EXTENDS = 10
@@ -45,7 +45,7 @@ def read_compose(document: Tree, files: Files) -> Reading:
         replicas = service.get("deploy", "replicas") or service.get("scale")
         for node in part.nodes:
             node.replicas = count(project.expand(replicas.text))
-        absorb(project.reading, part)
+        project.reading.absorb(part)
     if included := document.get("include"):
         project.reading.gaps.append(Gap(included.at, "included files are not followed", _CONFIG))
     return project.reading

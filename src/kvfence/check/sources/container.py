@@ -16,8 +16,8 @@ from kvfence.check.facts import (
     Unresolved,
 )
 from kvfence.check.sources.kubernetes.templates import UNKNOWN
-from kvfence.check.sources.launch import Env, Files, Word, read_command, unreadable
-from kvfence.check.sources.shell_words import HOLE, text_of, word_at
+from kvfence.check.sources.launch import read_command, unreadable
+from kvfence.check.sources.shell_words import HOLE, Env, Files, Word, text_of, word_at
 from kvfence.check.sources.yaml_tree import narrow
 from kvfence.errors import InputError
 
@@ -152,7 +152,7 @@ def _guess(container: Container, reading: Reading) -> None:
         node.all_env = False
     # The node's log can fill in its flags, whereas a gap would stay.
     reading.gaps = [gap for gap in reading.gaps if gap != unreadable(gap.at)]
-    absorb(reading, guessed)
+    reading.absorb(guessed)
 
 
 def bare_router(name: str, at: Position, image: Fact[str] | None) -> Node:
@@ -174,12 +174,6 @@ def _published(node: Node, container: Container) -> Fact[str] | None:
     flag = node.flags.get("port")
     port = str(flag.value) if flag and str(flag.value).isdecimal() else None
     return next((how for to, how in container.published if not (port and to) or to == port), None)
-
-
-def absorb(reading: Reading, part: Reading) -> None:
-    reading.nodes += part.nodes
-    reading.gaps += part.gaps
-    reading.secrets |= part.secrets
 
 
 def count(text: str) -> int:

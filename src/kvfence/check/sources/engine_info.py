@@ -5,16 +5,9 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from kvfence.check.facts import Fact, Node, Origin, Program, Role
+from kvfence.check.facts import ROLES, Fact, Node, Origin, Program, Role
 from kvfence.check.sources.json_reply import Member
 
-SGLANG_ROLES = {
-    "prefill": Role.PREFILL,
-    "decode": Role.DECODE,
-    "null": Role.SINGLE,
-    "unified": Role.SINGLE,  # as the metrics have it
-}
-_VLLM_ROLES = {"kv_producer": Role.PREFILL, "kv_consumer": Role.DECODE}
 _NOT_FLAGS = {
     *("status", "version", "frontend", "startup_time", "launch_command", "internal_states"),
     *("max_total_num_tokens", "max_req_len", "max_req_input_len", "kv_events"),
@@ -82,7 +75,7 @@ def sglang_model(name: str, info: Member) -> Node:
 def _sglang(name: str, info: Member, origin: Origin) -> Node:
     model = info.string("served_model_name") or info.string("model_path")
     mode = info.string("disaggregation_mode")
-    role = Fact(SGLANG_ROLES[mode.value], mode.at) if mode and mode.value in SGLANG_ROLES else None
+    role = Fact(ROLES[mode.value], mode.at) if mode and mode.value in ROLES else None
     at = next((fact.at for fact in (mode, model) if fact), info.opening)
     return Node(name, at, {origin}, Program.SGLANG, role, model=model)
 
@@ -108,8 +101,8 @@ def vllm_server(name: str, info: Member) -> Node:
         role = transfer.string("kv_role")
         if transfer.value is None:
             node.role = Fact(Role.SINGLE, transfer.at)
-        elif role and role.value in _VLLM_ROLES:
-            node.role = Fact(_VLLM_ROLES[role.value], role.at)
+        elif role and role.value in ROLES:
+            node.role = Fact(ROLES[role.value], role.at)
     variables = info.find("vllm_env")
     for variable, member in variables.members.items() if variables else ():
         value = member.value

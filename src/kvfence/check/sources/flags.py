@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from kvfence.catalog.flags import FlagTable, Kind, flag_table
-from kvfence.check.facts import Fact, Node, Program, Role, Unresolved
+from kvfence.check.facts import ROLES, Fact, Node, Program, Role, Unresolved
 from kvfence.check.sources.shell_words import (
     HOLE,
     SPREAD,
@@ -28,15 +28,6 @@ _ONE_WORD = vocabulary(
     "ep_size pp_size tensor_parallel_size data_parallel_size pipeline_parallel_size"
 )
 _LONE_VARIABLE = rf"{SPREAD}(?::[\d{SPREAD}]+)?"
-_ROLES = {
-    "prefill": Role.PREFILL,
-    "decode": Role.DECODE,
-    "null": Role.SINGLE,
-    "agg": Role.SINGLE,
-    "pd": Role.SINGLE,  # Dynamo's other name for agg
-    "kv_producer": Role.PREFILL,
-    "kv_consumer": Role.DECODE,
-}
 
 
 @dataclass
@@ -138,10 +129,9 @@ def describe(node: Node, table: FlagTable) -> None:
         return
     transfer = flags.get("kv_transfer_config")
     settings = transfer.value if transfer and isinstance(transfer.value, dict) else {}
-    # kv_both is given to either half of a pair, so it tells nothing.
-    if transfer and (role := _ROLES.get(str(settings.get("kv_role")))):
+    if transfer and (role := ROLES.get(str(settings.get("kv_role")))):
         node.role = Fact(role, transfer.at)
-    if (mode := flags.get("disaggregation_mode")) and (role := _ROLES.get(str(mode.value))):
+    if (mode := flags.get("disaggregation_mode")) and (role := ROLES.get(str(mode.value))):
         node.role = Fact(role, mode.at)
     for name, role in (("is_prefill_worker", Role.PREFILL), ("is_decode_worker", Role.DECODE)):
         if (switch := flags.get(name)) and switch.value is True:

@@ -5,7 +5,7 @@ import tomllib
 from typing import Any
 
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, Role
-from kvfence.check.sources.json_reply import Source
+from kvfence.check.sources.source import Source
 from kvfence.errors import InputError
 from kvfence.wire.endpoint import Endpoint
 
@@ -21,7 +21,7 @@ def read_gateway_config(name: str, text: str) -> Reading:
         return Reading()
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{name}:1: a gateway's configuration of over {MAX_CHARACTERS >> 20} MiB")
-    source = Source(name, text)
+    source = Source(name, text, long_line=120)
     at = source.position(*first.span(1))
     try:
         config = tomllib.loads(text)
@@ -47,16 +47,12 @@ def read_gateway_config(name: str, text: str) -> Reading:
         ) from None
     node = Node(name, at, {Origin.DECLARED}, Program.GATEWAY, Fact(Role.GATEWAY, at))
     node.flags["upstreams"] = Fact([str(endpoint) for endpoint in endpoints], where("url"))
-    if isinstance(config.get("listen"), str):
-        node.flags["listen"] = Fact(config["listen"], where("listen"))
     if any(upstream.get("verify_salt") is False for upstream in upstreams):
         node.flags["skips_proof"] = Fact(True, where("verify_salt", "false"))
     limits = [upstream.get("max_input_tokens") for upstream in upstreams]
     if all(limits):
         digits = "_?".join(str(max(limits))) + r"\b"
         node.max_input_tokens = Fact(max(limits), where("max_input_tokens", digits))
-    else:
-        node.flags["learns_limit"] = Fact(True, at)
     return Reading([node], secrets={s for endpoint in endpoints for s in endpoint.secrets if s})
 
 

@@ -2,18 +2,17 @@
 
 import json
 import re
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from kvfence.check.facts import Fact, Position
+from kvfence.check.sources.source import Source
 
 _DECODER = json.JSONDecoder()
 _BETWEEN = re.compile(r"[\s,:]*")
 _HEADERS = re.compile(r"\s*HTTP/[\d.]+ (\d{3})[^\n]*(?:\n[^\r\n][^\n]*)*")
-_SHORT_LINE = 120
 
 
 def skip_headers(text: str) -> tuple[int | None, int]:
@@ -22,27 +21,6 @@ def skip_headers(text: str) -> tuple[int | None, int]:
     while match := _HEADERS.match(text, offset):
         status, offset = int(match[1]), match.end()
     return status, len(text) - len(text[offset:].lstrip())
-
-
-@dataclass
-class Source:
-    name: str
-    text: str
-
-    @cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *(match.end() for match in re.finditer("\n", self.text)), len(self.text) + 1]
-
-    def position(self, start: int, end: int) -> Position:
-        line = bisect_right(self._line_starts, start)
-        first, last = self._line_starts[line - 1], self._line_starts[line] - 1
-        end = min(end, last)
-        # A long line gives way to the member alone: any other cut could split a key, and half a
-        # key would escape scrubbing.
-        if last - first > _SHORT_LINE:
-            first, last = start, end
-        text = self.text[first:last].rstrip("\r")
-        return Position(self.name, line, text, start - first, min(end - first, len(text)))
 
 
 @dataclass

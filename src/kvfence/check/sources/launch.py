@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading
 from kvfence.check.sources.engine_config import config_words
 from kvfence.check.sources.flags import describe, parse_flags, table_for
-from kvfence.check.sources.shell_docker import is_loopback, read_container
+from kvfence.check.sources.shell_docker import is_loopback, read_docker_run
 from kvfence.check.sources.shell_programs import (
     base_name,
     dynamo_defaults,
@@ -32,8 +32,6 @@ from kvfence.check.sources.shell_words import (
     word_at,
 )
 from kvfence.errors import InputError
-
-__all__ = ["Env", "Files", "Word", "read_command"]
 
 MAX_NESTING = 16
 MAX_WORDS = 10_000
@@ -187,7 +185,7 @@ def _script(
 
 
 def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
-    box = read_container(words, env, context.files)
+    box = read_docker_run(words, env, context.files)
     if box.image is None:
         return Reading()
     reference = text_of(box.image).replace(HOLE, "?").replace(SPREAD, "?")

@@ -47,10 +47,7 @@ def read_urls(urls: Sequence[str], key: str | None, timeout: float) -> Reading:
     whole = Reading(secrets={s for e in endpoints for s in (*e.secrets, key) if s})
     fetched = asyncio.run(_fetch_all(endpoints, key, timeout))
     for endpoint, answers in zip(endpoints, fetched, strict=True):
-        reading = _read_node(endpoint, answers, bool(key))
-        whole.nodes += reading.nodes
-        whole.gaps += reading.gaps
-        whole.secrets |= reading.secrets
+        whole.absorb(_read_node(endpoint, answers, bool(key)))
     return whole
 
 

@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 
 from kvfence.check.facts import Node, Reading
 from kvfence.check.sources.compose import is_compose, overlay, read_compose
-from kvfence.check.sources.container import absorb, is_engine
+from kvfence.check.sources.container import is_engine
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.kubernetes.cluster import read_objects
 from kvfence.check.sources.kubernetes.credentials import credentials
 from kvfence.check.sources.kubernetes.kustomize import build
 from kvfence.check.sources.kubernetes.objects import unlisted
 from kvfence.check.sources.kubernetes.templates import load_template
-from kvfence.check.sources.launch import Files
-from kvfence.check.sources.shell_words import vocabulary
+from kvfence.check.sources.shell_words import Files, vocabulary
 from kvfence.check.sources.yaml_tree import Tree
 
 _SUPPORTING = vocabulary(
@@ -44,9 +43,9 @@ def read_manifests(
                 continue
             documents[name].append(tree)
             if "kind" not in tree and not is_template:
-                absorb(readings[name], read_engine_config(name, tree))
+                readings[name].absorb(read_engine_config(name, tree))
     for name, project in _overridden(projects, readings).items():
-        absorb(readings[name], read_compose(project, neighbours(name)))
+        readings[name].absorb(read_compose(project, neighbours(name)))
     for objects in build(documents, readings):
         read_objects(objects, readings)
     for name, reading in readings.items():

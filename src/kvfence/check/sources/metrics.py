@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading
-from kvfence.check.sources.engine_info import SGLANG_ROLES, VLLM_FLAG_NAMES, from_python
-from kvfence.check.sources.json_reply import Source
+from kvfence.check.facts import ROLES, Fact, Gap, Node, Origin, Position, Program, Reading
+from kvfence.check.sources.engine_info import VLLM_FLAG_NAMES, from_python
 from kvfence.check.sources.server_info import router
+from kvfence.check.sources.source import Source
 
 MAX_LINE = 16_384
 
@@ -21,8 +21,6 @@ CACHE, GUARD = "vllm:cache_config_info", "kvfence_guard_active"
 _COUNTERS = {
     "sglang:decode_deferred_kv_release_total": "outcome",
     "sglang:num_decode_deferred_kv_release_reqs": "",
-    "sglang:num_bootstrap_failed_reqs_total": "",
-    "sglang:num_transfer_failed_reqs_total": "",
     "sglang:num_requests_total": "",
     "vllm:request_success_total": "finished_reason",
     GUARD: "mode",
@@ -124,8 +122,8 @@ def _engine(name: str, samples: list[_Sample]) -> Node:
     first = samples[0]
     program = {"vllm": Program.VLLM, "sglang": Program.SGLANG}.get(first.name.partition(":")[0])
     node = Node(name, first.at, {Origin.METRICS}, program)
-    if (kind := _label(first, "engine_type")) and kind.value in SGLANG_ROLES:
-        node.role = Fact(SGLANG_ROLES[kind.value], kind.at)
+    if (kind := _label(first, "engine_type")) and kind.value in ROLES:
+        node.role = Fact(ROLES[kind.value], kind.at)
     node.model = next(filter(None, (_label(s, "model_name") for s in samples)), None)
     pools = [Fact(int(s.value), s.at) for s in samples if s.name == POOL and s.value >= 1]
     contexts = [Fact(int(s.value), s.at) for s in samples if s.name == CONTEXT and s.value >= 1]

@@ -4,8 +4,9 @@ import re
 
 from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading, Role
 from kvfence.check.sources.engine_info import release, sglang_model, sglang_server, vllm_server
-from kvfence.check.sources.json_reply import Member, Source, skip_headers
+from kvfence.check.sources.json_reply import Member, skip_headers
 from kvfence.check.sources.reply_secrets import secrets_in
+from kvfence.check.sources.source import Source
 from kvfence.errors import InputError
 
 MAX_CHARACTERS = 16 * 2**20
@@ -39,7 +40,7 @@ def read_reply(name: str, text: str) -> Reading:
         if _TELLTALE.search(text[offset : offset + 4096]):
             raise InputError(f"{name}:1: a server's reply of over {MAX_CHARACTERS >> 20} MiB")
         return Reading()
-    reading, source = Reading(), Source(name, text)
+    reading, source = Reading(), Source(name, text, long_line=120)
     while offset < len(text):
         try:
             document = Member.parse(source, offset)

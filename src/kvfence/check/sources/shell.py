@@ -20,7 +20,8 @@ from kvfence.check.sources.shell_words import (
     secrets_in,
     text_of,
 )
-from kvfence.check.sources.yaml_tree import Source, narrow
+from kvfence.check.sources.source import Source
+from kvfence.check.sources.yaml_tree import narrow
 from kvfence.errors import InputError
 
 # A process id, then columns up to the last that is a time, then the command.
@@ -87,9 +88,7 @@ def _read(source: Source, context: Context) -> Reading:
         process = read_command(words, {}, name=context.name, files=context.files)
         for node in process.nodes:
             node.all_env = False
-        reading.nodes += process.nodes
-        reading.gaps += process.gaps
-        reading.secrets |= process.secrets
+        reading.absorb(process)
     return reading
 
 

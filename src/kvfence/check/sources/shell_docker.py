@@ -27,7 +27,7 @@ _SWITCHES = vocabulary(
 
 
 @dataclass
-class Container:
+class DockerRun:
     image: Word | None = None
     entrypoint: Word | None = None
     words: Sequence[Word] = ()
@@ -50,18 +50,18 @@ def is_loopback(address: str) -> bool:
     return address.startswith(("127.", "[::1]", "localhost")) or address == "::1"
 
 
-def read_container(words: Sequence[Word], env: Env, files: Files) -> Container:
+def read_docker_run(words: Sequence[Word], env: Env, files: Files) -> DockerRun:
     """Read the words after `run`. `env` is the caller's, which `-e NAME` passes on."""
-    container, end = Container(), 0
+    run, end = DockerRun(), 0
     while end < len(words):
         start, end = end, end + 1
         text = text_of(words[start])
         if not text.startswith("-"):
             after = text_of(words[end]) if end < len(words) else ""
             if text == SPREAD and (":" in after or after in ("-e", "-v", "-p", "-d", "--rm")):
-                container.all_env = False  # more options, not the image
+                run.all_env = False  # more options, not the image
                 continue
-            container.image, container.words = words[start], words[end:]
+            run.image, run.words = words[start], words[end:]
             break
         if text.startswith("--"):
             option, equals, value = text.partition("=")
@@ -72,32 +72,32 @@ def read_container(words: Sequence[Word], env: Env, files: Files) -> Container:
             wants = len(letters) == 1 and letters != "P"
         if wants and end < len(words):
             value, end = text_of(words[end]), end + 1
-        _apply(container, option, word_at(value, span(words[start:end])), env, files)
-    return container
+        _apply(run, option, word_at(value, span(words[start:end])), env, files)
+    return run
 
 
-def _apply(container: Container, option: str, word: Word, env: Env, files: Files) -> None:
+def _apply(run: DockerRun, option: str, word: Word, env: Env, files: Files) -> None:
     value = text_of(word)
     if option in ("-e", "--env"):
         name, equals, given = value.partition("=")
-        container.all_env &= known(name)
+        run.all_env &= known(name)
         if known(name):
             passed = env.get(name, word_at(HOLE, word.at))
-            container.env[name] = word_at(given, word.at) if equals else passed
+            run.env[name] = word_at(given, word.at) if equals else passed
     elif option == "--env-file" and (file := files(value) if known(value) else None):
-        container.env = variables(*file) | container.env  # -e wins wherever it stands
+        run.env = variables(*file) | run.env  # -e wins wherever it stands
     elif option in ("--env-file", "--env-host"):
-        container.all_env = False
+        run.all_env = False
     elif option in ("-p", "--publish", "-P", "--publish-all") and not is_loopback(value):
-        container.published = Fact("a port published on the host", word.at)
+        run.published = Fact("a port published on the host", word.at)
     elif option in ("--network", "--net") and value == "host":
-        container.host_network = word
+        run.host_network = word
     elif option == "--gpus" or (option in ("--runtime", "--device") and "nvidia" in value):
-        container.device = Fact("cuda", word.at)
+        run.device = Fact("cuda", word.at)
     elif option == "--entrypoint":
-        container.entrypoint = word
+        run.entrypoint = word
     elif option == "--name" and known(value):
-        container.name = value
+        run.name = value
     elif option in ("-v", "--volume") and ":" in value:
         source, inside = value.split(":")[:2]
-        container.mounts[inside.rstrip("/")] = source.replace(HOLE, ".").replace(SPREAD, ".")
+        run.mounts[inside.rstrip("/")] = source.replace(HOLE, ".").replace(SPREAD, ".")

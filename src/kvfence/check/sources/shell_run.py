@@ -12,15 +12,8 @@ from kvfence.check.sources.shell_expand import integer
 from kvfence.check.sources.shell_flow import Flow, Status
 from kvfence.check.sources.shell_programs import pinned
 from kvfence.check.sources.shell_scope import Field, Scope, Script
-from kvfence.check.sources.shell_words import (
-    ASSIGNMENT,
-    HOLE,
-    SPREAD,
-    known,
-    secrets_in,
-    word_at,
-)
-from kvfence.check.sources.yaml_tree import Source
+from kvfence.check.sources.shell_words import ASSIGNMENT, HOLE, SPREAD, known, secrets_in, word_at
+from kvfence.check.sources.source import Source
 
 _FED = re.compile(r"(?:^|[\s/|])(?:(?:ba|da|z)?sh|ssh)(?:\s|$)")
 
@@ -244,6 +237,4 @@ class Runner(Flow):
             if node.image == self.context.image:  # not in a container of its own
                 node.all_env &= scope.all_env
                 node.version = self.pins.get(str(node.program), node.version)
-        self.reading.nodes += found.nodes
-        self.reading.gaps += found.gaps
-        self.reading.secrets |= found.secrets
+        self.reading.absorb(found)

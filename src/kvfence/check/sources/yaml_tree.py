@@ -6,12 +6,13 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import yaml
 
 from kvfence.check.facts import Fact, Position
+from kvfence.check.sources.source import Source
 from kvfence.errors import InputError
 
 MAX_CHARACTERS = 64 << 20
@@ -19,38 +20,11 @@ MAX_DEPTH = 100
 MAX_VALUES = 3_000_000
 # What aliases may add to a file, in characters: this, and a hundred times the file's own size.
 MAX_ALIASED = 2_000_000
-# Past this length a line is a minified document, and a value is shown without its neighbours.
-LONG_LINE = 2000
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[\[\]{}]|[^\s,:\[\]{}"]+')
 _SPACE = re.compile(r"\s*")
 _TOKEN = re.compile(r"[\w.-]+")
 _NULLS = ("", "~", "null", "Null", "NULL")
-
-
-class Source:
-    """A file's text, with its lines found once."""
-
-    def __init__(self, name: str, text: str) -> None:
-        self.name = name
-        self.text = text
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *(m.end() for m in re.finditer("\n", self.text)), len(self.text) + 1]
-
-    def offset(self, line: int, column: int) -> int:
-        return self._starts[min(line, len(self._starts)) - 1] + column
-
-    def position(self, start: int, end: int) -> Position:
-        start = min(start, len(self.text))
-        line = bisect_right(self._starts, start)
-        left, right = self._starts[line - 1], self._starts[line] - 1
-        if right - left > LONG_LINE:
-            left, right = start, min(end, right)
-        text = self.text[left:right].rstrip("\r")
-        rest = self.text[left + len(text) : end]
-        return Position(self.name, line, text, start - left, min(end - left, len(text)), rest)
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from kvfence.check.facts import Gap, Node, Reading
-from kvfence.check.sources.container import absorb, count
+from kvfence.check.sources.container import count
 from kvfence.check.sources.kubernetes.helm import charted
 from kvfence.check.sources.kubernetes.kinds import LWS, workloads
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
@@ -30,7 +30,7 @@ def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
         elif _root(item, cluster) is item and not _is_retired(item):
             part = _read(item, cluster)
             images[item.kind, item.namespace, item.name] |= {_image(node) for node in part.nodes}
-            absorb(readings[item.file], part)
+            readings[item.file].absorb(part)
     alike: dict[tuple[str, ...], Node] = {}
     for pod in pods:
         if _is_retired(pod) or pod.tree.get("metadata", "labels", LWS + "worker-index").text > "0":
@@ -47,7 +47,7 @@ def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
                 part.nodes.append(node)
             else:
                 alike[key].replicas += 1
-        absorb(readings[pod.file], part)
+        readings[pod.file].absorb(part)
 
 
 def _read(item: Object, cluster: Cluster) -> Reading:
@@ -57,7 +57,7 @@ def _read(item: Object, cluster: Cluster) -> Reading:
         found = list(workloads(item, cluster))
     for workload in found:
         workload.name = workload.name or "unnamed"
-        absorb(reading, read_workload(workload, item, cluster))
+        reading.absorb(read_workload(workload, item, cluster))
     if not found and item.kind not in _NO_PODS and "servingEngineSpec" not in item.tree:
         places = (t for t in item.tree.walk() if _ENGINE_IMAGE.search(t.text[:200]))
         if image := next(places, None):

@@ -10,7 +10,6 @@ from kvfence.check.facts import Fact, Gap, Node, Position, Reading, Role, Unreso
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
-    absorb,
     bare_router,
     hinted_role,
     is_engine,
@@ -22,8 +21,9 @@ from kvfence.check.sources.kubernetes.credentials import decoded
 from kvfence.check.sources.kubernetes.implied import LINE
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.templates import RENDER, UNKNOWN, is_templated, mask_value
-from kvfence.check.sources.launch import Env
-from kvfence.check.sources.yaml_tree import Source, Tree, narrow
+from kvfence.check.sources.shell_words import Env
+from kvfence.check.sources.source import Source
+from kvfence.check.sources.yaml_tree import Tree, narrow
 
 MAX_EXPANSION = 1 << 20
 
@@ -58,7 +58,7 @@ def read_workload(workload: Workload, owner: Object, cluster: Cluster) -> Readin
         part = _Pod(workload, template, owner, cluster).read()
         if any(map(is_engine, reading.nodes)):
             part.nodes = []  # the other ranks of the leader's engine
-        absorb(reading, part)
+        reading.absorb(part)
     for node in reading.nodes:
         node.replicas = workload.replicas
         node.published = node.published or workload.published
@@ -94,7 +94,7 @@ class _Pod:
                 part.gaps.append(Gap(self.unrendered[0], "this is an unrendered template", RENDER))
             self._relocate(part)
             parts += [(tree.get("name").text, node) for node in part.nodes]
-            absorb(reading, part)
+            reading.absorb(part)
         # The first engine keeps the workload's name, by which its pods' logs are matched to it.
         for name, node in sorted(parts, key=lambda part: not is_engine(part[1]))[1:]:
             node.name = f"{node.name}/{name}"

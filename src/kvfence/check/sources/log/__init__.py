@@ -41,7 +41,7 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
         label = source.pod or stem
         if uses[source.pod] > 1 and source.part:
             label += f"/{source.part}"
-        for run in (node, *node.earlier_runs):
+        for run in node.runs:
             run.name = label
         reading.nodes.append(node)
     if found and unwrapper.withheld:

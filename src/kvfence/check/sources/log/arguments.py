@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from kvfence.check.facts import Fact, Node, Position, Program, Role, Unresolved
+from kvfence.check.facts import ROLES, Fact, Node, Position, Program, Role, Unresolved
 from kvfence.check.sources.log import reprs
 from kvfence.check.sources.log.wrappers import ELISION
 
@@ -20,8 +20,6 @@ _ESSENTIAL = frozenset(
     {"model", "model_path", "disaggregation_mode", "disaggregation_transfer_backend"}
     | {"allow_auto_truncate", "kv_transfer_config"}
 )
-_SGLANG_ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "null": Role.SINGLE}
-_VLLM_ROLES = {"kv_producer": Role.PREFILL, "kv_consumer": Role.DECODE}
 
 
 @dataclass(frozen=True)
@@ -71,12 +69,8 @@ class Arguments:
         flag = node.flags.get("disaggregation_mode" if sglang else "kv_transfer_config")
         if flag is None or flag.value is None:
             return Fact(Role.SINGLE, at) if self.complete else None
-        if sglang:
-            role = _SGLANG_ROLES.get(str(flag.value))
-        elif isinstance(flag.value, dict):
-            role = _VLLM_ROLES.get(str(flag.value.get("kv_role")))  # kv_both may be either
-        else:
-            role = None
+        name = flag.value.get("kv_role") if isinstance(flag.value, dict) else flag.value
+        role = ROLES.get(str(name))
         return Fact(role, flag.at) if role else None
 
 

@@ -45,9 +45,11 @@ def read_event(history: History, message: Message, *, trusted: bool) -> bool:
     """Record the message if it is an event. Bad news counts even on a line that is not trusted."""
     for kind, pattern in _EVENTS:
         if found := pattern.match(message.text):
-            # The guard's line has no prefix, but no caller can have written one during start-up.
-            early = kind is EventKind.GUARD_ACTIVE and history.run.is_starting
-            if trusted or early or kind not in _GOOD_NEWS:
+            if kind is EventKind.GUARD_ACTIVE:
+                # The guard writes it before any caller can, and never with SGLang's prefix.
+                forgeable = message.program is Program.SGLANG
+                trusted = history.run.is_starting or (trusted and not forgeable)
+            if trusted or kind not in _GOOD_NEWS:
                 _record(history, message, kind, found)
             return True
     # SGLang writes this rid unescaped, so a line break in it moves the rest to another line.

@@ -1,0 +1,84 @@
+"""When a guard stands in for an SGLang pair's own defences. A transfer takes both halves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kvfence.catalog import engines as catalog
+from kvfence.check.facts import Node, Program, Role
+from kvfence.check.picture import Picture
+from kvfence.check.rules.guard import admits, guard_mode, guarded, logged, logged_mode
+from kvfence.check.rules.nodes import PAIR, role, sglang_in
+from kvfence.check.rules.rule import Result
+from kvfence.check.rules.settings import version
+from kvfence.findings import Verdict
+
+NEVER_RUN = "the guard on a GPU or over RDMA, where it was never run"
+
+
+@dataclass(frozen=True)
+class Credit:
+    """Whether the guard covers every transfer of a deployment."""
+
+    given: bool = False
+    why_not: str = ""  # empty where there is no guard to speak of
+
+    def explain(self, result: Result) -> Result:
+        if result.verdict is Verdict.PASS or not self.why_not:
+            return result
+        return replace(result, summary=f"{result.summary} {self.why_not}")
+
+    def apply(self, result: Result, how: str) -> Result:
+        """`how` says what the guard does about the rule's fault."""
+        if not self.given:
+            return self.explain(result)
+        untested = (NEVER_RUN, "nodes that are not among the inputs")
+        return Result(result.node, Verdict.PASS, how, untested=untested)
+
+
+def with_credit(picture: Picture, *roles: Role) -> Iterator[tuple[Node, Credit]]:
+    """The SGLang nodes that have one of these roles, or may have."""
+    for deployment in picture.deployments:
+        alone = Picture([deployment])
+        credit = _credit(list(sglang_in(alone, *PAIR)))
+        yield from ((node, credit) for node in sglang_in(alone, *roles))
+
+
+def admits_for_both(pair: Sequence[Node]) -> bool:
+    """Whether a prompt that one role cannot hold is ended on both. vLLM's guard ends only one."""
+    return _is_whole(pair) and all(n.program is Program.SGLANG and admits(n) for n in pair)
+
+
+def guarded_then(run: Node) -> bool:
+    """By the run's own log: metrics tell only of the process that runs today."""
+    return logged_mode(run) == "enforce" and _was_tried(run)
+
+
+def guarded_between(node: Node, start: str, end: str) -> bool:
+    """Whether the node's log reaches back to `start`, and each run up to `end` was guarded."""
+    runs = node.runs
+    begun = [at for at, run in enumerate(runs) if run.started and run.started <= start]
+    return bool(begun) and all(
+        guarded_then(run) for run in runs[begun[-1] :] if (run.started or "") <= end
+    )
+
+
+def _credit(pair: Sequence[Node]) -> Credit:
+    if not any(guard_mode(node) or logged_mode(node) for node in pair):
+        return Credit()
+    if not (_is_whole(pair) and all(map(guarded, pair))):
+        why = "it is not seen to enforce on every prefill and decode node"
+    elif not all(map(_was_tried, pair)):
+        tried = " and ".join(catalog.engines().guard_tried)
+        why = f"it was shown to stop this only on SGLang {tried}"
+    else:
+        return Credit(given=True)
+    return Credit(why_not=f"The guard gets no credit: {why}.")
+
+
+def _is_whole(pair: Sequence[Node]) -> bool:
+    return {role(node) for node in pair} == set(PAIR)
+
+
+def _was_tried(run: Node) -> bool:
+    """The guard logs the release that it found, which outranks a tag or the user's word."""
+    return set(logged(run, "version") or [str(version(run))]) <= set(catalog.engines().guard_tried)
