@@ -1,6 +1,7 @@
 """Injected faults on real SGLang, with the guard and without. A class is one set-up."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from kvfence.guard.errors import Reason
 from lab import sglang
+from lab.loopback import HOST
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import until
 from tests.engines.sglang_rig import assert_refused, rigged
@@ -70,7 +72,7 @@ class Guarded:
     rig = rigged(
         sglang.pair,
         guard="enforce",
-        settings={"hold_seconds": HOLD_SECONDS, "quarantine_budget": 0.6},
+        settings={"hold_seconds": HOLD_SECONDS, "quarantine_budget": 0.6, "prefill_hosts": HOST},
         env=SHORT_HOLD,
         **TIGHT,
     )
@@ -128,6 +130,19 @@ class Guarded:
         assert "kvfence guard" in result.reply.text
         assert result.seen is None
         assert rig.call("decode", "/health").status == 200
+
+    def test_unlisted_prefill_host_is_never_contacted(self, rig):
+        with socket.create_server((HOST, 0)) as listener:
+            listener.setblocking(False)
+            port = listener.getsockname()[1]
+            # The same machine, by a name that the list lacks.
+            fields = {"bootstrap_host": "localhost", "bootstrap_port": port, "bootstrap_room": 7}
+            sent = rig.send(prefill=None, **fields)
+            assert_refused(sent.reply, Reason.PREFILL_HOST)
+            assert rig.reservation(sent, 2) is None
+            with pytest.raises(BlockingIOError):
+                listener.accept()
+        rig.assert_serves()
 
     def test_use_after_free_is_refused(self, rig):
         trials.assert_use_after_free_caught(rig)

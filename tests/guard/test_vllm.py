@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
 from kvfence.guard.vllm import coverage, exchange
 from kvfence.guard.vllm.admission import Verdict, judge_transfer
@@ -186,6 +187,11 @@ class TestCoverage:
         coverage.check_modes(self.config(), Settings(key=b"k" * 16))
         with pytest.raises(GuardError, match="KVFENCE_GUARD_KEY"):
             coverage.check_modes(self.config(), Settings())
+
+    def test_a_setting_of_sglangs_is_refused(self):
+        settings = Settings(key=b"k" * 16, prefill_hosts=Hosts.parse("prefill"))
+        with pytest.raises(GuardError, match="for SGLang only"):
+            coverage.check_modes(self.config(), settings)
 
     @pytest.mark.parametrize(
         ("changes", "cause"),
