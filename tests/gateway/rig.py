@@ -1,6 +1,5 @@
 """A gateway in this process, in front of simulators."""
 
-import asyncio
 import json
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,6 +15,7 @@ from kvfence.gateway.journal import Journal
 from kvfence.gateway.worker import Worker
 from kvfence.sim import SimConfig, running
 from kvfence.sim.api.base import MODEL_NAME
+from tests.gateway.sockets import until
 
 KEYS = {"acme": "key-of-acme-7Q2", "globex": "key-of-globex-9Z4"}
 SECRET = "an operator's secret, of some length"
@@ -31,12 +31,6 @@ def configuration(upstreams, head="", tenant=""):
         text += f'[[tenant]]\nid = "{name}"\nkey_sha256 = ["{sha256(key.encode()).hexdigest()}"]\n'
         text += f"{more}\n"
     return text
-
-
-async def until(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
 
 
 @dataclass

@@ -47,9 +47,10 @@ def post(body=b"{}", lines=b"", version=b"1.1"):
     return b"POST /p HTTP/%b\r\n%bcontent-length: %d\r\n\r\n%b" % (version, lines, len(body), body)
 
 
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.005)
+async def until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
 
 
 class Peer:

@@ -3,15 +3,13 @@
 import json
 import signal
 import socket
-import ssl
-import subprocess
 import urllib.request
-from shutil import which
 
 import pytest
 
 from kvfence.sim.api.base import MODEL_NAME
 from tests.cli.conftest import kvfence, serve  # noqa: F401
+from tests.gateway.certificates import certify
 from tests.gateway.rig import COMPLETIONS, KEYS, SECRET, UNPROVEN, configuration
 from tests.gateway.running import call, gateway_process, wait_for
 
@@ -55,22 +53,12 @@ def test_sighup_reloads_and_sigterm_lets_a_stream_end(serve, path, workers):  # 
         assert (process.wait(30), process.stderr.read()) == (0, "")
 
 
-@pytest.mark.skipif(not which("openssl"), reason="openssl makes the certificates")
 def test_a_reload_renews_the_certificate(serve, path):  # noqa: F811
-    def certify():
-        subprocess.run(
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj"  # noqa: SIM905
-            " /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem".split(),
-            cwd=path.parent,
-            check=True,
-            capture_output=True,
-        )
-        return ssl.create_default_context(cafile=path.parent / "cert.pem")
-
-    tls = 'tls = {cert_file = "cert.pem", key_file = "key.pem"}'
+    pem = path.parent / "tls.pem"
+    tls = 'tls = {cert_file = "tls.pem", key_file = "tls.pem"}'
     path.write_text(configuration({serve(keys={}): LIMITED}, tls))
-    with gateway_process(path, context=certify()) as (process, url):
-        renewed = certify()
+    with gateway_process(path, context=certify(pem)) as (process, url):
+        renewed = certify(pem)
         process.send_signal(signal.SIGHUP)
         wait_for(lambda: '"reloaded"' in path.with_suffix(".log").read_text())
         assert call(url + COMPLETIONS, BODY, context=renewed)[0] == 200

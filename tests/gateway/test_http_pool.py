@@ -1,16 +1,12 @@
 import asyncio
-import datetime
-import ipaddress
 import socket
 import ssl
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvfence.errors import InputError
 from kvfence.gateway.http import Outcome, Pool, UpstreamError
+from tests.gateway.certificates import certify
 from tests.gateway.sockets import CHUNKED, LAST, chunk, ok, on_each_loop, serving, until, upstream
 
 
@@ -63,7 +59,7 @@ async def test_a_connection_with_anything_left_over_is_not_reused(extra, late):
         assert await get(pool) == b"mine"
         if late:
             peers[0].send(extra)
-        await asyncio.wait_for(until(peers[0].reader.at_eof), 2)
+        await until(peers[0].reader.at_eof, 2)
         assert await get(pool) == b"mine"
 
 
@@ -139,7 +135,7 @@ async def test_timeouts_and_retirement_close_connections():
         await asyncio.sleep(0)
         pool.retire()
         assert await busy == b"a"
-        await asyncio.wait_for(until(lambda: all(peer.reader.at_eof() for peer in peers)), 2)
+        await until(lambda: all(peer.reader.at_eof() for peer in peers), 2)
 
 
 @on_each_loop
@@ -167,27 +163,16 @@ def test_bad_settings_are_refused_without_quoting_secrets(url, options):
     assert "secret" not in str(caught.value)
 
 
-def certify(path):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(names, critical=False).sign(key, hashes.SHA256())
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    secret = key.private_bytes(pem, form, serialization.NoEncryption())
-    path.write_bytes(certificate.public_bytes(pem) + secret)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(path)
-    return context
-
-
 @on_each_loop
 async def test_tls_on_both_sides_and_verified(tmp_path):
     async def echo(call):
         call.respond(200, await call.read())
 
     pem, body = tmp_path / "tls.pem", b"a" * 1_000_000
-    async with serving(echo, ssl=certify(pem), body_bytes=len(body)) as front:
+    certify(pem)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(pem)
+    async with serving(echo, ssl=context, body_bytes=len(body)) as front:
         url = f"https://127.0.0.1:{front.port}"
         pool = Pool(url, ca_file=str(pem))
         for _ in range(2):

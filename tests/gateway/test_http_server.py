@@ -141,7 +141,7 @@ async def test_lingering_is_bounded(monkeypatch):
         await peer.reply()
         assert front.server.connections
         peer.send(b"a" * 1001)
-        await asyncio.wait_for(until(lambda: not front.server.connections), 5)
+        await until(lambda: not front.server.connections, 5)
 
 
 @on_each_loop

@@ -20,7 +20,8 @@ from kvfence.wire.account import Account
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
 from tests.gateway import rig
-from tests.gateway.rig import CHAT, COMPLETIONS, KEYS, SECRET, UNPROVEN, until
+from tests.gateway.rig import CHAT, COMPLETIONS, KEYS, SECRET, UNPROVEN
+from tests.gateway.sockets import until
 
 PLAIN = ({}, f"{UNPROVEN}\nmax_input_tokens = 2000")
 TEXT_ROUTES = 'routes = ["completions", "chat"]\nmax_input_tokens = 1500'

@@ -17,6 +17,7 @@ from kvfence.gateway import tenants as module
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Settings
 from kvfence.gateway.tenants import Tenants
+from tests.gateway.sockets import until
 
 SIGNERS = {
     "ES256": ec.generate_private_key(ec.SECP256R1()),
@@ -238,14 +239,6 @@ async def issuer():
     async with RawTestServer(answer) as server:
         state.jwt = {**JWT, "jwks_url": str(server.make_url("/"))}
         yield state
-
-
-async def until(condition):
-    for _ in range(1000):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    pytest.fail("it never happened")
 
 
 async def test_keys_outlive_a_failed_refresh_and_a_reload_but_not_removal(make, issuer):

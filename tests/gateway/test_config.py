@@ -1,19 +1,16 @@
 import hashlib
 import re
 import stat
-from datetime import datetime
 from pathlib import Path
 
 import msgspec
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvfence.errors import InputError
 from kvfence.gateway import config, settings
 from kvfence.gateway.init import init
 from kvfence.gateway.tenants import Tenants
+from tests.gateway.certificates import certify
 
 SECRET = "hunter2-hunter2-hunter2"
 HASH = hashlib.sha256(b"key").hexdigest()
@@ -125,15 +122,11 @@ def test_addresses_names_and_files_are_resolved(load, tmp_path):
 
 
 def test_tls_loads_and_never_asks_for_a_passphrase(load, tmp_path):
-    key, name, day = ec.generate_private_key(ec.SECP256R1()), x509.Name([]), datetime(2026, 1, 1)
-    cert = x509.CertificateBuilder(name, name, key.public_key(), 1, day, day)
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    (tmp_path / "c").write_bytes(cert.sign(key, hashes.SHA256()).public_bytes(pem))
-    (tmp_path / "k").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
+    certify(tmp_path / "c")
+    (tmp_path / "k").write_bytes((tmp_path / "c").read_bytes())
     document = GOOD + '[tls]\ncert_file = "c"\nkey_file = "k"'
     assert load(document).ssl is not None
-    locked = serialization.BestAvailableEncryption(b"x")
-    (tmp_path / "k").write_bytes(key.private_bytes(pem, form, locked))
+    certify(tmp_path / "k", b"passphrase")
     with pytest.raises(InputError, match="encrypted"):
         load(document)
 
