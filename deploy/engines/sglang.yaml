@@ -1,5 +1,5 @@
 # Adds the guard and the start-up gate to an SGLang Deployment or StatefulSet. Set the container's
-# name, image and port to yours, and patch prefill before decode:
+# name, image and port to yours, and let prefill roll out before you patch decode:
 #   kubectl patch deployment NAME --patch-file deploy/engines/sglang.yaml
 spec:
   template:
@@ -13,6 +13,7 @@ spec:
         - name: sglang
           image: sglang-kvfence:0.5.23 # built with deploy/engines/Dockerfile
           ports:
+            # This renames the port: if a Service targets it by another name, use that here and below.
             - {name: http, containerPort: 30000}
           env:
             # If you set SGLANG_PLUGINS, add kvfence to it.

@@ -1,5 +1,5 @@
 # Adds the guard and the start-up gate to a vLLM Deployment or StatefulSet. Set the container's
-# name, image and port to yours, and patch prefill before decode:
+# name, image and port to yours, and let prefill roll out before you patch decode:
 #   kubectl patch deployment NAME --patch-file deploy/engines/vllm.yaml
 spec:
   template:
@@ -13,6 +13,7 @@ spec:
         - name: vllm
           image: vllm-kvfence:0.33.0 # built with deploy/engines/Dockerfile
           ports:
+            # This renames the port: if a Service targets it by another name, use that here and below.
             - {name: http, containerPort: 8000}
           env:
             # If you set VLLM_PLUGINS, add kvfence to it.

@@ -23,8 +23,8 @@ status=0
 
 if [[ -s "$sarif" ]]; then
   echo "sarif-file=$sarif" >>"$GITHUB_OUTPUT"
-elif ((status == 0)); then
-  status=2 # as after --help: nothing was tested, so it is no pass
+else
+  status=2 # as after --help or a crash: with no report, neither a pass nor a failure was shown
 fi
 echo "status=$status" >>"$GITHUB_OUTPUT"
 

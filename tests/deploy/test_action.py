@@ -47,15 +47,15 @@ def test_a_failure_gives_a_report_and_its_status_and_arguments_stay_text(act, tm
     assert not (tmp_path / "expanded").exists()
 
 
-@pytest.mark.parametrize("status", [0, 3])
-def test_other_statuses_are_kept(act, tmp_path, status):
+@pytest.mark.parametrize(("report", "status", "kept"), [("{}", 0, 0), ("{}", 3, 3), ("", 1, 2)])
+def test_a_status_is_kept_if_it_came_with_a_report(act, tmp_path, report, status, kept):
     program = tmp_path / "kvfence/bin/kvfence"
     program.parent.unlink()
     program.parent.mkdir()
-    program.write_text(f'#!/usr/bin/env bash\necho "{{}}" >"${{@: -1}}"\nexit {status}\n')
+    program.write_text(f'#!/usr/bin/env bash\nprintf "{report}" >"${{@: -1}}"\nexit {status}\n')
     program.chmod(0o700)
     ended, outputs = act("verify", "")
-    assert (ended, outputs.keys()) == (status, {"status", "sarif-file"})
+    assert (ended, outputs["status"], "sarif-file" in outputs) == (kept, str(kept), bool(report))
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ securityContext:
 
 {{- define "kvfence.gatewayConfig" -}}
 {{- $gateway := .Values.gateway -}}
+version = 1
 listen = "0.0.0.0:8080"
 metrics_listen = "0.0.0.0:9464"
 secret_file = "secret"
