@@ -5,27 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from kvfence.cli import target
 from kvfence.cli.output import Format, FormatOption, OutputOption, finish, require_writable
+from kvfence.cli.target import Target, cancel_on_signal, takes_target
 
 if TYPE_CHECKING:
     from kvfence.audit.history import History
     from kvfence.audit.options import Options
 
 
+@takes_target
 def audit(
-    url: target.UrlArgument,
-    model: target.ModelOption = None,
-    provider: target.ProviderOption = None,
-    key_env: target.KeyEnvOption = None,
-    salted: target.SaltedOption = False,
-    config: target.ConfigOption = None,
-    probe: target.ProbeOption = None,
-    route: target.RouteOption = None,
-    context_length: target.ContextLengthOption = None,
-    pool_tokens: target.PoolTokensOption = None,
-    timeout: target.TimeoutOption = None,
-    alpha: target.AlphaOption = target.ALPHA,
+    target: Target,
     races: Annotated[
         int, Option(metavar="N", help="Cancellations that abort-race tries on each route.")
     ] = 12,
@@ -36,7 +26,6 @@ def audit(
         bool,
         Option("--disruptive", help="Also send what can hurt other tenants. Not for production."),
     ] = False,
-    stream: target.StreamOption = True,
     keep_replies: Annotated[
         bool, Option("--keep-replies", help="Store and show reply text. It may be a stranger's.")
     ] = False,
@@ -52,29 +41,14 @@ def audit(
     """Test whether one account's text can reach another."""
     import asyncio
 
-    from kvfence.audit.accounts import load_accounts
     from kvfence.audit.judge import judge
-    from kvfence.audit.options import Options
     from kvfence.cli.dry_run import show_plan
-    from kvfence.wire.endpoint import Endpoint
 
-    require_writable(history, output, inputs=(config,))
-    options = Options(
-        endpoint=Endpoint.parse(url),
-        accounts=load_accounts(key_env or (), salted, config),
-        model=model,
-        provider=provider,
-        probes=tuple(probe or ()),
-        routes=tuple(dict.fromkeys(route or ())),
-        context_length=context_length,
-        pool_tokens=pool_tokens,
-        timeout=timeout,
-        alpha=alpha,
+    require_writable(history, output, inputs=(target.config,))
+    options = target.options(
         races=races,
         budget=budget,
-        salted=salted,
         disruptive=disruptive,
-        stream=stream,
         keep_replies=keep_replies,
         history=history,
     )
@@ -86,15 +60,11 @@ def audit(
 
 async def _run(options: "Options") -> "History":
     import asyncio
-    import signal
-    from contextlib import suppress
 
     from kvfence.audit.run import run_audit
     from kvfence.cli.progress import progress
 
     with progress(options) as observer:
         task = asyncio.create_task(run_audit(options, observer))
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            with suppress(NotImplementedError):  # on Windows, asyncio.run cancels on Ctrl-C
-                asyncio.get_running_loop().add_signal_handler(signum, task.cancel)
+        cancel_on_signal(task)
         return await task

@@ -1,47 +1,103 @@
-"""The options that say what to audit and as whom, which `audit` and `watch` share."""
+"""What `audit` and `watch` share: the options that say what to audit and as whom, and signals."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kvfence.wire.messages import Route
 
-ALPHA = 1e-8  # the default of `Options`, repeated so that --help need not import the audit
+if TYPE_CHECKING:
+    from asyncio import Task
 
-UrlArgument = Annotated[str, Argument(help="The endpoint, with or without /v1.")]
-ModelOption = Annotated[
-    str | None, Option(metavar="NAME", help="The model, if the endpoint serves several.")
-]
-ProviderOption = Annotated[
-    str | None, Option(metavar="NAME", help="A provider preset; by default it is recognised.")
-]
-KeyEnvOption = Annotated[
-    list[str] | None,
-    Option(metavar="VAR", help="Variable that holds one account's key. Give it twice."),
-]
-SaltedOption = Annotated[
-    bool, Option("--salted", help="Give each account a cache_salt, for an engine with no keys.")
-]
-ConfigOption = Annotated[
-    Path | None, Option(metavar="FILE", help="Accounts in TOML, with headers and body fields.")
-]
-ProbeOption = Annotated[
-    list[str] | None, Option(metavar="ID", help="Run only this probe. Repeatable.")
-]
-RouteOption = Annotated[list[Route] | None, Option(help="Audit only this route. Repeatable.")]
-ContextLengthOption = Annotated[
-    int | None, Option(metavar="N", help="The context length, in place of the advertised one.")
-]
-PoolTokensOption = Annotated[
-    int | None,
-    Option(metavar="N", help="Tokens that fill the KV pool, if far more than the context."),
-]
-TimeoutOption = Annotated[
-    float | None,
-    Option(metavar="SECONDS", help="Time for one request.", show_default="60, more if long"),
-]
-AlphaOption = Annotated[
-    float, Option(metavar="P", help="False-alarm rate of each probe's timing tests.")
-]
-StreamOption = Annotated[bool, Option(help="Stream replies, which times the first token.")]
+    from kvfence.audit.options import Options
+
+
+@dataclass(frozen=True)
+class Target:
+    url: Annotated[str, Argument(help="The endpoint, with or without /v1.")]
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="The model, if the endpoint serves several.")
+    ] = None
+    provider: Annotated[
+        str | None, Option(metavar="NAME", help="A provider preset; by default it is recognised.")
+    ] = None
+    key_env: Annotated[
+        list[str] | None,
+        Option(metavar="VAR", help="Variable that holds one account's key. Give it twice."),
+    ] = None
+    salted: Annotated[
+        bool, Option("--salted", help="Give each account a cache_salt, for an engine with no keys.")
+    ] = False
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="Accounts in TOML, with headers and body fields.")
+    ] = None
+    probe: Annotated[
+        list[str] | None, Option(metavar="ID", help="Run only this probe. Repeatable.")
+    ] = None
+    route: Annotated[list[Route] | None, Option(help="Audit only this route. Repeatable.")] = None
+    context_length: Annotated[
+        int | None, Option(metavar="N", help="The context length, in place of the advertised one.")
+    ] = None
+    pool_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help="Tokens that fill the KV pool, if far more than the context."),
+    ] = None
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Time for one request.", show_default="60, more if long"),
+    ] = None
+    # The default of `Options`, repeated so that --help need not import the audit.
+    alpha: Annotated[
+        float, Option(metavar="P", help="False-alarm rate of each probe's timing tests.")
+    ] = 1e-8
+    stream: Annotated[bool, Option(help="Stream replies, which times the first token.")] = True
+
+    def options(self, **others: Any) -> "Options":
+        from kvfence.audit.accounts import load_accounts
+        from kvfence.audit.options import Options
+        from kvfence.wire.endpoint import Endpoint
+
+        return Options(
+            endpoint=Endpoint.parse(self.url),
+            accounts=load_accounts(self.key_env or (), self.salted, self.config),
+            model=self.model,
+            provider=self.provider,
+            probes=tuple(self.probe or ()),
+            routes=tuple(dict.fromkeys(self.route or ())),
+            context_length=self.context_length,
+            pool_tokens=self.pool_tokens,
+            timeout=self.timeout,
+            alpha=self.alpha,
+            salted=self.salted,
+            stream=self.stream,
+            **others,
+        )
+
+
+def takes_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Target` in place of the command's first parameter."""
+    shared = signature(Target).parameters
+    parameters = [*shared.values(), *list(signature(command).parameters.values())[1:]]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        target = Target(**{name: given.pop(name) for name in shared})
+        command(target, **given)
+
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def cancel_on_signal(task: "Task[Any]") -> None:
+    import signal
+
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # on Windows, asyncio.run cancels on Ctrl-C
+            task.get_loop().add_signal_handler(signum, task.cancel)

@@ -7,27 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from kvfence.cli import target
+from kvfence.cli.target import Target, cancel_on_signal, takes_target
 from kvfence.findings import ExitStatus
 
 if TYPE_CHECKING:
     from kvfence.watch.watcher import Watcher
 
 
+@takes_target
 def watch(
-    url: target.UrlArgument,
-    model: target.ModelOption = None,
-    provider: target.ProviderOption = None,
-    key_env: target.KeyEnvOption = None,
-    salted: target.SaltedOption = False,
-    config: target.ConfigOption = None,
-    probe: target.ProbeOption = None,
-    route: target.RouteOption = None,
-    context_length: target.ContextLengthOption = None,
-    pool_tokens: target.PoolTokensOption = None,
-    timeout: target.TimeoutOption = None,
-    alpha: target.AlphaOption = target.ALPHA,
-    stream: target.StreamOption = True,
+    target: Target,
     every: Annotated[
         str, Option(metavar="DURATION", help="Time between runs, such as 90s, 15m or 6h.")
     ] = "1h",
@@ -57,27 +46,10 @@ def watch(
     """Repeat the safe probes on a schedule, within a budget, and serve Prometheus metrics."""
     import asyncio
 
-    from kvfence.audit.accounts import load_accounts
-    from kvfence.audit.options import Options
     from kvfence.watch.settings import Settings, parse_address, parse_duration
     from kvfence.watch.watcher import Watcher
-    from kvfence.wire.endpoint import Endpoint
 
-    options = Options(
-        endpoint=Endpoint.parse(url),
-        accounts=load_accounts(key_env or (), salted, config),
-        model=model,
-        provider=provider,
-        probes=tuple(probe or ()),
-        routes=tuple(dict.fromkeys(route or ())),
-        context_length=context_length,
-        pool_tokens=pool_tokens,
-        timeout=timeout,
-        alpha=alpha,
-        budget=budget,
-        salted=salted,
-        stream=stream,
-    )
+    options = target.options(budget=budget)
     settings = Settings(
         every=parse_duration("--every", every),
         hold=parse_duration("--hold", hold),
@@ -97,15 +69,12 @@ def _log(line: str) -> None:
 
 async def _serve(watcher: "Watcher", host: str, port: int) -> ExitStatus:
     import asyncio
-    import signal
 
     from kvfence.watch.server import serving
 
     async with serving(watcher, host, port) as url:
         task = asyncio.create_task(watcher.run())
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            with suppress(NotImplementedError):  # on Windows, asyncio.run cancels on Ctrl-C
-                asyncio.get_running_loop().add_signal_handler(signum, task.cancel)
+        cancel_on_signal(task)
         typer.echo(f"{url}/metrics")  # alone on standard output, for scripts
         try:
             return await task
