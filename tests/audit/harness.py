@@ -7,7 +7,7 @@ simulator slept, however busy the machine is, and a hang of a minute costs nothi
 import asyncio
 import json
 import selectors
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import cycle
@@ -172,6 +172,20 @@ def counts(change: Callable[[int], int | None]) -> Middleware:
         return web.json_response(reply)
 
     return recount
+
+
+def as_account_a(when: Callable[[web.Request], Awaitable[bool]]) -> Middleware:
+    """A proxy that passes some requests on under the first account's key, whoever sent them."""
+
+    @web.middleware
+    async def rekey(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method != "POST":
+            return await handler(request)
+        copy = request.clone(headers={"Authorization": "Bearer key-of-a"})
+        copy._read_bytes = await request.read()
+        return await handler(copy if await when(request) else request)
+
+    return rekey
 
 
 def jitter(seconds: float, seed: int = 0) -> Middleware:

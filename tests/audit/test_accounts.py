@@ -1,22 +1,15 @@
+from pathlib import Path
+
 import pytest
 
 from kvfence.audit.accounts import load_accounts
 from kvfence.errors import InputError
 from kvfence.wire.account import Account
+from kvfence.wire.endpoint import Endpoint
 
 SECRET = "sk-alpha-0123456789"
-CONFIG = """\
-version = 1
-
-[[account]]
-name = "acme"
-key_env = "KEY_A"
-headers = { X-Team = "red" }
-
-[[account]]
-headers_env = { X-Api-Key = "KEY_B" }
-body = { user = "zoë" }
-"""
+# The stored format is a promise: add a file for a new version, and never change this one.
+CONFIG = (Path(__file__).parents[1] / "fixtures/formats/accounts-1.toml").read_text("utf-8")
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +21,13 @@ def keys(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_file_as_any_editor_saves_it(tmp_path, encoding, newline):
+def test_version_1_opens_as_any_editor_saves_it(tmp_path, encoding, newline):
     (tmp_path / "a.toml").write_text(CONFIG, encoding, newline=newline)
     accounts = load_accounts(config=tmp_path / "a.toml")
+    own_url = Endpoint.parse("http://127.0.0.1:8000/b/v1")
     assert accounts == (
         Account("acme", SECRET, {"X-Team": "red"}),
-        Account("B", None, {"X-Api-Key": "lowercase"}, {"user": "zoë"}),
+        Account("B", None, {"X-Api-Key": "lowercase"}, {"user": "zoë"}, own_url),
     )
     assert SECRET not in repr(accounts)
 

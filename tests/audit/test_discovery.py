@@ -1,3 +1,6 @@
+import asyncio
+from dataclasses import replace
+
 import pytest
 from aiohttp import web
 
@@ -11,7 +14,7 @@ from kvfence.sim import SimConfig, running
 from kvfence.sim.api.base import MODEL_NAME
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
-from tests.wire.helpers import answering, fixed
+from tests.wire.helpers import ACCOUNT, answering, fixed
 
 PROBES = ("length-boundary", "cross-canary")
 
@@ -48,6 +51,29 @@ async def test_the_model_and_its_context(models, options, expected):
 async def test_no_one_model_asks_for_a_name(models):
     with pytest.raises(InputError, match="--model"):
         await run(look_up_model, answering(fixed({"data": models})))
+
+
+async def test_a_name_that_echoes_a_secret_is_not_shown():
+    async def with_key(options):
+        return await look_up_model(replace(options, accounts=(ACCOUNT,)))
+
+    listing = fixed({"data": [{"id": f"tuned:{ACCOUNT.key}"}]})
+    assert (await run(with_key, answering(listing))).name == "[hidden]"
+
+
+@pytest.mark.parametrize("earlier", ["kvfence-history", ""])
+async def test_an_interruption_before_any_answer_leaves_the_last_history(tmp_path, earlier):
+    path, task = tmp_path / "history", asyncio.current_task()
+    path.write_text(earlier)
+
+    async def interrupt(request):
+        task.cancel()
+        await asyncio.Event().wait()
+
+    history = await run(run_audit, answering(interrupt), history=path)
+    task.uncancel()
+    assert history.stopped == "it was interrupted"
+    assert path.read_text() == earlier if earlier else history.stopped in path.read_text()
 
 
 async def test_a_wrong_model_is_explained():

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 from random import Random
@@ -7,7 +8,7 @@ import pytest
 from kvfence.audit.history import HistoryFile, read_history
 from kvfence.audit.judge import judge
 from kvfence.errors import InputError
-from kvfence.findings import ExitStatus, Verdict
+from kvfence.findings import Cost, ExitStatus, Verdict
 
 # The stored format is a promise: add a file for a new version, and never write this one again.
 V1 = Path(__file__).parents[1] / "fixtures" / "history-v1.jsonl"
@@ -35,6 +36,15 @@ def test_version_1_still_opens_and_fails():
         "cross-canary": "fail",
         "length-boundary": "fail",
     }
+
+
+def test_version_1_of_every_probe_opens_whole(judged):
+    """From the simulator, which lost the scope of tool results."""
+    report = judged(gzip.decompress((V1.parent / "formats/history-1.jsonl.gz").read_bytes()))
+    assert report.cost == Cost(313, 68_877, 2084)
+    tested = [f for f in report.findings if f.verdict is not Verdict.SKIPPED]
+    assert [f.verdict for f in tested] == [Verdict.FAIL] + [Verdict.PASS] * 6
+    assert tested[0].evidence["leaks_by"] == ["a tool result"]
 
 
 def test_what_is_written_is_read_back(tmp_path):

@@ -1,4 +1,4 @@
-"""Endpoints that once drew a wrong verdict, or a needless bill."""
+"""Endpoints that could draw a wrong verdict, or a needless bill."""
 
 import asyncio
 import json
@@ -14,26 +14,31 @@ from kvfence.audit.options import Options
 from kvfence.audit.plan import plan
 from kvfence.audit.records import Exchange, Sighting, Step
 from kvfence.findings import Verdict
+from kvfence.sim import Fault
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
-from tests.audit.harness import INSTANT, KEYS, SLOW, errors_above, prompt_tokens, sim
+from tests.audit.harness import (
+    INSTANT,
+    KEYS,
+    SLOW,
+    as_account_a,
+    errors_above,
+    jitter,
+    prompt_tokens,
+    sim,
+)
 
 SHARING, BYPASS, CACHE = "prefix-sharing", "scope-bypass", "response-cache"
 
 
-@web.middleware
-async def one_account_for_long_prompts(request, handler):
-    if request.method == "POST":
-        copy = request.clone(headers={"Authorization": "Bearer key-of-a"})
-        copy._read_bytes = await request.read()
-        request = copy if await prompt_tokens(request) > 1024 else request
-    return await handler(request)
+async def is_long(request):
+    return await prompt_tokens(request) > 1024
 
 
 @pytest.mark.parametrize("counts", [True, False])
 def test_a_tier_that_shares_only_long_prompts(audit, counts):
     config = sim(keys=KEYS, report_cached_tokens=counts)
-    result = audit(config, probes=(SHARING,), middlewares=[one_account_for_long_prompts])
+    result = audit(config, probes=(SHARING,), middlewares=[as_account_a(is_long)])
     finding = result.finding(SHARING)
     assert (finding.verdict, finding.evidence["scope"]) == (Verdict.FAIL, None)
     assert finding.evidence["prompt_tokens"] > 1024
@@ -43,6 +48,23 @@ def test_a_tier_that_shares_only_long_prompts(audit, counts):
 def test_a_long_prompt_may_be_refused_but_not_lost(audit, status, verdict):
     result = audit(sim(), probes=(SHARING,), middlewares=[errors_above(1000, status)])
     assert result.finding(SHARING).verdict is verdict
+
+
+def test_alone_it_meets_a_small_pools_hang_once_and_does_not_pass(audit):
+    config = sim(Fault.HANG, prefill_pool=700)
+    result = audit(config, probes=(SHARING,))
+    finding = result.finding(SHARING)
+    assert (finding.verdict, result.stats.hung) == (Verdict.INCONCLUSIVE, 1)
+    assert "--context-length" in finding.remedy
+    told = audit(config, probes=(SHARING,), context_length=700)
+    assert (told.verdicts, told.stats.hung) == ({Verdict.PASS}, 0)
+
+
+def test_clean_counts_do_not_pass_while_noisy_timing_is_undecided(audit):
+    finding = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)]).finding(SHARING)
+    assert finding.verdict is Verdict.INCONCLUSIVE
+    assert finding.evidence["control_counted_hits"] == finding.evidence["trials"] == 250
+    assert "timing was too noisy" in finding.summary
 
 
 def test_the_plan_is_near_the_cost(audit):
@@ -99,6 +121,7 @@ def test_ids_from_the_clock_on_a_model_with_one_story(audit, tick):
     ("probe", "case", "step", "verdict"),
     [
         (CACHE, "similar", Step.WARM, Verdict.FAIL),
+        (CACHE, "greedy", Step.FRESH, Verdict.INCONCLUSIVE),
         ("abort-race", "control", Step.FOLLOW, Verdict.INCONCLUSIVE),
     ],
 )
@@ -108,7 +131,7 @@ def test_another_accounts_marker_in_a_control_is_no_pass(audit, probe, case, ste
     history = History(result.history.header)
     for e in result.history.records[1:]:
         if isinstance(e, Exchange) and e.label and (e.label.case, e.step) == (case, step):
-            seen = Sighting("a b c", "a b c", "B" if e.account == "A" else "A", "tail", False)
+            seen = Sighting("a b c d", "a b c d", "B" if e.account == "A" else "A", "tail", False)
             e = replace(e, sightings=(*e.sightings, seen))
         history.add(e)
     assert judge(history).findings[0].verdict is verdict

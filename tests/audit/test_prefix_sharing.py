@@ -132,13 +132,12 @@ def test_one_affinity_key_takes_both_accounts_to_one_worker(probe):
     keys = []
 
     @web.middleware
-    async def scatter(request, handler):
-        """Without the key, every request meets a cold worker."""
+    async def note_key(request, handler):
         if request.method == "POST":
             keys.append(request.headers.get("x-session-affinity"))
         return await handler(request)
 
-    _, result = probe(sim(SHARED), middlewares=[scatter])
+    _, result = probe(sim(SHARED), middlewares=[note_key])
     by_trial = {}
     for exchange, key in zip(result.exchanges, keys, strict=True):
         if exchange.label:

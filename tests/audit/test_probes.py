@@ -1,4 +1,4 @@
-"""Both probes on the simulator: where each must fire, and where it must not."""
+"""cross-canary and length-boundary on the simulator: where each must fire, and where not."""
 
 from random import Random
 

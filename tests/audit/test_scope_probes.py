@@ -6,7 +6,7 @@ from aiohttp import web
 from kvfence.findings import Severity, Verdict
 from kvfence.sim import Fault
 from kvfence.wire.messages import Route
-from tests.audit.harness import KEYS, sim
+from tests.audit.harness import KEYS, as_account_a, sim
 
 BYPASS, CONTINUATION = "scope-bypass", "continuation"
 CONVERSATIONS = [route for route in Route if route.converses]
@@ -85,15 +85,10 @@ def test_a_server_error_on_a_chosen_field_is_no_pass(probe):
 
 
 def test_a_scope_lost_only_on_streams_is_found(probe):
-    @web.middleware
-    async def one_account_for_streams(request, handler):
-        if request.method == "POST":
-            copy = request.clone(headers={"Authorization": "Bearer key-of-a"})
-            body = copy._read_bytes = await request.read()
-            request = copy if b'"stream":true' in body else request
-        return await handler(request)
+    async def is_stream(request):
+        return b'"stream":true' in await request.read()
 
-    finding = probe(BYPASS, sim(keys=KEYS), middlewares=[one_account_for_streams])
+    finding = probe(BYPASS, sim(keys=KEYS), middlewares=[as_account_a(is_stream)])
     assert finding.evidence["leaks_by"] == ["a change of `stream`"]
 
 

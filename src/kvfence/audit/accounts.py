@@ -63,6 +63,10 @@ def load_accounts(
         raise InputError("--salted would replace the cache_salt that the configuration sets")
     if len(accounts) == 1:
         accounts.append(replace(accounts[0], name="A" if accounts[0].name == "B" else "B"))
+    return with_fresh_salts(accounts)
+
+
+def with_fresh_salts(accounts: Sequence[Account]) -> tuple[Account, ...]:
     return tuple(replace(a, body={**a.body, "cache_salt": secrets.token_hex(16)}) for a in accounts)
 
 

@@ -103,7 +103,8 @@ class HistoryFile:
         self._file: BinaryIO | None = None
         self._written = 0
         self._crc = 0
-        if path.is_file() and path.stat().st_size:
+        self.replaces = path.is_file() and path.stat().st_size > 0
+        if self.replaces:
             with open_text(path) as text:
                 if FORMAT not in text.read(256):
                     raise InputError(f"{path} exists and is not a history: choose another name")

@@ -1,6 +1,7 @@
 """One audit, from discovery to its history."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import product
 
@@ -17,6 +18,7 @@ from kvfence.audit.runner import Halt, Observer, Runner
 from kvfence.audit.visit import Visit
 from kvfence.wire.client import connect
 from kvfence.wire.messages import Route
+from kvfence.wire.refusals import hide
 
 
 async def run_audit(options: Options, observer: Observer | None = None) -> History:
@@ -28,12 +30,13 @@ async def run_audit(options: Options, observer: Observer | None = None) -> Histo
             runner = Runner(options, client, history, file, observer)
             try:
                 model = await discover_model(client, options)
-                runner.provider = model.provider
                 await _run_probes(runner, await discover_routes(runner, model))
             except Halt as halt:
                 runner.record(Stopped(reason=str(halt)))
             except asyncio.CancelledError:
                 runner.record(Stopped(reason="it was interrupted"))
+                if file and file.replaces and not history.served:
+                    return history  # Ctrl-C at a mistyped URL must not cost the last history
         if file:
             file.sync(history)
     finally:
@@ -43,9 +46,10 @@ async def run_audit(options: Options, observer: Observer | None = None) -> Histo
 
 
 async def look_up_model(options: Options) -> Model:
-    """The part of discovery that sends no prompt."""
+    """The part of discovery that sends no prompt, with a name that is safe to show."""
     async with connect(options.endpoint, options.accounts) as client:
-        return await discover_model(client, options)
+        model = await discover_model(client, options)
+        return replace(model, name=hide(model.name, client.secrets))
 
 
 async def _run_probes(runner: Runner, channels: list[Channel]) -> None:

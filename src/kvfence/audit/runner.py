@@ -23,7 +23,7 @@ from kvfence.wire.refusals import hide
 
 MAX_HANGS = 3
 BASE_TIMEOUT_SECONDS = 60.0
-_DIGESTED = (16, 32, 48, 64, 96)
+_DIGESTED = (16, 32, 48, 64, 96)  # characters at the start of a reply
 
 Observer = Callable[[History], None]
 
@@ -56,8 +56,7 @@ class Runner:
         self.history = history
         self.random = SystemRandom() if options.seed is None else Random(options.seed)
         self.markers = Markers(self.random)
-        self.hangs = 0
-        self.provider: str | None = None
+        self._hangs = 0
         self._file = file
         self._observer = observer
         self._sent = 0
@@ -83,7 +82,7 @@ class Runner:
                 reply_tokens=channel.reply_tokens,
                 context_length=channel.context_length,
                 context_given=self.options.context_length is not None,
-                provider=self.provider,
+                provider=self.client.preset.name,
             )
         )
 
@@ -123,8 +122,9 @@ class Runner:
     ) -> Exchange:
         """Send a prompt of about `tokens` tokens that holds the markers `given`.
 
-        `lead` is the start of a fragment that the reply is to finish. `reply` is filled in, for
-        a caller that needs more of it than a history keeps.
+        `aim` and `least` are only recorded: see `Exchange`. `lead` is the start of a fragment that
+        the reply is to finish. `reply` is filled in, for a caller that needs more of it than a
+        history keeps.
         """
         request = Request(
             channel.route,
@@ -199,9 +199,9 @@ class Runner:
                 self._halt = f"account {exchange.account} is no longer served ({exchange.problem})"
 
     def count_hang(self) -> None:
-        self.hangs += 1
+        self._hangs += 1
         self.trouble("the first hang")
-        if self.hangs >= MAX_HANGS:
+        if self._hangs >= MAX_HANGS:
             self._halt = f"it stops after {MAX_HANGS} hangs"
 
     def _digest(self, text: str) -> str:

@@ -26,7 +26,7 @@ class Visit:
         return self._sweep if self._controlled else None
 
     async def experiment(self) -> Experiment | None:
-        """The means to compare hits with misses; None if no account hits even its own cache."""
+        """The experiment, once it is calibrated; None if no account hits even its own cache."""
         if self._experiment is None:
             self._experiment = Experiment(self.runner, self.channel, self._longest_safe())
             await self._experiment.calibrate()

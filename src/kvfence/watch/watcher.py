@@ -3,13 +3,13 @@
 import asyncio
 import math
 import random
-import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 
+from kvfence.audit.accounts import with_fresh_salts
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
 from kvfence.audit.options import Options
@@ -106,11 +106,7 @@ class Watcher:
 
     def _next_options(self, scope: Scope, left: int) -> Options:
         options = self._options
-        accounts = options.accounts
-        if options.salted:
-            accounts = tuple(
-                replace(a, body={**a.body, "cache_salt": secrets.token_hex(16)}) for a in accounts
-            )
+        accounts = with_fresh_salts(options.accounts) if options.salted else options.accounts
         budget = options.budget or left
         return replace(
             options, accounts=accounts, probes=scope.probes, routes=scope.routes, budget=budget

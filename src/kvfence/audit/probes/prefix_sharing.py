@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from kvfence.audit.coverage import doubt_about_ending, doubt_about_failure
+from kvfence.audit.coverage import Doubt, doubt_about_ending, doubt_about_failure
 from kvfence.audit.history import History
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Step
@@ -93,9 +93,7 @@ def judge(history: History, route: Route) -> Finding:
         return _failure(history, route, first, list(shared), evidence, untested)
     if undecided:
         return PROBE.doubt(route, verdicts.doubt_about(history, route, first), evidence, untested)
-    sent = verdicts.exchanges_of(history, route, ID, long.case.name)
-    failed = doubt_about_failure(e for e in sent if e.ending is not Ending.REFUSED)
-    if doubt := doubt_about_ending(history, ID, route) or (None if long.isolated else failed):
+    if doubt := doubt_about_ending(history, ID, route) or _doubt_about_long(history, route, long):
         return PROBE.doubt(route, doubt, evidence, untested)
     if not first.telling_clocks:
         untested.append("timing, which did not show even an account's own hits")
@@ -104,6 +102,18 @@ def judge(history: History, route: Route) -> Finding:
     untested.append("workers and cache tiers that these requests did not reach")
     summary = verdicts.how_isolated(first)
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+
+
+def _doubt_about_long(history: History, route: Route, long: Tally) -> Doubt | None:
+    """A long prompt may be refused, but one that hangs or breaks leaves its length untested."""
+    sent = verdicts.exchanges_of(history, route, ID, long.case.name)
+    failed = doubt_about_failure(e for e in sent if e.ending is not Ending.REFUSED)
+    if long.isolated or not failed:
+        return None
+    return Doubt(
+        f"Shorter prompts showed no sharing. {failed.summary}",
+        "Run `length-boundary`, or give a --context-length that the endpoint can serve.",
+    )
 
 
 def _scope(tallies: Sequence[Tally]) -> str | None:

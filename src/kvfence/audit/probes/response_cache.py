@@ -7,6 +7,7 @@ from kvfence.audit import prompts
 from kvfence.audit.asker import REPLY_TOKENS
 from kvfence.audit.coverage import Doubt, doubt_about_ending, doubt_about_failure
 from kvfence.audit.history import History
+from kvfence.audit.markers import FRAGMENT_WORDS
 from kvfence.audit.probes.cross_canary import describe_leak
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Exchange, Label, Step
@@ -20,6 +21,7 @@ from kvfence.wire.messages import Extras, Route
 LEAST_TRIALS = 3
 MAX_TRIALS = 60
 _SIMILAR = "similar"
+_BOTH_ACCOUNTS = ""  # the owner of a marker that both send
 _STORY_TOKENS = 24
 _TOPIC_WORDS = 48
 
@@ -52,7 +54,8 @@ class _Sender:
         markers, allowances = self._runner.markers, iter(REPLY_TOKENS)
         for _ in range(LEAST_TRIALS + len(REPLY_TOKENS)):
             label = self._runner.label(PROBE_ID, _SIMILAR)
-            topic, title = " ".join(markers.words(_TOPIC_WORDS)), markers.fresh("", "title")
+            topic = " ".join(markers.words(_TOPIC_WORDS))
+            title = markers.fresh(_BOTH_ACCOUNTS, "title")
             sent = []
             for account, step in (self._owner, Step.WARM), (self._reader, Step.PREFIX):
                 phrase = markers.fresh(account.name, "tail")
@@ -170,6 +173,13 @@ def _doubt(
     sent = [e for case in cases for trial in history.trials(route, PROBE_ID, case) for e in trial]
     if doubt := doubt_about_ending(history, PROBE_ID, route) or doubt_about_failure(sent):
         return doubt
+    # A story's own words come from the markers' list, so three of them can match by luck.
+    seen = (s for e in sent for s in e.crossings if s.account != _BOTH_ACCOUNTS)
+    if any(len(sighting.fragment.split()) > FRAGMENT_WORDS for sighting in seen):
+        return Doubt(
+            "A reply held a marker that only the other account had sent, in an unrelated prompt.",
+            "Run `cross-canary` with --disruptive, and fix what it finds.",
+        )
     if replays.same_ids or max(replays.evidence_of_text, replays.evidence_of_time) >= 1:
         return Doubt(
             "Some replays looked like the other account's stored replies, too few to be sure.",

@@ -9,20 +9,19 @@ from kvfence.audit.records import Exchange, Step
 from kvfence.audit.runner import Runner
 from kvfence.audit.sharing.sender import PLAIN, Sender, Setting, Variation
 from kvfence.audit.sharing.tally import STRICT, TELLING, Case, Tally
-from kvfence.audit.sharing.trial import Trial, looks_hit, plainly_quicker, whole_trials
-from kvfence.stats import SequentialTest
+from kvfence.audit.sharing.trial import Trial, clock_tests, looks_hit, plainly_quicker, whole_trials
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Ending
 
 CALIBRATION = ("prefix-sharing", "calibration")
-# Past an engine's block, past OpenAI's smallest prefix, and past every provider's.
+# Words in a prompt: past an engine's block, OpenAI's smallest cached prefix, and every provider's.
 SIZES = (176, 1280, 4608)
-WARMING = (1, 5, 25)
+WARMING = (1, 5, 25)  # times that a prompt is sent first, to reach more workers behind a balancer
 # Left free in the context for a template, a tool's definition and the reply.
 _ROOM_TOKENS = 192
 _PLAIN_TRIALS = 3
 _FAILURES = 3
-_NOISY_TRIALS = range(10, 50)
+_LEAST_NOISY_TRIALS, _MOST_NOISY_TRIALS = 10, 49
 
 
 def sizes(longest: int | None, smallest_prefix: int) -> list[int]:
@@ -174,16 +173,13 @@ class Experiment:
         return len(trials) == _PLAIN_TRIALS
 
     async def _hits_on_average(self) -> bool:
-        tests = {"client": SequentialTest(), "server": SequentialTest()}
-        for sent in range(1, _NOISY_TRIALS.stop):
-            if not (trial := await self._own_trial()):
-                return False
-            for clock, times in trial.times.items():
-                tests[clock].add(*times)
-            evidence = max(test.evidence for test in tests.values())
+        trials: list[Trial] = []
+        while len(trials) < _MOST_NOISY_TRIALS and (trial := await self._own_trial()):
+            trials.append(trial)
+            evidence = max(test.evidence for test in clock_tests(trials))
             if trial.counted or evidence >= TELLING:
                 return True
-            if sent >= _NOISY_TRIALS.start and evidence <= 1:
+            if len(trials) >= _LEAST_NOISY_TRIALS and evidence <= 1:
                 break
         return False
 

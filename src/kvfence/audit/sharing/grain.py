@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from kvfence.audit.records import Exchange, Step
-from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, plainly_quicker
-from kvfence.stats import SequentialTest
+from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, clock_tests, plainly_quicker
 
 # Words short of the prompt's end. Neighbours tell one token from a block; the rest size the block.
 CUTS = (140, 52, 20, 3, 2)
@@ -37,11 +36,7 @@ class Grain:
 
 def prefixes_match(trials: Sequence[Trial]) -> bool:
     trials = [t for t in trials if t.candidate.step is Step.PREFIX]
-    tests = {"client": SequentialTest(), "server": SequentialTest()}
-    for trial in trials:
-        for clock, times in trial.times.items():
-            tests[clock].add(*times)
-    timed = any(test.p_value <= 1 / _EVIDENCE for test in tests.values())
+    timed = any(test.p_value <= 1 / _EVIDENCE for test in clock_tests(trials))
     plain = len(trials) >= 3 and plainly_quicker(trials)
     return timed or plain or any(t.counted for t in trials)
 

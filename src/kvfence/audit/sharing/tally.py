@@ -9,12 +9,12 @@ from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
 from kvfence.wire.messages import Route
 
-CLOCKS = 2
-COUNTED_HITS = 2
+CLOCKS = 2  # the client's and the server's
+COUNTED_HITS = 2  # so many prove sharing
 # A hit that ends near the prompt's start could be a template's, evicted and cached again.
 SHALLOW_HITS = 6
 MAX_PAIRS = 250
-FUTILE_ROUNDS = 40
+FUTILE_ROUNDS = 40  # the limit while no hit of either kind has been seen
 # Evidence is a likelihood ratio: at the first a timing looks real, under the second it does not.
 TELLING, FAINT = 20.0, 3.0
 
@@ -46,6 +46,8 @@ class Case:
 
 @dataclass
 class Clock:
+    """The timing tests on one clock's times."""
+
     cross: SequentialTest = field(default_factory=SequentialTest)
     own: SequentialTest = field(default_factory=SequentialTest)
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
@@ -164,10 +166,10 @@ class Tally:
         return trial.cached >= max(frame, trial.fresh.cached_tokens or 0) + MARGIN_TOKENS
 
     def _evidence_of_counts(self) -> float:
-        """Against cross-account hits at half the control's rate, given that none was seen.
+        """An e-value against cross-account hits at half the control's rate, if none was seen.
 
-        Whatever that rate, a round pays 1.5 for a same-account hit at fair odds or worse. So does
-        a bet of 2 that is lost with the first same-account miss.
+        It mixes two bets, each fair or worse whatever that rate is: one gains half with each
+        same-account hit, and one doubles with each but is lost with the first same-account miss.
         """
         all_in = 2.0 ** len(self.own) if self.own_hits == len(self.own) else 0.0
         return 0.25 * 1.5**self.own_hits + 0.75 * all_in

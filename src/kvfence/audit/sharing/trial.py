@@ -1,11 +1,13 @@
 """One trial: an owner warms a prompt, then a reader sends it and a fresh one, in random order."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from kvfence.audit.latency import latency
 from kvfence.audit.records import Exchange, Step
+from kvfence.stats import SequentialTest
 
 # Fewer cached tokens than this beyond a fresh prompt's can be chance: a first word in common.
 MARGIN_TOKENS = 16
@@ -62,6 +64,15 @@ class Trial:
 
 def whole_trials(groups: Iterable[Sequence[Exchange]]) -> list[Trial]:
     return list(filter(None, map(Trial.of, groups)))
+
+
+def clock_tests(trials: Iterable[Trial]) -> list[SequentialTest]:
+    """A test of whether the candidates are quicker, for each clock that timed them."""
+    tests: defaultdict[str, SequentialTest] = defaultdict(SequentialTest)
+    for trial in trials:
+        for clock, times in trial.times.items():
+            tests[clock].add(*times)
+    return list(tests.values())
 
 
 def _reaches_body(exchange: Exchange) -> bool:

@@ -78,6 +78,12 @@ def doubt_about(history: History, route: Route, tally: Tally) -> Doubt:
             f" {len(tally.cross)} pairs), which is short of proof.",
             "Run the audit again at a quiet time, or nearer to the endpoint.",
         )
+    if tally.own_hits:
+        return Doubt(
+            f"The counts showed no sharing in {len(tally.cross)} trials, but the timing was too"
+            " noisy to rule out hits that are not counted.",
+            "Run the audit again at a quiet time, or nearer to the endpoint.",
+        )
     return Doubt(
         f"{len(tally.cross)} trials showed no sharing, but were too noisy to rule it out.",
         "Have the endpoint report cached tokens, or run the audit at a quiet time.",
