@@ -41,6 +41,7 @@ ONE_TO_ONE = {
     "ray": lambda line: f"\x1b[36m(Engine pid=7, ip=10.0.0.1)\x1b[0m {line}",
     "torchrun": lambda line: f"[default0]:{line}",
     "colour": lambda line: "\x1b[32m" + line.replace("exceeds", "\x1b[1mexceeds\x1b[m\x1b[K"),
+    "web-page": lambda line: line.replace(" ", "\xa0"),
     "crlf": lambda line: line + "\r",
     "bar": lambda line: f"\r 50%|#| 1/2 [00:01<00:01, 1.0it/s]{line}" if line[:2] == "[2" else line,
 }

@@ -64,6 +64,8 @@ class Scanner:
         for block in _blocks(stream):
             if b"\x1b" in block:
                 block = _COLOUR.sub(b"", block)
+            if b"\xc2" in block:  # a log that was copied from a web page has no-break spaces
+                block = block.replace("\xa0".encode(), b" ")
             done = 0  # `number` is that of the line that starts here
             for start in [*sorted(self._starts(block)), len(block)]:
                 while done < len(block) and done <= start:
