@@ -1,22 +1,23 @@
-"""The reference is current, and every command line in the docs is one that the CLI takes."""
+"""The reference is current, and every command line in the docs is one that the CLI takes.
+
+That covers prose and the blocks that cannot run here. `tests/docs` runs the rest.
+"""
 
 import re
 import shlex
 from itertools import takewhile
-from pathlib import Path
 
 import pytest
 from typer import BadParameter, Context
 from typer.main import get_command
 
 from kvfence.cli import app, manual
+from tests.docs.pages import PAGES, ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "docs" / "reference.md"
-PAGES = sorted({ROOT / "README.md", *ROOT.glob("docs/*.md")} - {REFERENCE})
 CLI = get_command(app)
 
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
+FENCE = re.compile(r"^ *```.*?^ *```", re.M | re.S)
 CALL = re.compile(
     r"(?:^ *(?:\$ |- run: )?(?:\w+=\S* )*|[|&;(] *|-- )(?:\S*bin/)?kvfence +(.*)", re.M
 )
@@ -26,7 +27,7 @@ PLACEHOLDER = re.compile(r"[A-Z_.]+|.*[$…{].*")
 
 def command_lines(page):
     """Those in code blocks, which must be whole, and those in prose, which may be a part."""
-    for language, block in FENCE.findall(page):
+    for language, block in blocks(page):
         if language in ("", "sh", "bash", "console", "text", "yaml"):
             for line in block.replace("\\\n", " ").splitlines():
                 yield from ((call, True) for call in CALL.findall(line))
@@ -82,7 +83,7 @@ def test_the_reference_has_subcommands_options_and_defaults():
     assert re.search(r"`--upstream URL` .*default: http://127\.0\.0\.1:30000", section)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES} - {REFERENCE}), ids=lambda page: page.name)
 def test_the_command_lines_in_the_docs_parse(page):
     assert problems(page.read_text(encoding="utf-8")) == []
 

@@ -1,0 +1,41 @@
+"""What cannot run in a test, and what runs in a shorter form."""
+
+import re
+
+SKIPPED = {
+    r"make (demo|test|verify)": "a make target, which .ci/run runs",
+    r"\. \.venv/bin/activate": "it needs the environment that make installs",
+    r"(\S+/python -m )?pip install \S+": "an install, which installs.sh tests",
+    r"docker (build|push) .*": "it needs Docker",
+    r"(kubectl (create|logs|patch|rollout)|helm install) .*": "it needs a cluster",
+    r"(engine=\$\()?python -m lab (install|isolated|run) .*": "it needs a real engine",
+    r"PYTHONPATH=src \"\$engine/bin/python\" -m benchmarks\..*": "it needs a real engine",
+    r"curl -s http://NODE:PORT/metrics .*": "it needs a real engine with the guard",
+    r"export KVFENCE_GUARD_\w+_HOSTS=\"[\w./, -]+\"": "it names a real engine's peers",
+    r"(?s).*^from lab import .*": "it needs a real engine",
+    r"KVFENCE_TIMINGS=FOLDER python -m benchmarks\.timing_power": "it needs an engine's timings",
+}
+
+# Ruling out a small saving takes thousands of requests on a loaded machine. With no prefill time,
+# there is no saving, and the token counts decide.
+UNTIMED = "--prefill-seconds-per-token 0"
+
+REWRITES = {
+    r"(\w+)=\.\.\.": r"\1=trial-\1",
+    # The race of a late write needs that time.
+    r"^kvfence sim\b(?! --port \d+ --fault late-write)": rf"\g<0> {UNTIMED}",
+    r"^kvfence (audit|watch)\b(?!.*--route)": r"\g<0> --route completions",
+    # The whole proof takes half a minute, and `make verify` runs it.
+    r"^kvfence verify\b(?!.*--(stress|design (?!sound)))": r"\g<0> --stress 100",
+    r"--stress \d+": "--stress 100",
+}
+
+
+def is_skipped(code):
+    return any(re.fullmatch(pattern, code, re.M) for pattern in SKIPPED)
+
+
+def rewrite(line):
+    for pattern, replacement in REWRITES.items():
+        line = re.sub(pattern, replacement, line)
+    return line

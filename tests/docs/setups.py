@@ -1,0 +1,87 @@
+"""What a reference page takes for granted: an endpoint, a deployment's files, saved results.
+
+The guides get nothing, since they must name every step.
+"""
+
+import shutil
+import sys
+
+from tests.check.captures import capture
+from tests.docs.pages import ROOT
+from tests.docs.rules import UNTIMED
+
+
+def given(shell, line, status=0):
+    result, output = shell.run(line)
+    assert result == status, output
+
+
+def endpoint(shell):
+    """A sound one."""
+    given(shell, "export KEY_A=trial-KEY_A KEY_B=trial-KEY_B")
+    options = f"{UNTIMED} --context-length 512 --key-env KEY_A --key-env KEY_B"
+    shell.simulate(options, "https://llm.example.com")
+
+
+def nodes(shell):
+    """With a pool below the context."""
+    hosts = ["127.0.0.1", "router", "prefill", "decode", "prefill-0", "decode-0"]
+    addresses = [f"{host}:30000" for host in hosts] + ["PREFILL:PORT", "DECODE:PORT"]
+    shell.simulate(f"{UNTIMED} --fault stale-pages", *(f"http://{each}" for each in addresses))
+
+
+def files(shell):
+    """Manifests and logs of deployments that are exposed."""
+    folder = shell.folder
+    shutil.copytree(ROOT / "tests/fixtures/check/manifests", folder / "manifests")
+    shutil.copy(folder / "manifests/cluster.yaml", folder / "deployment.yaml")
+    (folder / "logs").mkdir()
+    for name in ("prefill.log", "decode.log"):
+        for path in (folder / name, folder / "logs" / name):
+            path.write_text(capture(f"sglang-0.5.19/{name}"), encoding="utf-8")
+
+
+def last_release(shell):
+    given(shell, "kvfence check manifests/ --format json --output old.json", 1)
+
+
+def results(shell):
+    save = "--format json --output"
+    given(shell, f"kvfence check http://prefill:30000 {save} check.json", 1)
+    given(shell, f"kvfence audit http://router:30000 --salted {save} audit.json", 1)
+
+
+def guard_key(shell):
+    (shell.folder / "guard.key").write_text("0" * 64)
+
+
+def clone(shell):
+    shutil.copytree(ROOT / "deploy", shell.folder / "deploy")
+    (shell.folder / "docs").mkdir()
+    (shell.folder / ".venv").symlink_to(sys.prefix)
+
+
+SETUPS = {
+    "CONTRIBUTING.md": [clone],
+    "README.md": [endpoint],
+    "audit.md": [endpoint],
+    "check.md": [files, nodes],
+    "deploy.md": [clone],
+    "diff.md": [files, last_release],
+    "documents.md": [nodes, results],
+    "gate.md": [nodes],
+    "gateway.md": [nodes],
+    "guard.md": [files, nodes, guard_key],
+    "output.md": [files],
+    "report.md": [files],
+    "watch.md": [endpoint],
+}
+
+# The names that a page's Python leaves to the reader, and what must hold afterwards.
+PYTHON = {
+    "salts.md": (
+        """secret, body = b"s" * 32, b'{"messages": [{"role": "user", "content": "Hi"}]}'""",
+        "assert salt.encode() in body",
+    ),
+    "timing.md": ("hit_seconds, miss_seconds = [0.1] * 99, [0.2] * 99", "assert result.shared"),
+}
