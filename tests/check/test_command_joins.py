@@ -85,7 +85,8 @@ def test_a_fix_on_one_of_two_nodes_shows_as_fixed(check, kvfence, tmp_path):
         (tmp_path / name).write_text(check("a.log", "b.log", **logs).out)
     result = kvfence("diff", "old", "new", "--format=json")
     assert result.status == 0
-    assert [(c["id"], c["places"]) for c in result.json["fixed"]] == [("pool-below-context", ["b"])]
+    fixed = {change["id"]: change["places"] for change in result.json["fixed"]}
+    assert fixed == {"pool-below-context": ["b"], "decode-reserve": ["b"]}
 
 
 def test_a_vllm_pool_passes_only_when_read(check):

@@ -2,7 +2,7 @@ import pytest
 
 from kvfence.check.facts import Event, EventKind, Origin
 from kvfence.check.rules.capacity import effective_pool
-from tests.check.pictures import AT, fact, findings, gateway, sglang, vllm, worst
+from tests.check.pictures import AT, GUARD, fact, findings, gateway, sglang, vllm, worst
 
 POOL, PAST = "pool-below-context", "past-exposure"
 
@@ -130,3 +130,38 @@ def test_past_exposure_lists_the_requests_of_every_run():
     ]
     assert "not the victim" in found.summary
     assert "no trace" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("decode", "limit", "verdict", "room"),
+    [
+        ({"pool": 2048}, None, "fail", 1536),
+        ({"pool": 2552}, None, "fail", 2040),
+        ({"pool": 2553}, None, "pass", None),
+        ({"pool": 2553, "page_size": 16}, None, "fail", 2032),
+        ({"pool": 2048, "num_reserved_decode_tokens": 7}, None, "pass", None),
+        ({"pool": 2048}, 1536, "pass", None),
+        ({"pool": 2048}, 1537, "fail", 1536),
+        ({"max_total_tokens": 2048}, None, "fail", 1536),
+        ({"max_total_tokens": 4096}, None, "inconclusive", None),
+        ({}, None, "inconclusive", None),
+    ],
+)
+def test_decode_needs_room_for_its_reserve(decode, limit, verdict, room):
+    nodes = [sglang("decode", context=2048, **decode), *([gateway(limit)] if limit else [])]
+    [found] = findings("decode-reserve", *nodes)
+    assert (found.verdict, found.evidence.get("room")) == (verdict, room)
+
+
+@pytest.mark.parametrize(("guarded", "verdict"), [(("prefill", "decode"), "pass"), ((), "fail")])
+def test_a_guard_on_both_roles_keeps_the_reserve(guarded, verdict):
+    nodes = [
+        sglang(role, pool=2048, context=2048, more={"events": [GUARD] * (role in guarded)})
+        for role in ("prefill", "decode")
+    ]
+    assert worst("decode-reserve", *nodes).verdict == verdict
+
+
+def test_only_sglangs_decode_has_a_reserve():
+    nodes = [sglang(role, pool=2048, context=2048) for role in ("single", "prefill")]
+    assert worst("decode-reserve", *nodes, vllm("decode")).verdict == "skipped"

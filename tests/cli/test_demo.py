@@ -64,6 +64,11 @@ def test_a_clean_act_needs_every_probe_to_pass(verdicts, as_told):
     assert not replace(act, verdict=Verdict.FAIL).as_told
 
 
+def test_a_failure_on_one_node_is_told_beside_a_pass_on_another():
+    findings = tuple(Finding("a", Verdict(v), Severity.HIGH, "", "") for v in ("pass", "fail"))
+    assert story.Act("", "", Run("", Report(findings)), "", Verdict.FAIL, ("a",)).as_told
+
+
 @pytest.mark.parametrize("content", [b"", b"<!doctype html>mine", b"\xff\xfe"])
 def test_another_file_is_left_alone(kvfence, report, content):
     report.write_bytes(content)

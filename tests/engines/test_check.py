@@ -11,6 +11,7 @@ import pytest
 from lab import model, sglang
 from tests.engines.calls import call
 from tests.engines.setups import running
+from tests.engines.sglang_rig import rigged
 
 pytestmark = pytest.mark.engine
 
@@ -32,11 +33,15 @@ def failed(findings):
     return {finding["id"] for finding in findings if finding["verdict"] == "fail"}
 
 
+def complete(pair, tokens, timeout):
+    body = {"model": model.NAME, "prompt": " a" * tokens, "max_tokens": 2}
+    return call(f"{pair.url}/v1/completions", body, timeout)
+
+
 def send_long_prompt(pair, timeout):
     """Send 600 tokens through the router, and return the id under which prefill refused them."""
-    body = {"model": model.NAME, "prompt": "a" + " a" * 599, "max_tokens": 2}
     with suppress(TimeoutError):
-        call(f"{pair.url}/v1/completions", body, timeout)
+        complete(pair, 600, timeout)
     log = (pair.logs / "prefill.log").read_text()
     refused = re.findall(r"Input length \(600 tokens\).*rid='(\w+)'", log)
     assert refused
@@ -79,3 +84,27 @@ class TestPatched:
 
     def test_gate(self, pair):
         assert_gates(pair)
+
+
+class TestDecodeReserve:
+    pair = running(sglang.pair, "0.5.23", context=768, prefill_pool=2048, decode_pool=768)
+
+    def test_the_room_that_it_names_is_exact(self, pair):
+        findings = check(pair)
+        assert "pool-below-context" not in failed(findings)
+        (room,) = (f["evidence"]["room"] for f in findings if f["id"] == "decode-reserve")
+        assert complete(pair, room, timeout=60).status == 200
+        with pytest.raises(TimeoutError):
+            complete(pair, room + 1, timeout=20)
+
+
+class TestGuarded:
+    rig = rigged(sglang.pair, "0.5.19", "enforce", **POOLS)
+
+    def test_the_guard_clears_only_what_it_stops(self, rig):
+        pair = rig.cluster
+        assert complete(pair, 600, timeout=60).status == 400
+        findings = check(pair, pair.logs)
+        cleared = {"past-exposure", "deferred-release", "decode-reserve"}
+        assert {f["verdict"] for f in findings if f["id"] in cleared} == {"pass"}
+        assert failed(findings) >= {"engine-advisory"}

@@ -1,12 +1,13 @@
 """The longest prompt that an engine serves, from the figures that it reports."""
 
+from typing import cast
+
 from packaging.version import Version
 
-from kvfence.catalog.engines import engines
+from kvfence.catalog.engines import default, engines
 
 SGLANG_MARGIN = 6  # max_req_input_len is this far under min(pool, context)
 SGLANG_LARGEST_RESERVE = 512  # the most that speculative or diffusion decoding adds to that margin
-_RESERVED_DECODE_TOKENS = 512  # the default of --num-reserved-decode-tokens
 
 
 def longest_on_sglang(max_req_input_len: int, version: Version | None) -> int:
@@ -17,7 +18,9 @@ def longest_on_sglang(max_req_input_len: int, version: Version | None) -> int:
 
 def room_on_sglang_decode(pool: int, reserved: int | None, page_size: int | None) -> int:
     """Decode waits for ever for a prompt whose pages leave no room for its reserved tokens."""
-    room = pool - (_RESERVED_DECODE_TOKENS if reserved is None else reserved)
+    if reserved is None:
+        reserved = cast(int, default("sglang", "num_reserved_decode_tokens", None))
+    room = pool - reserved
     return max(0, room - room % (page_size or 1))
 
 

@@ -10,7 +10,7 @@ from kvfence.audit.options import Options
 from kvfence.audit.run import run_audit
 from kvfence.check import run as check
 from kvfence.demo.gateway import gateway_before
-from kvfence.findings import ExitStatus, Finding, Report, Verdict
+from kvfence.findings import ExitStatus, Finding, Report, Verdict, worst_first
 from kvfence.report.saved import Run
 from kvfence.sim import Fault, SimConfig, running
 from kvfence.wire.account import Account
@@ -33,7 +33,12 @@ class Act:
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.run.report.findings if finding.id in self.ids]
+        """The worst finding of each id: a rule that fails on one node may pass on another."""
+        worst: dict[str, Finding] = {}
+        for finding in worst_first(self.run.report.findings):
+            if finding.id in self.ids:
+                worst.setdefault(finding.id, finding)
+        return list(worst.values())
 
     @property
     def as_told(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from kvfence.check.picture import Picture
 from kvfence.check.rules import (
     decode_offload,
+    decode_reserve,
     deferred_release,
     engine_advisory,
     exposed_route,
@@ -29,6 +30,7 @@ from kvfence.findings import Finding, Severity, Verdict
 
 _EVERY = (
     pool_below_context.RULE,
+    decode_reserve.RULE,
     truncated_transfer.RULE,
     engine_advisory.RULE,
     past_exposure.RULE,

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from kvfence.catalog import limits
 from kvfence.check.facts import Fact, Node, Position, Program, Unresolved
-from kvfence.check.rules.settings import has, number
+from kvfence.check.rules.settings import has, number, version
 
-MARGIN = 6  # SGLang's max_req_input_len is this far under min(pool, context)
 # Speculative and diffusion decoding take a few more tokens off that limit.
 _RESERVING = ("speculative_algorithm", "dllm_algorithm")
-_LARGEST_RESERVE = 512
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,12 @@ def effective_pool(node: Node) -> Pool:
     reported, limit, context = _reported(node), node.max_input_tokens, context_length(node)
     if not limit:
         return reported
-    held = limit.value + MARGIN
+    held = limit.value + limits.SGLANG_MARGIN
     if context and held >= context.value:  # the context sets the limit, so the pool is no smaller
         least = max(held, reported.least)
         return Pool(least, reported.most and max(least, reported.most), reported.at or limit.at)
     reserves = any((fact := node.flags.get(name)) and fact.value for name in _RESERVING)
-    if context and reserves and context.value - held <= _LARGEST_RESERVE:
+    if context and reserves and context.value - held <= limits.SGLANG_LARGEST_RESERVE:
         return reported
     if context or reported.tokens == held:
         return Pool(held, held, reported.at if reported.tokens == held else limit.at)
@@ -50,8 +49,8 @@ def effective_pool(node: Node) -> Pool:
 def longest_prompt(node: Node, capacity: int) -> int:
     """The longest that the node accepts, where `capacity` is min(pool, context)."""
     if node.program is Program.VLLM:
-        return capacity - 1
-    return max(0, capacity - MARGIN - (0 if has(node, "inclusive-input-limit") else 1))
+        return limits.longest_on_vllm(capacity)
+    return limits.longest_on_sglang(capacity - limits.SGLANG_MARGIN, version(node))
 
 
 def _reported(node: Node) -> Pool:

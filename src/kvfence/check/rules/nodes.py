@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import ROLES, Event, EventKind, Node, Origin, Program, Role
+from kvfence.check.facts import ROLES, Event, EventKind, Fact, Node, Origin, Program, Role
 from kvfence.check.picture import Deployment, Picture
 from kvfence.check.rules.rule import Result
 from kvfence.check.rules.settings import Setting, setting
@@ -61,3 +61,11 @@ def behind_gateway(deployment: Deployment) -> bool:
     """A published engine or router is a way round the gateway."""
     behind = (*deployment.engines, *deployment.routers)
     return bool(deployment.gateways) and not any(node.published for node in behind)
+
+
+def gateway_limit(deployment: Deployment) -> Fact[int] | None:
+    """The longest prompt that gets through, if every way in is a gateway with a limit."""
+    limits = [gateway.max_input_tokens for gateway in deployment.gateways]
+    if not (behind_gateway(deployment) and all(limits)):
+        return None
+    return max(filter(None, limits), key=lambda fact: fact.value)

@@ -8,7 +8,7 @@ from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.picture import Deployment, Picture
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.guard_credit import admits_for_both
-from kvfence.check.rules.nodes import PAIR, behind_gateway, role
+from kvfence.check.rules.nodes import PAIR, gateway_limit, role
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, has, label
 from kvfence.findings import Severity, Verdict
@@ -49,20 +49,17 @@ def _parts(deployment: Deployment) -> Iterator[tuple[list[Node], _Demand]]:
     """A single node shares no request with a pair, so neither sets the other's context."""
     for single in (False, True):
         nodes = [node for node in deployment.engines if (role(node) is Role.SINGLE) is single]
-        yield nodes, _demand(replace(deployment, engines=nodes), fronted=behind_gateway(deployment))
+        yield nodes, _demand(nodes, gateway_limit(deployment))
 
 
-def _demand(deployment: Deployment, *, fronted: bool) -> _Demand:
-    contexts = [context_length(node) for node in deployment.engines]
-    limits = [gateway.max_input_tokens for gateway in deployment.gateways]
-    bounded = fronted and all(limits)
+def _demand(nodes: list[Node], limit: Fact[int] | None) -> _Demand:
+    contexts = [context_length(node) for node in nodes]
     return _Demand(
         max(filter(None, contexts), key=lambda fact: fact.value, default=None),
         # vLLM's nodes with no length of their own all take the model's.
-        all(contexts)
-        or (not any(contexts) and all(n.program is Program.VLLM for n in deployment.engines)),
-        max(filter(None, limits), key=lambda fact: fact.value) if bounded else None,
-        admits_for_both(deployment.engines),
+        all(contexts) or (not any(contexts) and all(n.program is Program.VLLM for n in nodes)),
+        limit,
+        admits_for_both(nodes),
     )
 
 

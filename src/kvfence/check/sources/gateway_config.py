@@ -9,7 +9,7 @@ from kvfence.check.sources.source import Source
 from kvfence.errors import InputError
 from kvfence.wire.endpoint import Endpoint
 
-MAX_CHARACTERS = 16 * 2**20
+MAX_CHARACTERS = 64 * 2**20
 
 _UPSTREAM = re.compile(r"^[ \t]*+(\[\[ *upstream *\]\]|upstream *= *\[)", re.MULTILINE)
 _OURS = re.compile(r"^[ \t]*+secret_(?:env|file) *=|\bkey_sha256 *=", re.MULTILINE)

@@ -1,0 +1,60 @@
+"""A prompt that SGLang's decode accepts, and then never finds room for."""
+
+from collections.abc import Iterator
+
+from kvfence.catalog.limits import room_on_sglang_decode
+from kvfence.check.facts import Fact, Node, Role
+from kvfence.check.picture import Picture
+from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.guard_credit import admits_for_both
+from kvfence.check.rules.nodes import PAIR, gateway_limit, role, sglang_in
+from kvfence.check.rules.rule import Result, Rule
+from kvfence.check.rules.settings import GET_LOG, number
+from kvfence.findings import Severity, Verdict
+
+
+def check(picture: Picture) -> Iterator[Result]:
+    for deployment in picture.deployments:
+        pair = list(sglang_in(Picture([deployment]), *PAIR))
+        guarded, limit = admits_for_both(pair), gateway_limit(deployment)
+        for node in (node for node in pair if role(node) is Role.DECODE):
+            if guarded:
+                yield Result(node, Verdict.PASS, "The guard refuses a prompt that leaves no room.")
+            else:
+                yield _judge(node, limit)
+
+
+def _judge(node: Node, limit: Fact[int] | None) -> Result:
+    pool, context = effective_pool(node), context_length(node)
+    reserved, page = number(node, "num_reserved_decode_tokens"), number(node, "page_size")
+    if not context or not (pool.least or pool.most):
+        return Result(node, Verdict.INCONCLUSIVE, "The pool or the context is unknown.", GET_LOG)
+    if reserved.unknown:
+        return reserved.inconclusive(node)
+    accepted = longest_prompt(node, min(context.value, pool.most or context.value))
+    sent = min(accepted, limit.value) if limit else accepted
+
+    def room(tokens: int) -> int:
+        return room_on_sglang_decode(tokens, int(reserved.value), int(page.value or 1))
+
+    if room(pool.least) >= sent:
+        return Result(node, Verdict.PASS, "The pool holds the longest prompt and the reserve.")
+    if pool.most is None or room(pool.most) >= sent:
+        summary = "The input gives only bounds on the pool's size."
+        return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [pool.at])
+    fits = room(pool.most)
+    return Result(
+        node,
+        Verdict.FAIL,
+        f"Decode accepts {sent:,} tokens, but has room for {fits:,} beside the "
+        f"{reserved.value:,.0f} that it keeps for a reply. A longer prompt hangs.",
+        "Enlarge the pool, lower --num-reserved-decode-tokens, or set a gateway's "
+        f"max_input_tokens to {fits} or less.",
+        [pool.at, reserved.at],
+        evidence={"room": fits, "clients_may_send": sent},
+    )
+
+
+RULE = Rule(
+    "decode-reserve", Severity.MEDIUM, check, "There is no SGLang decode node among the inputs."
+)
