@@ -206,3 +206,9 @@ def test_no_number_breaks_a_picture(number):
     assert len(pictures) == (3 if 0 <= value <= 1e9 else 1)
     places = [shape.attributes.get("d", "") for picture in pictures for shape in picture.shapes]
     assert not re.search("nan|inf", " ".join(places))
+
+
+@pytest.mark.parametrize(("design", "said"), [("release-on-timeout", True), ("sound", False)])
+def test_a_design_that_is_faulty_on_purpose_is_called_so(design, said):
+    text = Page([run(finding(), command="verify", design=design)]).text
+    assert ("faulty on purpose" in text) is said

@@ -1,7 +1,7 @@
 """Each claim of `kvfence verify`, checked and put as a finding. z3 is imported only where used."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from kvfence.findings import Finding, Severity, Verdict
@@ -88,7 +88,9 @@ def sound_search(claim: Claim, scenario: Scenario) -> Finding:
         remedy = "Undo the change to the protocol, or change the model and the code together."
         return claim.found(Verdict.FAIL, f"{_refutation(result)}.", remedy, **evidence)
     summary = f"{result.states:,} states, {result.steps:,} steps"
-    return claim.found(Verdict.PASS, summary, **evidence)
+    bounds = ", ".join(f"{name} {most}" for name, most in evidence["bounds"].items())
+    passed = claim.found(Verdict.PASS, summary, **evidence)
+    return replace(passed, untested=(f"anything past these bounds: {bounds}",))
 
 
 def coverage(claim: Claim, searches: Sequence[Finding]) -> Finding:

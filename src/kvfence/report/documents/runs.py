@@ -55,6 +55,8 @@ def describe(run: Run) -> str:
         nodes = len(_field(run.report.target, "nodes", list) or ())
         return f"a check of the settings or logs of {nodes} node{'' if nodes == 1 else 's'}."
     if run.command == "verify":
+        if (design := _field(run.report.target, "design", str)) not in (None, "sound"):
+            return f"a check of {design}, a design made faulty on purpose. It tests no deployment."
         return "a check of kvfence's model of the page hand-over. It tests no deployment."
     if run.command != "audit":
         return f"results of {run.command}."

@@ -9,13 +9,16 @@ from kvfence import __version__
 from kvfence.findings import Verdict
 from kvfence.report.documents.controls import CREDIT
 from kvfence.report.documents.evidence import PARTIAL, Evidence
+from kvfence.report.documents.runs import describe
 from kvfence.report.saved import Run
 
 
 def _describe(run: Run) -> str:
     """What a run was aimed at."""
+    if run.command == "verify":
+        return describe(run)
     target = run.report.target
-    facts = [target.get(key) for key in ("url", "model", "design", "started")]
+    facts = [target.get(key) for key in ("url", "model", "started")]
     if isinstance(nodes := target.get("nodes"), list):
         facts.append(f"{len(nodes):,} {'node' if len(nodes) == 1 else 'nodes'}")
     return ", ".join(fact for fact in facts if fact and isinstance(fact, str))
