@@ -22,8 +22,7 @@ UNTIMED = "--prefill-seconds-per-token 0"
 
 REWRITES = {
     r"(\w+)=\.\.\.": r"\1=trial-\1",
-    # The race of a late write needs that time.
-    r"^kvfence sim\b(?! --port \d+ --fault late-write)": rf"\g<0> {UNTIMED}",
+    r"^kvfence sim\b(?!.*--prefill-seconds)": rf"\g<0> {UNTIMED}",
     r"^kvfence (audit|watch)\b(?!.*--route)": r"\g<0> --route completions",
     # The whole proof takes half a minute, and `make verify` runs it.
     r"^kvfence verify\b(?!.*--(stress|design (?!sound)))": r"\g<0> --stress 100",
