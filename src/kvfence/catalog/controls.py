@@ -1,9 +1,9 @@
 """The security controls that findings bear on. The list is in controls.toml."""
 
-import tomllib
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+
+from kvfence.catalog import read_data
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,6 @@ class Matrix:
 
 @cache
 def matrix() -> Matrix:
-    text = files("kvfence.catalog").joinpath("controls.toml").read_text(encoding="utf-8")
-    data = tomllib.loads(text)
+    data = read_data("controls.toml")
     controls = tuple(Control(c["id"], c["title"], tuple(c["checks"])) for c in data["control"])
     return Matrix(data["matrix"], data["publisher"], controls)

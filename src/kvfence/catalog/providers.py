@@ -1,14 +1,13 @@
 """Provider presets: how each endpoint wants to be spoken to. The data is in providers.toml."""
 
-import tomllib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import cache
-from importlib.resources import files
 from typing import Literal
 
 import msgspec
 
+from kvfence.catalog import read_data
 from kvfence.errors import InputError
 
 GENERIC = "generic"
@@ -53,8 +52,7 @@ class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
 
 @cache
 def presets() -> Mapping[str, Preset]:
-    text = files("kvfence.catalog").joinpath("providers.toml").read_text(encoding="utf-8")
-    return {p.name: p for p in msgspec.convert(tomllib.loads(text), _Catalog).provider}
+    return {p.name: p for p in msgspec.convert(read_data("providers.toml"), _Catalog).provider}
 
 
 def named(name: str) -> Preset:

@@ -7,16 +7,13 @@ from typing import Any
 from kvfence.audit.history import History
 from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
+from kvfence.stats.hits import FAINT, counts_show_sharing
 from kvfence.wire.messages import Route
 
 CLOCKS = 2  # the client's and the server's
-COUNTED_HITS = 2  # so many prove sharing
-# A hit that ends near the prompt's start could be a template's, evicted and cached again.
-SHALLOW_HITS = 6
 MAX_PAIRS = 250
 FUTILE_ROUNDS = 40  # the limit while no hit of either kind has been seen
-# Evidence is a likelihood ratio: at the first a timing looks real, under the second it does not.
-TELLING, FAINT = 20.0, 3.0
+TELLING = 20.0  # the likelihood ratio at which a timing looks real
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class Tally:
     def shared_by(self) -> str | None:
         """`counts`, or the clock that shows sharing, or None."""
         hits = self.hits
-        if sum(t.counted for t in hits) >= COUNTED_HITS or len(hits) >= SHALLOW_HITS:
+        if counts_show_sharing(len(hits), sum(t.counted for t in hits)):
             return "counts"
         return next((n for n, c in self.clocks.items() if c.cross.p_value <= self.alpha), None)
 

@@ -8,10 +8,10 @@ from typing import Self
 from kvfence.audit.latency import latency
 from kvfence.audit.records import Exchange, Step
 from kvfence.stats import SequentialTest
+from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep
 
 # Fewer cached tokens than this beyond a fresh prompt's can be chance: a first word in common.
 MARGIN_TOKENS = 16
-_LEAST_SAVING_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,7 @@ def clock_tests(trials: Iterable[Trial]) -> list[SequentialTest]:
 
 
 def _reaches_body(exchange: Exchange) -> bool:
-    # `aim` is the number of random words, each of a token or more.
-    return (exchange.cached_tokens or 0) > max(0, exchange.sent_tokens - 0.75 * exchange.aim)
+    return is_deep(exchange.cached_tokens or 0, exchange.sent_tokens, exchange.aim)
 
 
 def plainly_quicker(trials: Sequence[Trial]) -> bool:
@@ -98,4 +97,4 @@ def looks_hit(trial: Trial) -> bool:
 
 def _apart(hits: Sequence[float], misses: Sequence[float]) -> bool:
     gap = min(misses) - max(hits)
-    return gap > max(_LEAST_SAVING_SECONDS, min(0.3 * min(misses), max(misses) - min(misses)))
+    return gap > max(LEAST_SAVING_SECONDS, min(0.3 * min(misses), max(misses) - min(misses)))
