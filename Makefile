@@ -10,7 +10,7 @@ GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
 GUARD_PYTEST := $(VENV)/guard-pytest
 DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
 
-.PHONY: demo test test-guard test-deploy lint verify demo-sglang test-engines benchmark
+.PHONY: demo test test-guard test-deploy test-install lint verify demo-sglang test-engines matrix benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -29,6 +29,9 @@ test-guard: $(VENV)/.installed $(GUARD_PYTEST)/.installed
 test-deploy: $(VENV)/.installed-dev $(DEPLOY_TOOLS)/.installed
 	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest -q -rs tests/deploy
 
+test-install:
+	PYTHON=$(PYTHON) tests/docs/installs.sh
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,6 +48,10 @@ demo-sglang: $(VENV)/.installed
 test-engines: $(VENV)/.installed-dev
 	$(BIN)/python -m lab install $(ENGINES)
 	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -m engine -k "$(CASES)" tests/engines
+
+matrix: $(VENV)/.installed
+	$(BIN)/python -m lab install $(GUARD_ENGINES)
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/results.md
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.audit_scaling

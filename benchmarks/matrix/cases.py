@@ -1,0 +1,145 @@
+"""What is tried on each engine, and how its outcome is told."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from kvfence.audit.options import Options
+from kvfence.demo.story import audited
+from kvfence.findings import Finding, Verdict
+from kvfence.wire.account import Account
+from kvfence.wire.client import connect
+from kvfence.wire.endpoint import Endpoint
+from kvfence.wire.messages import Ending, Reply, Request, Route
+from lab.faults.mailbox import Mailbox
+
+PATIENCE_SECONDS = 120.0
+# How the guard and the gateway sign a refusal. Any other error protects nobody on purpose.
+OUR_REFUSALS = ("kvfence guard", "is closed")
+# A hit shows only while a prompt and its control both fit, and the smallest pool holds 512 tokens.
+SHARING_CONTEXT = 384
+LENGTH_FAULTS = {"hung": "Hangs", "truncated": "Truncates"}
+
+
+class Result(StrEnum):
+    EXPOSED = "exposed"
+    SAFE = "safe"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Cell:
+    result: Result
+    word: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """One way in to a running engine, for two customers."""
+
+    url: str
+    model: str
+    accounts: tuple[Account, ...]
+    faults: Mailbox
+    histories: Path
+
+    def salted(self) -> "Target":
+        accounts = (replace(a, body={"cache_salt": secrets.token_hex(16)}) for a in self.accounts)
+        return replace(self, accounts=tuple(accounts))
+
+
+async def long_prompt(target: Target) -> Cell:
+    probes = ("cross-canary", "length-boundary")
+    return await _audit(target.salted(), "long-prompt", Route.COMPLETIONS, probes)
+
+
+async def no_salt(target: Target) -> Cell:
+    return await _sharing(target, "no-salt", Route.COMPLETIONS)
+
+
+async def salt_on_chat(target: Target) -> Cell:
+    return await _sharing(target.salted(), "salt-on-chat", Route.CHAT)
+
+
+async def damaged_transfer(target: Target) -> Cell:
+    target = target.salted()
+    if (control := await _ask(target, Route.COMPLETIONS)).ending is not Ending.OK:
+        return _unknown(f"a sound transfer was not served: {control.error}")
+    target.faults.put("flip")
+    reply = await _ask(target, Route.COMPLETIONS)
+    try:
+        await asyncio.to_thread(target.faults.wait, "flipped", 2)
+    except TimeoutError:
+        target.faults.take("flip")
+        return _unknown("the fault was not injected")
+    if reply.ending is Ending.OK:
+        return Cell(Result.EXPOSED, "Served", "HTTP 200 from a page with a flipped bit")
+    return _refusal(reply)
+
+
+# In the order of running. A hang holds pages and opens the router's breaker, so it comes last.
+CASES: dict[str, Callable[[Target], Awaitable[Cell]]] = {
+    "No salt": no_salt,
+    "Salt on chat": salt_on_chat,
+    "Damaged transfer": damaged_transfer,
+    "Long prompt": long_prompt,
+}
+
+
+def verdict_of(findings: tuple[Finding, ...]) -> Cell:
+    detail = " ".join(f"{finding.id}: {finding.summary}" for finding in findings)
+    failed = {finding.id: finding for finding in findings if finding.verdict is Verdict.FAIL}
+    if "cross-canary" in failed:
+        return Cell(Result.EXPOSED, "Leaks", detail)
+    if boundary := failed.get("length-boundary"):
+        word = LENGTH_FAULTS.get(boundary.evidence.get("outcome", ""), "Fails")
+        return Cell(Result.EXPOSED, word, detail)
+    if failed:
+        return Cell(Result.EXPOSED, "Shared", detail)
+    if {finding.verdict for finding in findings} == {Verdict.PASS}:
+        return Cell(Result.SAFE, "Passes", detail)
+    return _unknown(detail)
+
+
+async def _sharing(target: Target, name: str, route: Route) -> Cell:
+    return await _audit(target, name, route, ("prefix-sharing",), SHARING_CONTEXT)
+
+
+async def _audit(
+    target: Target, name: str, route: Route, probes: tuple[str, ...], context: int | None = None
+) -> Cell:
+    if (reply := await _ask(target, route)).ending is not Ending.OK:
+        return _refusal(reply)
+    options = Options(
+        Endpoint.parse(target.url),
+        target.accounts,
+        target.model,
+        probes=probes,
+        routes=(route,),
+        context_length=context,
+        salted=all(account.body for account in target.accounts),
+        history=target.histories / f"{name}.jsonl",
+    )
+    return verdict_of((await audited(options)).findings)
+
+
+async def _ask(target: Target, route: Route) -> Reply:
+    """Send one short prompt that no cache holds."""
+    request, reply = Request(route, target.model, secrets.token_hex(16), 2, stream=False), Reply()
+    async with connect(Endpoint.parse(target.url), target.accounts) as client:
+        await client.send(target.accounts[0], request, PATIENCE_SECONDS, reply)
+    return reply
+
+
+def _refusal(reply: Reply) -> Cell:
+    detail = f"HTTP {reply.status}: {reply.error}"
+    ours = any(sign in reply.error for sign in OUR_REFUSALS)
+    return Cell(Result.SAFE, "Refused", detail) if ours else _unknown(detail)
+
+
+def _unknown(detail: str) -> Cell:
+    return Cell(Result.UNKNOWN, "Inconclusive", detail)

@@ -1,0 +1,63 @@
+"""Starts one engine, without the guard and then with it, and tries every case on it."""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.matrix.cases import CASES, Cell, Target
+from benchmarks.matrix.setups import Setup
+from benchmarks.matrix.table import Column, Defence
+from kvfence.demo.gateway import gateway_before
+from kvfence.text import printable
+from kvfence.wire.account import Account
+from lab import model, plugins
+from lab.deployment import Deployment, log_folder
+from lab.faults.mailbox import Mailbox
+
+READY_SECONDS = 900.0
+# An engine with no keys takes these two customers for one, as it would any two.
+CUSTOMERS = tuple(Account(name, headers={"x-customer": f"customer-{name}"}) for name in "AB")
+
+
+def measure(setup: Setup, folder: Path) -> dict[Defence, Column]:
+    columns = {}
+    for guard, behind_gateway, direct in (
+        (None, Defence.GATEWAY, Defence.BARE),
+        ("enforce", Defence.BOTH, Defence.GUARD),
+    ):
+        logs = log_folder(folder / direct.lower())
+        faults = Mailbox(log_folder(logs / "faults"))
+        _say(f"{setup.title}: starting, {'with' if guard else 'without'} the guard")
+        variables = plugins.environment(guard, faults.folder, require_salt=1)
+        with setup.start(env=variables, logs=logs) as engine:
+            # The gateway goes first, since a bare engine may not survive its last case.
+            columns[behind_gateway] = asyncio.run(
+                _behind_gateway(behind_gateway, engine, faults, folder)
+            )
+            columns[direct] = asyncio.run(_column(direct, engine.url, CUSTOMERS, faults, folder))
+    return columns
+
+
+async def _behind_gateway(
+    defence: Defence, engine: Deployment, faults: Mailbox, folder: Path
+) -> Column:
+    nodes = list(engine.nodes.values())
+    async with gateway_before(engine.url, nodes, READY_SECONDS) as (url, accounts):
+        return await _column(defence, url, accounts, faults, folder)
+
+
+async def _column(
+    defence: Defence, url: str, accounts: tuple[Account, ...], faults: Mailbox, folder: Path
+) -> Column:
+    target = Target(url, model.NAME, accounts, faults, log_folder(folder / defence.lower()))
+    cells: dict[str, Cell] = {}
+    for name, case in CASES.items():
+        start = time.monotonic()
+        cells[name] = cell = await case(target)
+        _say(f"  {defence}, {name}: {cell.word} in {time.monotonic() - start:.0f} s. {cell.detail}")
+    return cells
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

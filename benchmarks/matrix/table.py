@@ -1,0 +1,50 @@
+"""The matrix as Markdown, and its place in the docs."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+
+from benchmarks.matrix.cases import CASES, Cell, Result
+from lab.errors import LabError
+
+_PLACE = re.compile(r"(?<=<!-- make matrix -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+class Defence(StrEnum):
+    BARE = "Bare"
+    GATEWAY = "Gateway"
+    GUARD = "Guard"
+    BOTH = "Both"
+
+
+Column = Mapping[str, Cell]  # by case
+Matrix = Mapping[str, Mapping[Defence, Column]]  # by engine
+
+
+def render(matrix: Matrix) -> str:
+    rows = [["Case", "Engine", *Defence], ["---"] * (2 + len(Defence))]
+    for case in sorted(CASES):
+        for engine, columns in sorted(matrix.items()):
+            rows.append([case, engine, *(_word(columns[each][case]) for each in Defence)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def place(page: str, table: str) -> str:
+    filled, places = _PLACE.subn(lambda _: table, page)
+    if places != 1:
+        raise LabError("the page needs one `<!-- make matrix -->` line, and an `<!-- end -->`")
+    return filled
+
+
+def holds(matrix: Matrix) -> bool:
+    """Whether every case had an answer, and nothing got past the gateway and guard together."""
+    return all(
+        cell.result is Result.SAFE or (cell.result is Result.EXPOSED and defence != Defence.BOTH)
+        for columns in matrix.values()
+        for defence, column in columns.items()
+        for cell in column.values()
+    )
+
+
+def _word(cell: Cell) -> str:
+    return f"**{cell.word}**" if cell.result is Result.EXPOSED else cell.word
