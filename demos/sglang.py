@@ -9,7 +9,7 @@ from kvfence.check.run import Options, run_check
 from kvfence.cli.output import require_writable, show
 from kvfence.demo import page, terminal
 from kvfence.demo.gateway import gateway_before
-from kvfence.demo.story import CAUSE, PROBES, Act, audit
+from kvfence.demo.story import CAUSE, PROBES, ROUTES, Act, audit
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Report, Verdict
 from kvfence.report.saved import Run
@@ -58,7 +58,7 @@ def cure(pair: Deployment) -> Act:
 
 async def _behind_gateway(pair: Deployment) -> Report:
     nodes = list(pair.nodes.values())
-    async with gateway_before(pair.url, nodes, READY_SECONDS) as (front, accounts):
+    async with gateway_before(pair.url, ROUTES, nodes, READY_SECONDS) as (front, accounts):
         return await audit(front, accounts)
 
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
+from kvfence.audit.accounts import with_fresh_salts
 from kvfence.audit.options import Options
 from kvfence.demo.story import audited
+from kvfence.errors import InputError
 from kvfence.findings import Finding, Verdict
+from kvfence.guard.errors import Reason
 from kvfence.wire.account import Account
 from kvfence.wire.client import connect
 from kvfence.wire.endpoint import Endpoint
@@ -17,8 +20,13 @@ from kvfence.wire.messages import Ending, Reply, Request, Route
 from lab.faults.mailbox import Mailbox
 
 PATIENCE_SECONDS = 120.0
-# How the guard and the gateway sign a refusal. Any other error protects nobody on purpose.
-OUR_REFUSALS = ("kvfence guard", "is closed")
+# The only refusals that count as a defence, each in its own case. Any other is an outage.
+SALT_REFUSALS = {
+    400: Reason.NO_SALT.message,
+    403: "the upstream loses the salt",
+    503: "answered a test request with HTTP 400",  # the guard refuses the gateway's own proof
+}
+SEAL_REFUSALS = {400: Reason.BAD_SEAL.message}
 # A hit shows only while a prompt and its control both fit, and the smallest pool holds 512 tokens.
 SHARING_CONTEXT = 384
 LENGTH_FAULTS = {"hung": "Hangs", "truncated": "Truncates"}
@@ -48,8 +56,7 @@ class Target:
     histories: Path
 
     def salted(self) -> "Target":
-        accounts = (replace(a, body={"cache_salt": secrets.token_hex(16)}) for a in self.accounts)
-        return replace(self, accounts=tuple(accounts))
+        return replace(self, accounts=with_fresh_salts(self.accounts))
 
 
 async def long_prompt(target: Target) -> Cell:
@@ -78,7 +85,7 @@ async def damaged_transfer(target: Target) -> Cell:
         return _unknown("the fault was not injected")
     if reply.ending is Ending.OK:
         return Cell(Result.EXPOSED, "Served", "HTTP 200 from a page with a flipped bit")
-    return _refusal(reply)
+    return _refusal(reply, SEAL_REFUSALS)
 
 
 # In the order of running. A hang holds pages and opens the router's breaker, so it comes last.
@@ -106,14 +113,14 @@ def verdict_of(findings: tuple[Finding, ...]) -> Cell:
 
 
 async def _sharing(target: Target, name: str, route: Route) -> Cell:
+    if (reply := await _ask(target, route)).ending is not Ending.OK:
+        return _refusal(reply, SALT_REFUSALS)
     return await _audit(target, name, route, ("prefix-sharing",), SHARING_CONTEXT)
 
 
 async def _audit(
     target: Target, name: str, route: Route, probes: tuple[str, ...], context: int | None = None
 ) -> Cell:
-    if (reply := await _ask(target, route)).ending is not Ending.OK:
-        return _refusal(reply)
     options = Options(
         Endpoint.parse(target.url),
         target.accounts,
@@ -124,7 +131,10 @@ async def _audit(
         salted=all(account.body for account in target.accounts),
         history=target.histories / f"{name}.jsonl",
     )
-    return verdict_of((await audited(options)).findings)
+    try:
+        return verdict_of((await audited(options)).findings)
+    except InputError as error:
+        return _unknown(str(error))
 
 
 async def _ask(target: Target, route: Route) -> Reply:
@@ -135,10 +145,11 @@ async def _ask(target: Target, route: Route) -> Reply:
     return reply
 
 
-def _refusal(reply: Reply) -> Cell:
+def _refusal(reply: Reply, expected: Mapping[int, str]) -> Cell:
     detail = f"HTTP {reply.status}: {reply.error}"
-    ours = any(sign in reply.error for sign in OUR_REFUSALS)
-    return Cell(Result.SAFE, "Refused", detail) if ours else _unknown(detail)
+    if reply.status in expected and expected[reply.status] in reply.error:
+        return Cell(Result.SAFE, "Refused", detail)
+    return _unknown(detail)
 
 
 def _unknown(detail: str) -> Cell:

@@ -11,10 +11,12 @@ from benchmarks.matrix.table import Column, Defence
 from kvfence.demo.gateway import gateway_before
 from kvfence.text import printable
 from kvfence.wire.account import Account
+from kvfence.wire.messages import Route
 from lab import model, plugins
 from lab.deployment import Deployment, log_folder
 from lab.faults.mailbox import Mailbox
 
+ROUTES = (Route.COMPLETIONS, Route.CHAT)
 READY_SECONDS = 900.0
 # An engine with no keys takes these two customers for one, as it would any two.
 CUSTOMERS = tuple(Account(name, headers={"x-customer": f"customer-{name}"}) for name in "AB")
@@ -43,7 +45,7 @@ async def _behind_gateway(
     defence: Defence, engine: Deployment, faults: Mailbox, folder: Path
 ) -> Column:
     nodes = list(engine.nodes.values())
-    async with gateway_before(engine.url, nodes, READY_SECONDS) as (url, accounts):
+    async with gateway_before(engine.url, ROUTES, nodes, READY_SECONDS) as (url, accounts):
         return await _column(defence, url, accounts, faults, folder)
 
 

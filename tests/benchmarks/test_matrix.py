@@ -59,10 +59,16 @@ async def test_an_audited_case(tried, case, config, word):
 
 
 @pytest.mark.parametrize(
-    ("message", "result"), [(Reason.NO_SALT.message, Result.SAFE), ("broken", Result.UNKNOWN)]
+    ("case", "message", "result"),
+    [
+        (cases.no_salt, Reason.NO_SALT.message, Result.SAFE),
+        (cases.no_salt, Reason.DRAINING.message, Result.UNKNOWN),
+        (cases.no_salt, "broken", Result.UNKNOWN),
+        (cases.long_prompt, Reason.NO_SALT.message, Result.UNKNOWN),
+    ],
 )
-async def test_only_our_own_refusal_protects(tried, message, result):
-    assert (await tried(cases.no_salt, answer=lambda _: error(message))).result is result
+async def test_only_the_cases_own_refusal_protects(tried, case, message, result):
+    assert (await tried(case, answer=lambda _: error(message))).result is result
 
 
 @pytest.mark.parametrize(("reply", "word"), [(None, "Served"), (Reason.BAD_SEAL, "Refused")])

@@ -34,6 +34,7 @@ def test_the_story_is_told_and_replaces_its_earlier_report(kvfence, report):
     html = report.read_text(encoding="utf-8")
     assert "an earlier run" not in html
     assert all(word in html for word in ("pool-below-context", "Before: ", "After: "))
+    assert "pool and context" in html
     assert "kvf-" not in html + told  # the tenants' keys
     assert list(report.parent.iterdir()) == [report]
 
@@ -93,5 +94,5 @@ def test_a_folder_that_cannot_be_written_fails_before_the_story(kvfence, report)
 async def test_a_gateway_that_is_never_ready_says_why():
     async with running(SimConfig(server_info=False)) as simulator:
         with pytest.raises(OutageError, match=r"did not get ready: \S"):
-            async with gateway.gateway_before(simulator.url, seconds=0.2):
+            async with gateway.gateway_before(simulator.url, story.ROUTES, seconds=0.2):
                 pass

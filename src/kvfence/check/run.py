@@ -15,6 +15,7 @@ from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
 from kvfence.check.redact import Redactor
 from kvfence.check.rules import RULES, judge
+from kvfence.check.rules.capacity import effective_pool
 from kvfence.check.rules.nodes import PAIR, backend, role
 from kvfence.check.views import flag
 from kvfence.errors import InputError
@@ -93,12 +94,13 @@ def _engine_version(text: str) -> tuple[Program | None, Fact[str]]:
 
 
 def _describe(node: Node) -> dict[str, Any]:
-    facts = ("version", "model", "pool_tokens", "context_length")
+    facts = ("version", "model", "context_length")
     return {
         "name": node.name,
         "program": node.program,
         "role": role(node),
         **{name: fact.value if (fact := getattr(node, name)) else None for name in facts},
+        "pool_tokens": node.pool_tokens.value if node.pool_tokens else effective_pool(node).tokens,
         "replicas": node.replicas,
         "backend": _backend(node),
         "cache_tiers": [t for name, t in _TIERS.items() if flag(node, name) not in (None, "False")],

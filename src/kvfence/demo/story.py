@@ -19,6 +19,7 @@ from kvfence.wire.messages import Route
 
 LEAKING = SimConfig(faults=frozenset({Fault.STALE_PAGES}), prefill_pool=700)
 PROBES = ("cross-canary", "length-boundary")
+ROUTES = (Route.COMPLETIONS,)
 CAUSE = "pool-below-context"
 
 
@@ -63,7 +64,7 @@ async def _leak(url: str) -> Act:
     return Act(
         "The audit finds a leak",
         f"The simulator takes prompts of up to {LEAKING.context_length:,} tokens, but its prefill "
-        f"pool holds {LEAKING.prefill_capacity:,}. The audit is not told the pool's size, and "
+        f"has room for {LEAKING.prefill_capacity:,}. The audit is not told that, and "
         "sends prompts through two accounts.",
         Run("Before: audit of the leaking simulator", report),
         "one account's text reaches the other",
@@ -78,8 +79,8 @@ async def _cause(url: str) -> Act:
     return Act(
         "check names the cause",
         "check reads the simulator's /server_info and sends no prompt. That reply has SGLang's "
-        "shape, so the advice is worded for SGLang. Rules that need an engine's flags or version "
-        "are inconclusive, since a simulator has none.",
+        "shape, so the advice is worded for SGLang, whose pool is 7 tokens more than it admits. "
+        "Rules that need an engine's flags or version are inconclusive, as a simulator has none.",
         Run("Before: check of the leaking simulator", report),
         "the pool is below the context",
         Verdict.FAIL,
@@ -88,7 +89,7 @@ async def _cause(url: str) -> Act:
 
 
 async def _cure(url: str) -> Act:
-    async with gateway_before(url) as (front, accounts):
+    async with gateway_before(url, ROUTES) as (front, accounts):
         report = await audit(front, accounts)
     return Act(
         "With the gateway and the guard on, the audit is clean",
@@ -108,7 +109,7 @@ async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
         Endpoint.parse(url),
         accounts,
         probes=PROBES,
-        routes=(Route.COMPLETIONS,),
+        routes=ROUTES,
         salted=not any(account.key for account in accounts),
         disruptive=True,
     )

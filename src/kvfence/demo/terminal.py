@@ -24,7 +24,9 @@ def render(act: Act) -> RenderableType:
 
 
 def ending(acts: Sequence[Act], page: Path) -> str:
-    text = f"Open {printable(str(page))} in a browser, for all three runs.\n"
+    text = (
+        f"Open {printable(str(page))} in a browser: two runs from before the fix, then one after.\n"
+    )
     if unmet := [act.claim for act in acts if not act.as_told]:
         text += f"The demo did not show that {', or that '.join(unmet)}.\n"
     return text
