@@ -47,7 +47,7 @@ demo-sglang: $(VENV)/.installed
 
 test-engines: $(VENV)/.installed-dev
 	$(BIN)/python -m lab install $(ENGINES)
-	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -m engine -k "$(CASES)" tests/engines
+	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -s -m engine -k "$(CASES)" tests/engines
 
 matrix: $(VENV)/.installed
 	$(BIN)/python -m lab install $(GUARD_ENGINES)

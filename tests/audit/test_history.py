@@ -11,7 +11,7 @@ from kvfence.errors import InputError
 from kvfence.findings import Cost, ExitStatus, Verdict
 
 # The stored format is a promise: add a file for a new version, and never write this one again.
-V1 = Path(__file__).parents[1] / "fixtures" / "history-v1.jsonl"
+V1 = Path(__file__).parents[1] / "fixtures/formats/history-short-1.jsonl"
 DATA = V1.read_bytes()
 LINES = DATA.splitlines(keepends=True)
 

@@ -13,7 +13,7 @@ SKIPPED = {
     r"curl -s http://NODE:PORT/metrics .*": "it needs a real engine with the guard",
     r"export KVFENCE_GUARD_\w+_HOSTS=\"[\w./, -]+\"": "it names a real engine's peers",
     r"(?s).*^from lab import .*": "it needs a real engine",
-    r"KVFENCE_TIMINGS=FOLDER python -m benchmarks\.timing_power": "it needs an engine's timings",
+    r"python -m benchmarks\.timing_power": "it takes minutes, and make benchmark runs it",
 }
 
 # Ruling out a small saving takes thousands of requests on a loaded machine. With no prefill time,

@@ -51,10 +51,6 @@ def results(shell):
     given(shell, f"kvfence audit http://router:30000 --salted {save} audit.json", 1)
 
 
-def guard_key(shell):
-    (shell.folder / "guard.key").write_text("0" * 64)
-
-
 def clone(shell):
     shutil.copytree(ROOT / "deploy", shell.folder / "deploy")
     (shell.folder / "docs").mkdir()
@@ -71,7 +67,7 @@ SETUPS = {
     "documents.md": [nodes, results],
     "gate.md": [nodes],
     "gateway.md": [nodes],
-    "guard.md": [files, nodes, guard_key],
+    "guard.md": [files, nodes],
     "output.md": [files],
     "report.md": [files],
     "watch.md": [endpoint],

@@ -29,6 +29,7 @@ ALLOWED = re.compile(
       | kvfence\ (?!(?:audit|watch|gate)\b).*
       | \.venv/bin/python\ -m\ kvfence\.[\w.]+\.manual\b.*
       | curl(?:\ (?:--[a-z-]+|\d+|http://\S+))+
+      | openssl\ rand\ .*
       | kill(?:\ %\d)+
       | (?:cat|cp|cut|export|sed|test)\ .*""",
     re.X,

@@ -16,7 +16,7 @@ from kvfence.report.merged import Merged
 from kvfence.verify import run as verify
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-HISTORY = FIXTURES / "history-v1.jsonl"
+HISTORY = FIXTURES / "formats/history-short-1.jsonl"
 FINDING = Finding(
     "a", Verdict.FAIL, Severity.HIGH, "模 é", "x\n\ud800", locations=(Location("é.log", 7),)
 )
@@ -57,6 +57,13 @@ def test_a_result_of_the_first_release_opens_whole(command, failed):
     assert (run.command, Merged([run]).counts["fail"]) == (command, failed)
     assert len(compare(run, run).changes[Kind.STILL_FAILING]) == failed
     assert ("<svg" in html.page([run]), "Waived until" in html.page([run])) == (True, failed == 1)
+
+
+def test_a_trace_of_the_first_release_opens_whole():
+    path = FIXTURES / "formats/verify-result-1.json"
+    run = saved.load(path)
+    assert json.loads(render(run.report)) == json.loads(path.read_text())
+    assert "Faulty step." in html.page([run])
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])

@@ -13,7 +13,7 @@ URL = "http://127.0.0.1:1"
 
 @pytest.fixture
 def history(request):
-    return read_history(request.config.rootpath / "tests/fixtures/history-v1.jsonl")
+    return read_history(request.config.rootpath / "tests/fixtures/formats/history-short-1.jsonl")
 
 
 def outcomes(folder):
@@ -57,3 +57,10 @@ async def test_a_lost_folder_does_not_cost_the_verdicts(watch, tmp_path):
     watched = await watch(proxy=remove, history_dir=tmp_path / "kept", runs=1)
     assert watched.outcomes == ["pass"]
     assert "cannot keep histories" in watched.runs[0].line
+
+
+def test_a_file_that_the_first_release_named_is_still_its_own(tmp_path, history, request):
+    old = tmp_path / "watch-19700101T000000.000000Z-pass-ab2c9421375e1238.jsonl"
+    shutil.copy(request.config.rootpath / "tests/fixtures/formats/history-short-1.jsonl", old)
+    Archive(tmp_path, 1, URL).add(history, Outcome.PASS, 1)
+    assert not old.exists()
