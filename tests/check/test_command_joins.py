@@ -130,6 +130,13 @@ def test_part_of_an_environment_must_agree_with_the_manifest(check, declared, li
     assert verdicts(result, "deferred-release") == {verdict}
 
 
+def test_an_environment_does_not_outrank_the_engines_own_log(check):
+    warning = "WARNING 12-25 04:13:19 [api_server.py:1] SECURITY WARNING: Development endpoints are enabled!\n"  # noqa: E501
+    files = {"a_log": capture("vllm-0.33.0/single.log") + warning}
+    for more in ({}, {"a_env": "VLLM_SERVER_DEV_MODE=0\n"}):
+        assert "fail" in verdicts(check(**files, **more), "exposed-route")
+
+
 def test_the_running_version_outranks_the_images_tag(check):
     files = {"pod_log": log("prefill", 9000, 2048), "version_json": '{"version": "0.5.19"}'}
     (node,) = nodes(check(compose_yaml=launched("0.5.23", "A=1"), **files))
@@ -157,11 +164,12 @@ def test_one_engines_version_is_not_lent_to_the_other(check):
         ("more", "..", True),
         ("prefill.log", "gone", True),
         ("latest", ".", False),
+        ("prefill", ".store", True),
         ("x.log", "x.log", True),
     ],
 )
 def test_a_link_that_is_not_followed_is_reported(check, tmp_path, name, target, lost):
-    (tmp_path / "in").mkdir()
+    (tmp_path / "in/.store").mkdir(parents=True)
     (tmp_path / "in" / "a.log").write_text(log("null", 9000, 2048))
     (tmp_path / "in" / name).symlink_to(target)
     assert bool(verdicts(check("in"), "unread-input")) is lost

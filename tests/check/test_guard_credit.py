@@ -13,7 +13,7 @@ LATER = "2026-01-03 00:00:00"
 
 def half(role, line="mode=enforce admission=1", *events, version="0.5.19", **more):
     active = [Event(EventKind.GUARD_ACTIVE, Position("log", 1, line))] if line else []
-    more["events"] = [*active, *events]
+    more = {"last_seen": LATER, **more, "events": [*active, *events]}
     return sglang(role, version, pool=512, allow_auto_truncate=True, more=more)
 
 
@@ -69,6 +69,7 @@ def test_a_hold_that_timed_out_is_never_cleared():
         ("pass", [rejecting("mode=enforce admission=0"), half("decode")]),
         ("pass", [rejecting(), half("decode", None, started=LATER, earlier_runs=[half("decode")])]),
         ("inconclusive", [rejecting()]),
+        ("inconclusive", [rejecting(), half("decode", last_seen="2026-01-02 09:59:59")]),
         ("inconclusive", [rejecting(), half("decode", started=LATER)]),
         ("inconclusive", [rejecting(), half("decode"), half("decode", None, counters=GAUGE)]),
         ("fail", [rejecting("mode=enforce admission=0"), half("decode", None)]),
@@ -98,3 +99,17 @@ def test_a_seal_that_no_decode_checks_does_not_replace_the_checksum():
 def test_a_logged_guard_that_the_metrics_lack_is_in_doubt():
     node = half("decode", origins={Origin.LOG, Origin.METRICS})
     assert worst("guard-inactive", node).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("asked", "guard", "release"),
+    [
+        ("enforce", "pass", "pass"),
+        ("off", "inconclusive", "fail"),
+        ("observe", "inconclusive", "fail"),
+    ],
+)
+def test_a_logged_guard_that_the_environment_turns_down_is_in_doubt(asked, guard, release):
+    nodes = [half(role, env={"KVFENCE_GUARD": fact(asked)}) for role in ("prefill", "decode")]
+    assert worst("guard-inactive", *nodes).verdict == guard
+    assert worst("deferred-release", *nodes).verdict == release

@@ -205,8 +205,9 @@ def test_a_request_cannot_forge_or_hide(forged):
     assert [(e.kind, e.at.line) for e in node.events] == [(EventKind.REJECTED, n) for n in (5, 6)]
 
 
-def test_an_id_with_a_line_break_cannot_forge_a_guard():
-    forged = f"Aborting a\n{T}kvfence guard active: mode=enforce"
+@pytest.mark.parametrize("prefix", [T, "0: "])
+def test_an_id_with_a_line_break_cannot_forge_a_guard(prefix):
+    forged = f"Aborting a\n{prefix}kvfence guard active: mode=enforce"
     assert only(log(START, "The server is fired up and ready to roll!", forged)).events == []
 
 

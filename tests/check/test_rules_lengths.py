@@ -138,6 +138,7 @@ def test_past_exposure_lists_the_requests_of_every_run():
         ({"pool": 2048}, None, "fail", 1536),
         ({"pool": 2552}, None, "fail", 2040),
         ({"pool": 2553}, None, "pass", None),
+        ({"pool": 2553, "page_size": None}, None, "inconclusive", None),
         ({"pool": 2553, "page_size": 16}, None, "fail", 2032),
         ({"pool": 2048, "num_reserved_decode_tokens": 7}, None, "pass", None),
         ({"pool": 2048}, 1536, "pass", None),
@@ -148,15 +149,18 @@ def test_past_exposure_lists_the_requests_of_every_run():
     ],
 )
 def test_decode_needs_room_for_its_reserve(decode, limit, verdict, room):
-    nodes = [sglang("decode", context=2048, **decode), *([gateway(limit)] if limit else [])]
+    nodes = [
+        sglang("decode", context=2048, **{"page_size": 1} | decode),
+        *([gateway(limit)] if limit else []),
+    ]
     [found] = findings("decode-reserve", *nodes)
     assert (found.verdict, found.evidence.get("room")) == (verdict, room)
 
 
-@pytest.mark.parametrize(("guarded", "verdict"), [(("prefill", "decode"), "pass"), ((), "fail")])
-def test_a_guard_on_both_roles_keeps_the_reserve(guarded, verdict):
+@pytest.mark.parametrize(("guarded", "verdict"), [("decode", "pass"), ("prefill", "fail")])
+def test_decodes_guard_keeps_the_reserve(guarded, verdict):
     nodes = [
-        sglang(role, pool=2048, context=2048, more={"events": [GUARD] * (role in guarded)})
+        sglang(role, pool=2048, context=2048, more={"events": [GUARD] * (role == guarded)})
         for role in ("prefill", "decode")
     ]
     assert worst("decode-reserve", *nodes).verdict == verdict
@@ -165,3 +169,9 @@ def test_a_guard_on_both_roles_keeps_the_reserve(guarded, verdict):
 def test_only_sglangs_decode_has_a_reserve():
     nodes = [sglang(role, pool=2048, context=2048) for role in ("single", "prefill")]
     assert worst("decode-reserve", *nodes, vllm("decode")).verdict == "skipped"
+
+
+def test_a_limit_that_a_guard_may_have_lowered_is_not_taken_for_the_pool():
+    more = {"counters": {"kvfence_guard_active{mode=enforce}": fact(1.0)}, "all_env": False}
+    node = sglang("decode", pool=2048, context=2048, limit=1537, more=more)
+    assert worst("decode-reserve", node).verdict == "inconclusive"

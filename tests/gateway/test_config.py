@@ -86,6 +86,7 @@ MISTAKES = [
     (GOOD + '[tls]\ncert_file = "junk"\nkey_file = "no"', "tls.key_file: cannot read"),
     (GOOD + '[tls]\ncert_file = "junk"\nkey_file = "junk"', "not a PEM certificate"),
     (GOOD + '[tls]\ncert_file = "\\u0000"\nkey_file = "junk"', "not a path"),
+    (GOOD + JWT + 'jwks_url = "http://[::1]@"', "write an http or https URL"),
     (GOOD + JWT, "exactly one of jwt.jwks_url"),
     (GOOD + JWT + 'jwks_url = "http://issuer.invalid/k"', "use https"),
     (GOOD + JWT + 'jwks_file = "junk"', "jwt.jwks_file: it is not a JSON key set"),

@@ -120,6 +120,7 @@ class Node:
     # a bool; other values are as read, so a number may be a string. Any may be `Unresolved`.
     flags: dict[str, Fact[Any]] = field(default_factory=dict)
     env: dict[str, Fact[str | Unresolved]] = field(default_factory=dict)
+    shown_env: frozenset[str] = frozenset()  # those that the running engine itself showed
     # Whether an absent flag or variable is known to be unset. A patch, or `"$@"`, leaves it open.
     all_flags: bool = False
     all_env: bool = False

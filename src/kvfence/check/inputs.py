@@ -81,13 +81,21 @@ def _walk(root: str) -> Iterator[Path]:
 
     inside = Path(root).resolve()
     for folder, folders, names in os.walk(root, onerror=refuse):
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_ENTERED)
+        folders[:] = sorted(f for f in folders if _is_entered(f))
         subfolders = (Path(folder, name) for name in folders)
-        yield from (path for path in subfolders if not path.resolve().is_relative_to(inside))
+        yield from (path for path in subfolders if not _is_walked(path.resolve(), inside))
         for path in (Path(folder, name) for name in sorted(names)):
             dangling = _ABOUT_A_NODE.search(path.name) and not path.exists()
             if path.suffix not in _NOT_INPUT and (dangling or path.is_file()):
                 yield path
+
+
+def _is_entered(name: str) -> bool:
+    return name[0] != "." and name not in _NOT_ENTERED
+
+
+def _is_walked(folder: Path, root: Path) -> bool:
+    return folder.is_relative_to(root) and all(map(_is_entered, folder.relative_to(root).parts))
 
 
 class _Reader:

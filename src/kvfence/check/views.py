@@ -47,7 +47,7 @@ def with_note(node: Node, note: Node) -> Node:
     """Add a reply to /version or an environment, which outranks a manifest that `node` holds."""
     both = replace(joined([node, note]), name=node.name, at=node.at)
     if Origin.ENVIRONMENT in note.origins - node.origins:
-        both.env = _environment(note, node)
+        both.env = _environment(note, node) | {name: node.env[name] for name in node.shown_env}
     if note.version and node.version and node.image and node.version.at == node.image.at:
         both.version = note.version
     return both
@@ -134,6 +134,7 @@ def _filled(node: Node, view: Node) -> Node:
         origins=node.origins | view.origins,
         flags=flags,
         env=_environment(node, view),
+        shown_env=node.shown_env | view.shown_env,
         all_flags=node.all_flags or view.all_flags,
         all_env=node.all_env or view.all_env,
         open_routes=node.open_routes + view.open_routes,

@@ -12,7 +12,7 @@ def parse_url(setting: str, value: str, *, query: bool = False) -> URL:
         url = URL(value)
         valid = url.scheme in ("http", "https") and url.host and url.port
         (url.raw_host or "").encode("idna")  # the resolver raises on an empty or long label
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the latter on an empty host
         valid = False
     if not valid or not value.isprintable() or " " in value:
         raise InputError(f'{setting}: write an http or https URL, as "http://127.0.0.1:30000"')

@@ -6,20 +6,26 @@ from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
 from kvfence.check.picture import Picture
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
-from kvfence.check.rules.guard_credit import admits_for_both
-from kvfence.check.rules.nodes import PAIR, gateway_limit, role, sglang_in
+from kvfence.check.rules.guard import admits, guarded, logged
+from kvfence.check.rules.nodes import gateway_limit, role, role_unknown, sglang_in
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, number
 from kvfence.findings import Severity, Verdict
 
+_LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
+
 
 def check(picture: Picture) -> Iterator[Result]:
     for deployment in picture.deployments:
-        pair = list(sglang_in(Picture([deployment]), *PAIR))
-        guarded, limit = admits_for_both(pair), gateway_limit(deployment)
-        for node in (node for node in pair if role(node) is Role.DECODE):
-            if guarded:
+        limit = gateway_limit(deployment)
+        for node in sglang_in(Picture([deployment]), Role.DECODE):
+            if role(node) is not Role.DECODE:
+                yield role_unknown(node)
+            elif admits(node):
                 yield Result(node, Verdict.PASS, "The guard refuses a prompt that leaves no room.")
+            elif guarded(node) and not logged(node, "admission"):
+                summary = "A guard enforces, and only its log line says whether it does admission."
+                yield Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG)
             else:
                 yield _judge(node, limit)
 
@@ -37,10 +43,10 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
     def room(tokens: int) -> int:
         return room_on_sglang_decode(tokens, int(reserved.value), int(page.value or 1))
 
-    if room(pool.least) >= sent:
+    if room(pool.least) - (_LARGEST_PAGE if page.unknown else 0) >= sent:
         return Result(node, Verdict.PASS, "The pool holds the longest prompt and the reserve.")
     if pool.most is None or room(pool.most) >= sent:
-        summary = "The input gives only bounds on the pool's size."
+        summary = "The input gives only bounds on the size of the pool or of its pages."
         return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [pool.at])
     fits = room(pool.most)
     return Result(

@@ -6,6 +6,7 @@ from kvfence.check.facts import EventKind, Fact, Node, Origin
 from kvfence.check.rules.nodes import events
 from kvfence.check.rules.settings import number, setting
 
+OFF = ("", "0", "off")
 _ON = ("1", "on", "true")
 _MODES = ("observe", "enforce")  # the weaker first, should ranks differ
 _VLLM_SERVED = [f"vllm:request_success_total{{finished_reason={r}}}" for r in ("stop", "length")]
@@ -27,7 +28,17 @@ def guard_mode(node: Node) -> str | None:
         named = (m for m in _MODES if f"kvfence_guard_active{{mode={m}}}" in node.counters)
         return next(named, None)
     # A guard that is loaded always serves its gauge, so metrics without one are of another run.
-    return None if Origin.METRICS in node.origins else logged_mode(node)
+    if Origin.METRICS in node.origins:
+        return None
+    # So may a log be, where the environment now asks for less than it shows.
+    mode, asked = logged_mode(node), asked_mode(node)
+    return None if asked in OFF or (mode, asked) == ("enforce", "observe") else mode
+
+
+def asked_mode(node: Node) -> str | None:
+    """KVFENCE_GUARD as the guard reads it, or None if it is not given."""
+    fact = node.env.get("KVFENCE_GUARD")
+    return str(fact.value).strip().lower() if fact else None
 
 
 def logged_mode(run: Node) -> str | None:

@@ -54,8 +54,10 @@ def guarded_then(run: Node) -> bool:
 
 
 def guarded_between(node: Node, start: str, end: str) -> bool:
-    """Whether the node's log reaches back to `start`, and each run up to `end` was guarded."""
+    """Whether the node's log reaches from `start` to `end`, and each run in it was guarded."""
     runs = node.runs
+    if max(run.last_seen or "" for run in runs) < end:
+        return False
     begun = [at for at, run in enumerate(runs) if run.started and run.started <= start]
     return bool(begun) and all(
         guarded_then(run) for run in runs[begun[-1] :] if (run.started or "") <= end

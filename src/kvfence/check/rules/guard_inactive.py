@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node, Origin
 from kvfence.check.picture import Picture
-from kvfence.check.rules.guard import guard_mode, logged_mode, samples, unverified
+from kvfence.check.rules.guard import OFF, asked_mode, guard_mode, logged_mode, samples, unverified
 from kvfence.check.rules.nodes import engines, events, has_started
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import GET_LOG, setting
@@ -21,7 +21,7 @@ def check(picture: Picture) -> Iterator[Result]:
 
 def _judge(node: Node) -> Result | None:
     asked, mode = setting(node, "KVFENCE_GUARD"), guard_mode(node)
-    word = str(asked.value).strip().lower()  # as the guard reads it
+    word = asked_mode(node)
     gauges = sorted(samples(node, "active"), key=lambda fact: fact.value)
     if failed := events(node, EventKind.GUARD_FAILED):
         return Result(
@@ -54,10 +54,11 @@ def _judge(node: Node) -> Result | None:
             [gauges[0].at],
         )
     if logged_mode(node):
-        summary = "The log shows a guard and the metrics do not, so they may be of different runs."
+        other = "metrics do" if Origin.METRICS in node.origins else "environment does"
+        summary = f"The log shows a guard and the {other} not, so they may be of different runs."
         remedy = "Save the node's log and all of its /metrics again, or give its URL."
         return Result(node, Verdict.INCONCLUSIVE, summary, remedy)
-    if "KVFENCE_GUARD" not in node.env or word in ("", "0", "off"):
+    if word is None or word in OFF:
         return None
     if asked.unknown:
         return asked.inconclusive(node)

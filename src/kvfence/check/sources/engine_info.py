@@ -110,6 +110,7 @@ def vllm_server(name: str, info: Member) -> Node:
             node.env[variable] = Fact(
                 str(int(value) if isinstance(value, bool) else value), member.at
             )
+    node.shown_env = frozenset(node.env)
     return node
 
 

@@ -46,8 +46,8 @@ def read_event(history: History, message: Message, *, trusted: bool) -> bool:
     for kind, pattern in _EVENTS:
         if found := pattern.match(message.text):
             if kind is EventKind.GUARD_ACTIVE:
-                # The guard writes it before any caller can, and never with SGLang's prefix.
-                forgeable = message.program is Program.SGLANG
+                # The guard writes it before any caller can, and SGLang logs a caller's id raw.
+                forgeable = Program.SGLANG in (message.program, history.run.node.program)
                 trusted = history.run.is_starting or (trusted and not forgeable)
             if trusted or kind not in _GOOD_NEWS:
                 _record(history, message, kind, found)

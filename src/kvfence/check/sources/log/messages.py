@@ -153,7 +153,9 @@ def _vllm_pool(history: History, message: Message, found: Found) -> None:
 
 def _dev_mode(history: History, message: Message, found: Found) -> None:
     at = message.at(*found.span())
-    history.identify(Program.VLLM, at).env["VLLM_SERVER_DEV_MODE"] = Fact("1", at)
+    node = history.identify(Program.VLLM, at)
+    node.env["VLLM_SERVER_DEV_MODE"] = Fact("1", at)
+    node.shown_env = frozenset(node.env)
 
 
 def _router(history: History, message: Message, found: Found) -> None:
