@@ -147,7 +147,7 @@ async def _ask(target: Target, route: Route) -> Reply:
 
 def _refusal(reply: Reply, expected: Mapping[int, str]) -> Cell:
     detail = f"HTTP {reply.status}: {reply.error}"
-    if reply.status in expected and expected[reply.status] in reply.error:
+    if (words := expected.get(reply.status or 0)) and words in reply.error:
         return Cell(Result.SAFE, "Refused", detail)
     return _unknown(detail)
 

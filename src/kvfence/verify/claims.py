@@ -83,7 +83,8 @@ def sound_search(claim: Claim, scenario: Scenario) -> Finding:
     rules = Rules(SOUND, scenario)
     conformance = Conformance(rules)
     result = search(rules, conformance)
-    evidence = _searched(scenario, result) | {"actions": sorted(conformance.exercised)}
+    evidence = _searched(scenario, result)
+    evidence["actions"] = sorted(conformance.exercised)
     if result.broken:
         remedy = "Undo the change to the protocol, or change the model and the code together."
         return claim.found(Verdict.FAIL, f"{_refutation(result)}.", remedy, **evidence)
