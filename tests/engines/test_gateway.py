@@ -10,6 +10,7 @@ import pytest
 
 from lab import sglang, vllm
 from lab.model import NAME
+from tests.engines import calls
 from tests.engines.setups import running
 from tests.gateway.rig import CHAT, COMPLETIONS, KEYS, UNPROVEN, configuration
 from tests.gateway.running import call, gateway_process
@@ -93,6 +94,21 @@ class TestHangingPair:
             assert complete(url, " a" * 600)[0] == 400
             assert_the_limit_is_exact(url)
             assert_the_limit_is_exact(url, chat)
+
+
+class TestNewestPair:
+    pair = running(sglang.pair, "1.0.1", context=512, prefill_pool=128, decode_pool=1024)
+
+    def test_a_reply_that_prefill_would_refuse_is_refused_first(self, pair, gateway):
+        def ask(url, reply, **options):
+            body = {"model": NAME, "prompt": " a" * 100, "max_tokens": reply}
+            return calls.call(url + COMPLETIONS, body, **options).status
+
+        nodes = json.dumps(list(pair.nodes.values()))
+        with gateway(pair.url, f"nodes = {nodes}\n{UNPROVEN}") as url:
+            assert [ask(url, reply, key=KEYS["acme"]) for reply in (28, 29)] == [200, 400]
+        with pytest.raises(TimeoutError):
+            ask(pair.url, 29, timeout=15)
 
 
 class TestOfficialClients:

@@ -111,3 +111,15 @@ class TestOverlappedNode(AnyMode):
 class TestNewestPair(AnyPair):
     covers = "version=1.0.1 "
     rig = rigged(sglang.pair, "1.0.1", "enforce", SALTED, decode_flags=[RESERVED], **PAIR)
+
+
+class TestNewestPairWithASmallPrefill:
+    rig = rigged(sglang.pair, "1.0.1", "enforce", context=512, prefill_pool=128, decode_pool=1024)
+
+    def test_a_reply_need_not_fit_in_prefills_pool(self, rig):
+        assert [half.result().status for half in rig.send(120, 16).halves.values()] == [200, 200]
+
+    @pytest.mark.parametrize(("prompt", "new"), [(200, 16), (120, 500)])
+    def test_what_does_not_fit_ends_both_halves(self, rig, prompt, new):
+        halves = rig.send(prompt, new).halves.values()
+        assert [half.result().status for half in halves] == [400, 400]

@@ -16,6 +16,12 @@ def longest_on_sglang(max_req_input_len: int, version: Version | None) -> int:
     return max(0, max_req_input_len - (0 if inclusive else 1))
 
 
+def total_on_sglang(max_req_input_len: int, version: Version | None) -> int | None:
+    """The most for prompt and reply together, on releases that bound it by the node's own pool."""
+    bounded = version is not None and engines().feature["reply-counts-against-pool"].covers(version)
+    return max_req_input_len + SGLANG_MARGIN if bounded else None
+
+
 def room_on_sglang_decode(pool: int, reserved: int | None, page_size: int | None) -> int:
     """Decode waits for ever for a prompt whose pages leave no room for its reserved tokens."""
     if reserved is None:

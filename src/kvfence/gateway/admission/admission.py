@@ -22,6 +22,7 @@ RETRY_SECONDS = 1.0
 UNBOUNDED = 2**40
 _LONGEST_TOKEN = 64  # characters, on average over a prompt: real text has about four
 _MOST_COUNTED = 2048  # prompts of one batch
+_COMPLETION_TOKENS = 16  # the default of max_tokens on completions
 _SUFFIX_MARKS = 16
 _SHOWN = ("id", "object", "created", "owned_by")  # others can hold the server's paths
 
@@ -116,7 +117,7 @@ class Admission:
             return UNBOUNDED
 
     def fits_by_size(self, bound: Request) -> bool:
-        limit = self.limit
+        limit = self._limit_for(bound)
         return limit is not None and self.upper_bound(bound) <= limit
 
     async def admit(self, bound: Request) -> int:
@@ -136,7 +137,20 @@ class Admission:
         limit = self.limit or 0  # it may have fallen meanwhile
         if count > limit:
             raise _too_long(bound.route, limit, f"counts as {count} tokens")
+        if (total := self._total) and count + (reply := _reply_tokens(bound)) > total:
+            raise _too_long(
+                bound.route, total, f"counts as {count} tokens, and the reply as {reply}"
+            )
         return count
+
+    @property
+    def _total(self) -> int | None:
+        # The guard lifts that bound from prefill.
+        return None if self._upstream.topology == "guarded" else self._survey.total
+
+    def _limit_for(self, bound: Request) -> int | None:
+        limit, total = self.limit, self._total
+        return min(limit, total - _reply_tokens(bound)) if limit and total else limit
 
     async def _count(self, bound: Request, limit: int) -> int:
         prompts = prompts_of(bound.route, bound.fields)
@@ -233,6 +247,13 @@ def _characters(prompt: str | Chat) -> int:
         for value in message.values():
             total += len(value if isinstance(value, str) else msgspec.json.encode(value))
     return total
+
+
+def _reply_tokens(bound: Request) -> int:
+    """As SGLang reads them. On responses it shortens the reply itself."""
+    asked = (bound.fields.get(name) for name in ("max_completion_tokens", "max_tokens"))
+    default = _COMPLETION_TOKENS if bound.route is Route.COMPLETIONS else 0
+    return max((tokens for tokens in asked if isinstance(tokens, int)), default=default)
 
 
 def _param(route: Route) -> str:

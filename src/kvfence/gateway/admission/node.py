@@ -35,6 +35,7 @@ class Node:
     limit: int
     models: dict[str, Json]
     version: Version | None = None
+    total: int | None = None  # prompt and reply together, where its pool bounds that
 
 
 async def _body(pool: Pool, path: str) -> bytes | None:
@@ -120,7 +121,7 @@ def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
             return None
         reserved, page = count(info.get("num_reserved_decode_tokens")), count(info.get("page_size"))
         limit = min(limit, limits.room_on_sglang_decode(pool, reserved, page))
-    return Node("sglang", role, limit, models, version)
+    return Node("sglang", role, limit, models, version, limits.total_on_sglang(reported, version))
 
 
 def _smallest_rank(info: Json, reported: int, first: int) -> tuple[int, int]:

@@ -45,6 +45,7 @@ class Survey:
         self.listed: dict[str, Json] | None = None  # the URL's /v1/models
         self.lists_nothing = False  # it has no such route
         self.limit: int | None = None  # known to hold for every node
+        self.total: int | None = None  # for prompt and reply together, if the halves differ in it
         self.single_node = False
         self.problem = "the upstream has not been asked yet"
 
@@ -85,6 +86,7 @@ class Survey:
     async def _ask_url(self) -> None:
         node = await read_node(self._pool, self.listed or {})
         self._keep([])
+        self.total = None
         self.nodes = {self._pool: node} if node else {}
         self.single_node = node is not None and node.role is Role.SINGLE
         self.limit = node.limit if node and node.role in (Role.SINGLE, Role.BOTH) else None
@@ -113,6 +115,7 @@ class Survey:
         self._keep(urls)
         problems = await asyncio.gather(*(self._ask_node(*each) for each in enumerate(urls)))
         roles = {node.role for node in self.nodes.values()}
+        self.total = _uneven_total(list(self.nodes.values()))
         if not whole:
             self.limit, self.problem = None, "the URL is a router"
         elif problem := next(filter(None, problems), None):
@@ -138,6 +141,13 @@ class Survey:
         if self.limit is not None:
             self.limit = min(self.limit, node.limit)  # without waiting for slower nodes
         return None
+
+
+def _uneven_total(nodes: list[Node]) -> int | None:
+    """Prefill's, if a decode node takes more: it would wait for a request that prefill refused."""
+    least = min((n.total for n in nodes if n.total and n.role is Role.PREFILL), default=None)
+    decodes = (node for node in nodes if node.role is Role.DECODE)
+    return least if least and any(not n.total or n.total > least for n in decodes) else None
 
 
 def _lacking(roles: set[Role], count: int) -> str | None:

@@ -26,6 +26,7 @@ def install(monitor: Monitor) -> None:
     checks_length = hasattr(tokenizer_manager, "get_input_length_error")
     if checks_length and monitor.enforcing and monitor.settings.admission:
         around(tokenizer_manager, "get_input_length_error", _length_error)
+        around(TokenizerManager, "_validate_one_request", _validate, "obj", "input_ids")
     around(http_server, "execute_warmups", marker.custom_warm_ups)
     around(http_server, "_send_disaggregation_warmup_requests", marker.pair_warm_up, "url")
     http_server.requests = _Requests(require(http_server, "requests"), marker)
@@ -78,6 +79,20 @@ def _length_error(original: Original, *args: Any, **kwargs: Any) -> Any:
     """From 1.0 on this process applies the pool's limit, but only a scheduler can tell its peer."""
     paired = get_disagg().disaggregation_mode in ("prefill", "decode")
     return None if paired else original(*args, **kwargs)
+
+
+def _validate(original: Original, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """From 1.0 on prefill refuses a reply that its own pool could not hold, and decode waits.
+
+    Prefill writes one token, so only the context bounds the reply, as it does on decode.
+    """
+    by_pool = manager.max_req_len
+    if get_disagg().disaggregation_mode == "prefill":
+        manager.max_req_len = manager.model_config.context_len
+    try:
+        return original(manager, *args, **kwargs)
+    finally:
+        manager.max_req_len = by_pool
 
 
 def _abort_reply(original: Original, manager: Any, out: Any, state: Any, is_stream: bool) -> Any:
