@@ -7,6 +7,8 @@ CASES ?=
 ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0 llamacpp
 # The guard's tensor code runs in these engines' own Pythons, since torch is no dependency of ours.
 GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
+# Engines of the matrix, such as sglang-1.0.1. Empty runs all.
+ONLY ?=
 GUARD_PYTEST := $(VENV)/guard-pytest
 DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
 
@@ -51,7 +53,8 @@ test-engines: $(VENV)/.installed-dev
 
 matrix: $(VENV)/.installed
 	$(BIN)/python -m lab install $(GUARD_ENGINES)
-	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/results.md
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/results.md \
+	  $(addprefix --only=,$(ONLY))
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.audit_scaling

@@ -15,9 +15,8 @@ from lab.deployment import log_folder
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.matrix")
-    scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--only", action="append", choices=SETUPS, help="run just this engine")
-    scope.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
+    parser.add_argument("--only", action="append", choices=SETUPS, help="run just this engine")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="put the table in this page")
     options = parser.parse_args()
     if options.write:
         table.place(options.write.read_text(encoding="utf-8"), "")  # fail before the long part

@@ -7,7 +7,7 @@ from enum import StrEnum
 from benchmarks.matrix.cases import CASES, Cell, Result
 from lab.errors import LabError
 
-_PLACE = re.compile(r"(?<=<!-- make matrix -->\n).*?(?=<!-- end -->)", re.DOTALL)
+_PLACE = re.compile(r"<!-- make matrix -->\n(.*?)<!-- end -->", re.DOTALL)
 
 
 class Defence(StrEnum):
@@ -30,10 +30,13 @@ def render(matrix: Matrix) -> str:
 
 
 def place(page: str, table: str) -> str:
-    filled, places = _PLACE.subn(lambda _: table, page)
-    if places != 1:
+    """Put the table in the page. Rows of engines that it lacks are kept."""
+    if len(places := _PLACE.findall(page)) != 1:
         raise LabError("the page needs one `<!-- make matrix -->` line, and an `<!-- end -->`")
-    return filled
+    old, new = (text.splitlines(keepends=True) for text in (places[0], table))
+    rows = {tuple(row.split("|")[1:3]): row for row in old[2:] + new[2:]}
+    filled = "".join(["<!-- make matrix -->\n", *new[:2], *sorted(rows.values()), "<!-- end -->"])
+    return _PLACE.sub(lambda _: filled, page)
 
 
 def holds(matrix: Matrix) -> bool:

@@ -110,7 +110,11 @@ def test_the_table_replaces_only_its_place():
     drawn = table.render(matrix(Defence.BARE, Result.EXPOSED))
     assert "| Long prompt | Engine | **Word** | Passes | Passes | Passes |\n" in drawn
     page = "a\n<!-- make matrix -->\n{}<!-- end -->\nb\n<!-- end -->\n"
-    assert table.place(page.format("old\n"), drawn) == page.format(drawn)
+    assert table.place(page.format(""), drawn) == page.format(drawn)
+    earlier = table.render(matrix(Defence.GUARD, Result.EXPOSED))
+    assert table.place(page.format(earlier), drawn) == page.format(drawn)
+    both = table.place(page.format(earlier.replace("t | Engine", "t | Other")), drawn)
+    assert "| Long prompt | Other | Passes | Passes | **Word** |" in both
     with pytest.raises(LabError, match="needs one"):
         table.place("a", drawn)
 
