@@ -40,7 +40,7 @@ def test_version_1_still_opens_and_fails():
 
 def test_version_1_of_every_probe_opens_whole(judged):
     """From the simulator, which lost the scope of tool results."""
-    report = judged(gzip.decompress((V1.parent / "formats/history-1.jsonl.gz").read_bytes()))
+    report = judged(gzip.decompress((V1.parent / "history-1.jsonl.gz").read_bytes()))
     assert report.cost == Cost(313, 68_877, 2084)
     tested = [f for f in report.findings if f.verdict is not Verdict.SKIPPED]
     assert [f.verdict for f in tested] == [Verdict.FAIL] + [Verdict.PASS] * 6
