@@ -23,6 +23,9 @@ UNTIMED = "--prefill-seconds-per-token 0"
 REWRITES = {
     r"(\w+)=\.\.\.": r"\1=trial-\1",
     r"^kvfence sim\b(?!.*--prefill-seconds)": rf"\g<0> {UNTIMED}",
+    # A pass of a cache probe rests on real timing, so those run only where a page is about them.
+    r"^kvfence audit\b(?!.*--probe).*--route chat": r"\g<0> --probe prefix-sharing",
+    r"^kvfence (audit|watch)\b(?!.*--probe)": r"\g<0> --probe cross-canary --probe length-boundary",
     r"^kvfence (audit|watch)\b(?!.*--route)": r"\g<0> --route completions",
     # The whole proof takes half a minute, and `make verify` runs it.
     r"^kvfence verify\b(?!.*--(stress|design (?!sound)))": r"\g<0> --stress 100",
