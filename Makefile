@@ -53,7 +53,7 @@ test-engines: $(VENV)/.installed-dev
 
 matrix: $(VENV)/.installed
 	$(BIN)/python -m lab install $(GUARD_ENGINES)
-	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/results.md \
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/reference/results.md \
 	  $(addprefix --only=,$(ONLY))
 
 benchmark: $(VENV)/.installed-dev

@@ -120,6 +120,6 @@ def test_the_table_replaces_only_its_place():
 
 
 def test_the_docs_have_a_row_for_every_case_and_engine():
-    page = (Path(__file__).parents[2] / "docs/results.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/results.md").read_text(encoding="utf-8")
     table.place(page, "")
     assert all(f"| {case} | {s.title} |" in page for case in CASES for s in SETUPS.values())

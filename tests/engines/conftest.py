@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-# The figures in docs/results.md come from KVFENCE_ENGINE_RUNS=5.
+# The figures in docs/reference/results.md come from KVFENCE_ENGINE_RUNS=5.
 RUNS = int(os.environ.get("KVFENCE_ENGINE_RUNS", "1"))
 
 

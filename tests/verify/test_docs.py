@@ -6,7 +6,7 @@ from kvfence.verify import manual
 from kvfence.verify.claims import CLAIMS
 from kvfence.verify.invariant import THEOREM
 
-PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/internals/protocol.md").read_text(encoding="utf-8")
 
 
 def test_the_page_is_current():

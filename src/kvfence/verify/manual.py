@@ -1,4 +1,4 @@
-"""Redraws the generated parts of a page: `python -m kvfence.verify.manual docs/protocol.md`."""
+"""Redraws the generated parts of a page: `python -m kvfence.verify.manual PAGE`."""
 
 import re
 import sys
