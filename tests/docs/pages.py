@@ -7,13 +7,18 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 MARKDOWN = MarkdownIt().enable("table")
 
 
 class Command(NamedTuple):
     line: str
     status: int
+
+
+def name(page):
+    """A page's path from the repository's root, which the tests' tables use as its key."""
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(text):

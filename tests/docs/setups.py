@@ -60,24 +60,32 @@ def clone(shell):
 SETUPS = {
     "CONTRIBUTING.md": [clone],
     "README.md": [endpoint],
-    "audit.md": [endpoint],
-    "check.md": [files, nodes],
-    "deploy.md": [clone],
-    "diff.md": [files, last_release],
-    "documents.md": [nodes, results],
-    "gate.md": [nodes],
-    "gateway.md": [nodes],
-    "guard.md": [files, nodes],
-    "output.md": [files],
-    "report.md": [files],
-    "watch.md": [endpoint],
+    "docs/audit.md": [endpoint],
+    "docs/check.md": [files, nodes],
+    "docs/deploy.md": [clone],
+    "docs/diff.md": [files, last_release],
+    "docs/documents.md": [nodes, results],
+    "docs/gate.md": [nodes],
+    "docs/output.md": [files],
+    "docs/report.md": [files],
+    "docs/watch.md": [endpoint],
+    "docs/guides/audit.md": [endpoint],
+    "docs/guides/check.md": [files, nodes],
+    "docs/guides/deploy.md": [clone],
+    "docs/guides/gateway.md": [nodes],
+    "docs/guides/guard.md": [files, nodes],
+    "docs/gateway.md": [nodes],
+    "docs/guard.md": [files, nodes],
 }
 
 # The names that a page's Python leaves to the reader, and what must hold afterwards.
 PYTHON = {
-    "salts.md": (
+    "docs/salts.md": (
         """secret, body = b"s" * 32, b'{"messages": [{"role": "user", "content": "Hi"}]}'""",
         "assert salt.encode() in body",
     ),
-    "timing.md": ("hit_seconds, miss_seconds = [0.1] * 99, [0.2] * 99", "assert result.shared"),
+    "docs/timing.md": (
+        "hit_seconds, miss_seconds = [0.1] * 99, [0.2] * 99",
+        "assert result.shared",
+    ),
 }

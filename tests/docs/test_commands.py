@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.docs.pages import PAGES, blocks, commands
+from tests.docs.pages import PAGES, blocks, commands, name
 from tests.docs.rules import is_skipped, rewrite
 from tests.docs.setups import PYTHON, SETUPS
 from tests.docs.shell import PATIENCE, RefusedError, Shell
@@ -64,11 +64,11 @@ def sh(*lines):
     return "\n".join(["```sh", *lines, "```"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_page_can_be_followed(shell, page):
-    for set_up in SETUPS.get(page.name, []):
+    for set_up in SETUPS.get(name(page), []):
         set_up(shell)
-    follow(shell, page.read_text(encoding="utf-8"), PYTHON.get(page.name, ("", "")))
+    follow(shell, page.read_text(encoding="utf-8"), PYTHON.get(name(page), ("", "")))
 
 
 @pytest.mark.parametrize(

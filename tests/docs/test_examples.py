@@ -13,18 +13,20 @@ from kvfence.gateway import config
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.report import saved
 from lab import cli, engines
-from tests.docs.pages import PAGES, ROOT, blocks, commands
+from tests.docs.pages import PAGES, ROOT, blocks, commands, name
 from tests.docs.rules import is_skipped
 
 LOADERS = {
-    ("audit.md", "json"): saved.load,
-    ("audit.md", "toml"): lambda path: load_accounts(config=path),
-    ("providers.md", "toml"): lambda path: load_accounts(config=path),
-    ("gateway-config.md", "toml"): config.load,
-    ("guard-vllm.md", "json"): read_declarations,
-    ("output.md", "toml"): lambda path: read_waivers(path, RULES),
+    ("docs/audit.md", "json"): saved.load,
+    ("docs/audit.md", "toml"): lambda path: load_accounts(config=path),
+    ("docs/providers.md", "toml"): lambda path: load_accounts(config=path),
+    ("docs/gateway-config.md", "toml"): config.load,
+    ("docs/guard-vllm.md", "json"): read_declarations,
+    ("docs/output.md", "toml"): lambda path: read_waivers(path, RULES),
 }
-BLOCKS = [(page.name, *each) for page in PAGES for each in blocks(page.read_text(encoding="utf-8"))]
+BLOCKS = [
+    (name(page), *each) for page in PAGES for each in blocks(page.read_text(encoding="utf-8"))
+]
 SAMPLES = [each for each in BLOCKS if each[1] in ("json", "toml")]
 SKIPPED = [
     line

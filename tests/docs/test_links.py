@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.docs.pages import MARKDOWN, PAGES, ROOT
+from tests.docs.pages import MARKDOWN, PAGES, ROOT, name
 
 
 def anchors(page):
@@ -40,14 +40,14 @@ def broken(page):
     return [link for link in links(page) if not resolves(page, link)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_links_resolve(page):
     assert broken(page) == []
 
 
 def test_every_page_is_listed_in_the_readme():
     listed = {ROOT / urlsplit(link).path for link in links(ROOT / "README.md")}
-    assert set(ROOT.glob("docs/*.md")) - listed == set()
+    assert set(ROOT.glob("docs/**/*.md")) - listed == set()
 
 
 def test_a_broken_link_is_caught(tmp_path):
