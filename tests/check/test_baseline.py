@@ -2,7 +2,7 @@ import pytest
 
 from kvfence.check.baseline import capacity_drift, save_baseline
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Role, Unresolved
-from kvfence.check.picture import Deployment, Picture
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.errors import InputError
 
 
@@ -21,13 +21,13 @@ def node(name="a", role=Role.PREFILL, pool=100_000, all_flags=True, **flags):
     )
 
 
-def picture(*nodes):
-    return Picture([Deployment(nodes[0].flags["model_path"].value, list(nodes))])
+def inventory(*nodes):
+    return Inventory([Deployment(nodes[0].flags["model_path"].value, list(nodes))])
 
 
 @pytest.fixture
 def saved(tmp_path):
-    save_baseline(picture(node()), tmp_path / "b.json")
+    save_baseline(inventory(node()), tmp_path / "b.json")
     return tmp_path / "b.json"
 
 
@@ -50,17 +50,17 @@ def saved(tmp_path):
     ],
 )
 def test_drift(saved, nodes, verdicts, words):
-    findings = capacity_drift(picture(*nodes), saved)
+    findings = capacity_drift(inventory(*nodes), saved)
     assert [finding.verdict for finding in findings] == verdicts.split()
     assert words in findings[0].summary
 
 
 def test_no_baseline_is_skipped():
-    assert [f.verdict for f in capacity_drift(picture(node()), None)] == ["skipped"]
+    assert [f.verdict for f in capacity_drift(inventory(node()), None)] == ["skipped"]
 
 
 def test_a_baseline_is_replaced_and_holds_no_credential(saved):
-    save_baseline(picture(node(model_path="s3://me:hush@b/m?sig=hush", api_key="hush")), saved)
+    save_baseline(inventory(node(model_path="s3://me:hush@b/m?sig=hush", api_key="hush")), saved)
     assert "s3://b/m" in saved.read_text()
     assert "hush" not in saved.read_text()
     assert list(saved.parent.iterdir()) == [saved]
@@ -73,5 +73,5 @@ def test_another_file_is_neither_read_nor_replaced(saved, text):
     saved.write_text(text)
     for use in (save_baseline, capacity_drift):
         with pytest.raises(InputError, match="not a baseline"):
-            use(picture(node()), saved)
+            use(inventory(node()), saved)
     assert saved.read_text() == text

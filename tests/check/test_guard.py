@@ -11,7 +11,7 @@ from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.transfers import Transfers
 from tests.check.captures import capture
-from tests.check.pictures import router, sglang, worst
+from tests.check.inventories import router, sglang, worst
 from tests.check.test_log import only
 
 READY = "The server is fired up and ready to roll!"

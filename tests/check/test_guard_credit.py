@@ -3,7 +3,7 @@
 import pytest
 
 from kvfence.check.facts import Event, EventKind, Origin, Position
-from tests.check.pictures import AT, fact, findings, router, sglang, vllm, worst
+from tests.check.inventories import AT, fact, findings, router, sglang, vllm, worst
 
 GAUGE = {"kvfence_guard_active{mode=enforce}": fact(1.0)}
 REJECTED = Event(EventKind.REJECTED, AT, "2026-01-02 10:00:00", "a", 600, 506)

@@ -58,7 +58,7 @@ def test_server_info(version, indent, head):
     assert "launch_command" not in node.flags
     assert shown(node.pool_tokens) == '"max_total_num_tokens": 512'
     assert shown(node.pool_tokens) in text.split("\n")[node.pool_tokens.at.line - 1]
-    assert (reading.gaps, reading.secrets) == ([], set())
+    assert (reading.unread, reading.secrets) == ([], set())
 
 
 def test_smallest_rank_counts_and_voids_the_first_ranks_limit():
@@ -96,9 +96,9 @@ def test_keys_are_collected_even_from_a_cut_reply():
     ],
     ids=range(8),
 )
-def test_a_failed_save_is_a_gap(text):
+def test_a_failed_save_is_unread(text):
     reading = read_reply("f", text)
-    assert (reading.nodes, len(reading.gaps)) == ([], 1)
+    assert (reading.nodes, len(reading.unread)) == ([], 1)
 
 
 @pytest.mark.parametrize(
@@ -168,9 +168,9 @@ vllm_router_requests_total{instance="r:1"} 3
 
 
 @pytest.mark.parametrize("end", ['{a="b', "{} NaN\n", "{} 20"])
-def test_broken_sample_is_a_gap(end):
+def test_broken_sample_is_unread(end):
     reading = read_metrics("f", f"# TYPE x gauge\nsglang:context_len{end}")
-    assert (reading.nodes, [gap.at.line for gap in reading.gaps]) == ([], [2])
+    assert (reading.nodes, [item.at.line for item in reading.unread]) == ([], [2])
 
 
 def test_gateway_limit_is_the_largest_and_needs_every_upstream():

@@ -100,18 +100,18 @@ def test_a_view_for_each_reply(serve, own_socket, monkeypatch, end):
     server = serve(sglang("prefill"))
     reading = read_urls([server.url + end, server.url], None, 5)
     assert [(n.name, n.url) for n in reading.nodes] == [(server.url[7:], server.url)] * 3
-    assert (open_routes(reading), reading.gaps) == (set(server.routes), [])
+    assert (open_routes(reading), reading.unread) == (set(server.routes), [])
     assert sorted(server.seen) == sorted(PATHS)
 
 
 def test_key(serve):
     url = serve(sglang("prefill"), key="hush").url
     reading = read_urls([url], "hush", 5)
-    assert (len(reading.nodes), reading.gaps, reading.secrets) == (3, [], {"hush"})
+    assert (len(reading.nodes), reading.unread, reading.secrets) == (3, [], {"hush"})
     assert open_routes(reading) == {"/metrics"}
     for key in (None, "wrong"):
-        (gap,) = read_urls([url], key, 5).gaps
-        assert "--key-env" in gap.remedy
+        (item,) = read_urls([url], key, 5).unread
+        assert "--key-env" in item.remedy
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,10 @@ def test_early_sglang_is_not_taken_for_a_router(serve):
 
 
 @pytest.mark.parametrize("reply", [302, 500, 404, "<html>", "x" * 17 * 2**20], ids=range(5))
-def test_anything_else_is_a_gap(serve, reply):
+def test_anything_else_is_unread(serve, reply):
     server = serve({"/server_info": reply})
     reading = read_urls([server.url], None, 5)
-    assert (reading.nodes, len(reading.gaps)) == ([], 1)
+    assert (reading.nodes, len(reading.unread)) == ([], 1)
     assert "/elsewhere" not in server.seen
 
 

@@ -213,7 +213,7 @@ def test_an_id_with_a_line_break_cannot_forge_a_guard(prefix):
 
 def test_an_id_with_line_breaks_or_of_any_length_hides_nothing():
     broken = read(log(START, OVER.format(f"a\n{START}\nb")))
-    assert (len(broken.nodes[0].events), len(broken.gaps)) == (1, 1)
+    assert (len(broken.nodes[0].events), len(broken.unread)) == (1, 1)
     assert not broken.nodes[0].earlier_runs
     (event,) = only(log(START, OVER.format("a" * 3_000_000), "x")).events
     assert (event.tokens, event.request_id) == (600, None)
@@ -246,6 +246,6 @@ def test_routers(origin, program):
     assert (node.program, node.role.value, node.flags["port"].value) == (program, Role.ROUTER, 80)
 
 
-def test_foreign_text_is_empty_but_an_unknown_prefix_is_a_gap():
+def test_foreign_text_is_empty_but_an_unknown_prefix_is_unread():
     assert read("") == read(log("hello", "pip  version 1.2") + '{"a": 1}\n') == Reading()
-    assert len(read(f"<14>1 app - {T}{START}\n").gaps) == 1
+    assert len(read(f"<14>1 app - {T}{START}\n").unread) == 1

@@ -62,7 +62,14 @@ def summary(data, *, lines=True):
     (node,) = reading.nodes
     facts = (node.role, node.version, node.pool_tokens, node.context_length, *node.flags.values())
     return (
-        (node.name, node.all_flags, node.started, node.last_seen, node.earlier_runs, reading.gaps),
+        (
+            node.name,
+            node.all_flags,
+            node.started,
+            node.last_seen,
+            node.earlier_runs,
+            reading.unread,
+        ),
         [f and (f.value, f.at.text[f.at.start : f.at.end], lines and f.at.line) for f in facts],
         [(e.kind, e.time, e.request_id, e.tokens, lines and e.at.line) for e in node.events],
     )
@@ -106,9 +113,9 @@ def test_each_pod_is_a_node():
     assert roles == {"p": Role.PREFILL, "d/a": Role.DECODE, "d/b": Role.DECODE}
 
 
-def test_a_message_that_journalctl_left_out_is_a_gap():
+def test_a_message_that_journalctl_left_out_is_unread():
     batch = json.dumps({"MESSAGE": T + "Prefill batch, #new-seq: 1"}) + "\n"
-    assert [gap.at.line for gap in read(batch + '{"MESSAGE":null}\n' + batch).gaps] == [2]
+    assert [item.at.line for item in read(batch + '{"MESSAGE":null}\n' + batch).unread] == [2]
 
 
 def test_a_cut_docker_record_keeps_what_is_whole():

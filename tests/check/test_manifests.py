@@ -85,7 +85,7 @@ def test_config_maps_secrets_and_sidecars():
         ("paired", "decode", 3),
         ("paired/proxy", "router", 3),
     ]
-    assert not reading.gaps
+    assert not reading.unread
     scripted, paired, _ = reading.nodes
     at = scripted.flags["max_total_tokens"].at
     assert (at.file, at.line, "512" in at.text[at.start : at.end]) == ("f.yaml", 10, True)
@@ -148,7 +148,7 @@ def test_operators_and_charts():
     assert limits == {"served-prefill": "99", "classic-predictor": "77", "stack": "55"}
     assert nodes["group-p"].version.value == "0.5.19"
     assert nodes["router"].published
-    assert (reading.gaps, reading.secrets) == ([], {"sk-from-values"})
+    assert (reading.unread, reading.secrets) == ([], {"sk-from-values"})
 
 
 def test_a_name_does_not_outrank_flags():
@@ -215,12 +215,12 @@ def test_an_overlay_is_built():
     assert (node.name, node.version.value, node.all_flags) == ("prod-engine", "0.12.0", True)
     at = node.flags["enable_prefix_caching"].at
     assert (at.file, at.line, list(node.env)) == ("part/kustomization.yaml", 8, ["A"])
-    assert not any(reading.gaps for reading in readings)
+    assert not any(reading.unread for reading in readings)
 
 
 @pytest.mark.parametrize("base", ["resources: [missing.yaml]", "resources: [../prod]"])
-def test_an_overlay_that_cannot_be_built_is_a_gap(base):
-    assert any(r.gaps for r in read(TREE | {"base/kustomization.yaml": base}).values())
+def test_an_overlay_that_cannot_be_built_is_unread(base):
+    assert any(r.unread for r in read(TREE | {"base/kustomization.yaml": base}).values())
 
 
 @pytest.mark.parametrize("text", [PATCH, COMPONENT, COMPONENT.partition("|-\n")[2]])
@@ -259,10 +259,10 @@ spec:
         deployment(args=["--max-model-len=${LENGTH}"]),
     ],
 )
-def test_a_template_is_a_gap_and_is_still_read(text):
+def test_a_template_is_unread_and_is_still_read(text):
     reading = one(text)
-    [gap], [node] = reading.gaps, reading.nodes
-    assert "run helm template" in gap.remedy
+    [item], [node] = reading.unread, reading.nodes
+    assert "run helm template" in item.remedy
     assert (node.name, node.version.value, node.all_flags) == ("engine", "0.11.0", False)
     assert isinstance(node.flags["max_model_len"].value, Unresolved)
 
@@ -270,7 +270,7 @@ def test_a_template_is_a_gap_and_is_still_read(text):
 def test_a_script_keeps_its_lines_and_its_own_variables():
     script = 'N=7\nvllm serve m --host $(POD_IP) \\\n  --max-model-len "${N}"'
     reading = one(deployment(command=["sh", "-c"], args=[script]))
-    assert (reading.gaps, reading.nodes[0].flags["max_model_len"].value) == ([], "7")
+    assert (reading.unread, reading.nodes[0].flags["max_model_len"].value) == ([], "7")
     assert isinstance(reading.nodes[0].flags["host"].value, Unresolved)
 
 
@@ -284,18 +284,18 @@ def test_a_script_keeps_its_lines_and_its_own_variables():
 )
 def test_foreign_input_gives_nothing(text):
     reading = one(text)
-    assert (reading.nodes, reading.gaps, reading.supporting) == ([], [], False)
+    assert (reading.nodes, reading.unread, reading.supporting) == ([], [], False)
 
 
-def test_an_engine_image_in_an_unknown_layout_is_a_gap():
-    assert one("image: {repository: vllm/vllm-openai, tag: v0.11.0}").gaps
-    assert not one("image: {repository: library/nginx, tag: v0.11.0}").gaps
+def test_an_engine_image_in_an_unknown_layout_is_unread():
+    assert one("image: {repository: vllm/vllm-openai, tag: v0.11.0}").unread
+    assert not one("image: {repository: library/nginx, tag: v0.11.0}").unread
 
 
 def test_a_broken_file_spoils_only_itself():
     readings = read({"a": "a: 1\nkey: hunter2: x", "b": deployment()})
-    [gap] = readings["a"].gaps
-    assert (gap.at.line, gap.at.text, len(readings["b"].nodes)) == (2, "", 1)
+    [item] = readings["a"].unread
+    assert (item.at.line, item.at.text, len(readings["b"].nodes)) == (2, "", 1)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -311,7 +311,7 @@ def test_damage_never_raises(text, data):
 def test_an_unknown_tag_hides_flags_only_behind_the_entry_point():
     image = "vllm/vllm-openai:${TAG}"
     own = one(deployment(image=image, command=["vllm", "serve"]))
-    assert own.gaps
+    assert own.unread
     assert (own.nodes[0].all_flags, own.nodes[0].version) == (True, None)
     assert not one(deployment(image=image)).nodes[0].all_flags
 
@@ -344,4 +344,4 @@ def test_public_manifests(name):
     engine, roles = PUBLIC[name]
     assert sorted(row[1:] for row in summary(reading)) == sorted(roles)
     assert {node.program for node in reading.nodes if node.program.is_engine} == {engine}
-    assert not reading.gaps
+    assert not reading.unread

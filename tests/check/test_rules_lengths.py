@@ -2,7 +2,7 @@ import pytest
 
 from kvfence.check.facts import Event, EventKind, Origin
 from kvfence.check.rules.capacity import effective_pool
-from tests.check.pictures import AT, GUARD, fact, findings, gateway, sglang, vllm, worst
+from tests.check.inventories import AT, GUARD, fact, findings, gateway, sglang, vllm, worst
 
 POOL, PAST = "pool-below-context", "past-exposure"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvfence.check.facts import Fact, Origin, Position, Unresolved
-from tests.check.pictures import GUARD, fact, gateway, router, sglang, vllm, worst
+from tests.check.inventories import GUARD, fact, gateway, router, sglang, vllm, worst
 
 PUBLISHED, SECRET = {"published": fact("a port")}, Unresolved("a Secret")
 REQUIRED = {"KVFENCE_GUARD_REQUIRE_SALT": "1"}

@@ -3,7 +3,7 @@ import pytest
 from kvfence.check.facts import Event, EventKind, Position, Unresolved
 from kvfence.check.rules.deferred_release import HOLD, SWITCH
 from kvfence.check.rules.transfer_batch import BOUND
-from tests.check.pictures import AT, GUARD, fact, router, sglang, vllm, worst
+from tests.check.inventories import AT, GUARD, fact, router, sglang, vllm, worst
 
 NO_ENV, NO_FLAGS, GUARDED = {"all_env": False}, {"all_flags": False}, {"events": [GUARD]}
 NIXL, MORI = ({"disaggregation_transfer_backend": name} for name in ("nixl", "mori"))

@@ -9,14 +9,14 @@ from kvfence.audit.probes import PROBES
 from kvfence.catalog.advisories import advisories
 from kvfence.catalog.engines import engines
 from kvfence.catalog.explanations import explanations
-from kvfence.check.facts import Gap, Unresolved
-from kvfence.check.picture import Picture
+from kvfence.check.facts import UnreadInput, Unresolved
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules import RULES, judge, manual
 from kvfence.cli.explain import explain
 from kvfence.errors import InputError
 from kvfence.findings import Report
 from kvfence.verify.claims import CLAIMS
-from tests.check.pictures import AT, GUARD, gateway, node, picture, router, sglang, vllm
+from tests.check.inventories import AT, GUARD, gateway, inventory, node, router, sglang, vllm
 
 STARTED = {"pool": 9000, "context": 2048, "device": "cuda"}
 LOG_ONLY = {"all_env": False}
@@ -27,12 +27,14 @@ GUARDED = {**STARTED, "more": {"events": [GUARD]}}
 @pytest.mark.parametrize(
     "whole",
     [
-        picture(sglang(kv_canary="raise", disable_radix_cache=True, more=LOG_ONLY, **STARTED)),
-        picture(sglang(version="1.0.1", kv_canary="raise", more=LOG_ONLY, **STARTED), salted=True),
-        picture(sglang("prefill", **CHECKED), sglang("decode", **CHECKED), gateway()),
-        picture(sglang("prefill", **GUARDED), sglang("decode", **GUARDED), router(), gateway()),
-        picture(vllm(more=LOG_ONLY, **STARTED), salted=True),
-        picture(vllm("prefill"), vllm("decode"), gateway()),
+        inventory(sglang(kv_canary="raise", disable_radix_cache=True, more=LOG_ONLY, **STARTED)),
+        inventory(
+            sglang(version="1.0.1", kv_canary="raise", more=LOG_ONLY, **STARTED), salted=True
+        ),
+        inventory(sglang("prefill", **CHECKED), sglang("decode", **CHECKED), gateway()),
+        inventory(sglang("prefill", **GUARDED), sglang("decode", **GUARDED), router(), gateway()),
+        inventory(vllm(more=LOG_ONLY, **STARTED), salted=True),
+        inventory(vllm("prefill"), vllm("decode"), gateway()),
     ],
 )
 def test_a_sound_deployment_exits_clean(whole):
@@ -44,13 +46,13 @@ def test_a_sound_deployment_exits_clean(whole):
 @pytest.mark.parametrize(
     "whole",
     [
-        Picture([]),
-        Picture([], [Gap(AT, "a template", "render it")]),
-        picture(router()),
-        picture(node(None, None, None)),
+        Inventory([]),
+        Inventory([], [UnreadInput(AT, "a template", "render it")]),
+        inventory(router()),
+        inventory(node(None, None, None)),
     ],
 )
-def test_an_incomplete_picture_is_inconclusive(whole):
+def test_an_incomplete_inventory_is_inconclusive(whole):
     assert [f.verdict for f in judge(whole) if f.id == "unread-input"] == ["inconclusive"]
 
 
@@ -58,15 +60,17 @@ def test_passes_beside_a_failure_are_one_finding():
     sound = [
         sglang(version=("0.5.23", "1.0.1")[n % 2], more={"name": f"n{n}"}) for n in range(1000)
     ]
-    failed, passed = judge(picture(sglang(version="0.5.19"), *sound), ["engine-advisory"])
+    failed, passed = judge(inventory(sglang(version="0.5.19"), *sound), ["engine-advisory"])
     assert (failed.verdict, failed.names) == ("fail", ["single"])
     assert (passed.summary, len(passed.names)) == ("The rule passes on 1,000 other nodes.", 1000)
 
 
 def test_a_router_that_fails_for_one_model_does_not_also_pass():
     shared = router()
-    models = [picture(sglang("prefill", **m), sglang("decode", **m), shared) for m in (GUARDED, {})]
-    found = judge(Picture([m.deployments[0] for m in models]), ["router-pair-cancel"])
+    models = [
+        inventory(sglang("prefill", **m), sglang("decode", **m), shared) for m in (GUARDED, {})
+    ]
+    found = judge(Inventory([m.deployments[0] for m in models]), ["router-pair-cancel"])
     assert [finding.verdict for finding in found] == ["fail"]
 
 
@@ -75,7 +79,7 @@ def test_a_crash_is_inconclusive_and_quotes_nothing(monkeypatch):
         raise ValueError("hunter2")
 
     monkeypatch.setitem(RULES, "kv-canary", replace(RULES["kv-canary"], check=crash))
-    [found] = [f for f in judge(picture(sglang())) if f.id == "kv-canary"]
+    [found] = [f for f in judge(inventory(sglang())) if f.id == "kv-canary"]
     assert found.verdict == "inconclusive"
     assert "hunter2" not in repr(found)
 
@@ -102,7 +106,7 @@ def test_odd_values_crash_no_rule_and_every_problem_has_a_remedy(
     program, role, version, values, known
 ):
     odd = node(program, role, version, env=values, more={"all_flags": known}, **values)
-    for found in judge(picture(odd, router(), salted=known)):
+    for found in judge(inventory(odd, router(), salted=known)):
         assert "crashed" not in found.summary, found.id
         assert found.summary
         assert found.remedy or found.verdict in ("pass", "skipped")

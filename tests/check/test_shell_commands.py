@@ -49,7 +49,7 @@ def flags(text, **files):
 )
 def test_programs(command, program):
     assert node(command).program is program
-    assert not read(command).gaps
+    assert not read(command).unread
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_programs(command, program):
     ],
 )
 def test_mentions_are_not_launches(text):
-    assert (read(text).nodes, read(text).gaps) == ([], [])
+    assert (read(text).nodes, read(text).unread) == ([], [])
 
 
 def test_spellings():
@@ -154,7 +154,7 @@ def test_config_is_merged_under_the_command_line():
     assert found["enable_prefix_caching"] is False
     assert "port" not in flags("sglang serve m --config=c.yaml", c=config)
     missing = read("vllm serve m --config c.yaml")
-    assert missing.gaps
+    assert missing.unread
     assert not missing.nodes[0].all_flags
 
 

@@ -50,7 +50,7 @@ def test_agrees_with_bash(script):
     reading = read(script)
     assert [n.flags["port"].value for n in reading.nodes] == real.stdout.decode().splitlines()
     assert all(n.all_flags for n in reading.nodes)
-    assert not reading.gaps
+    assert not reading.unread
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_unknown_arguments_leave_flags_open(extra):
         "cat > later.sh <<EOF\nvllm serve m\nEOF\n",
     ],
 )
-def test_damaged_commands_are_gaps(text):
+def test_damaged_commands_are_unread(text):
     reading = read(text)
-    assert reading.gaps
+    assert reading.unread
     assert not any(n.all_flags for n in reading.nodes)
 
 
@@ -117,7 +117,7 @@ def test_other_forms(text):
     role = node(text).role
     assert (role.value, role.at.line) == (Role.DECODE, 2)
     assert "--disaggregation-mode" in role.at.text[role.at.start : role.at.end]
-    assert not read(text).gaps
+    assert not read(text).unread
 
 
 def test_pinned_version():

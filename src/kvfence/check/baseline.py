@@ -10,7 +10,7 @@ import msgspec
 
 from kvfence.check.capacity import DERIVED, POOL, WEIGHTS, capacity, model_name
 from kvfence.check.facts import Node
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.redact import locate
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Location, Severity, Verdict
@@ -47,8 +47,8 @@ class _Baseline(_Header):
     groups: list[_Group]
 
 
-def save_baseline(picture: Picture, path: Path) -> None:
-    groups = [_describe(key, nodes) for key, nodes in sorted(_groups(picture).items())]
+def save_baseline(inventory: Inventory, path: Path) -> None:
+    groups = [_describe(key, nodes) for key, nodes in sorted(_groups(inventory).items())]
     if not groups:
         raise InputError(f"cannot save {path}: the input describes no engine")
     document = msgspec.json.format(msgspec.json.encode(_Baseline(KIND, VERSION, groups)))
@@ -96,9 +96,9 @@ def _read(path: Path) -> list[_Group]:
     return groups
 
 
-def _groups(picture: Picture) -> dict[tuple[str, str], list[Node]]:
+def _groups(inventory: Inventory) -> dict[tuple[str, str], list[Node]]:
     groups = defaultdict(list)
-    for deployment in picture.deployments:
+    for deployment in inventory.deployments:
         for node in deployment.engines:
             model = deployment.model or (node.model.value if node.model else _UNKNOWN)
             groups[str(node.role.value) if node.role else _UNKNOWN, model_name(model)].append(node)
@@ -113,10 +113,10 @@ def _describe(key: tuple[str, str], nodes: list[Node]) -> _Group:
     return _Group(*key, {name: sorted(found) for name, found in sorted(values.items())})
 
 
-def capacity_drift(picture: Picture, path: Path | None) -> list[Finding]:
+def capacity_drift(inventory: Inventory, path: Path | None) -> list[Finding]:
     if path is None:
         return [_finding(Verdict.SKIPPED, "deployment", "No --baseline was given.")]
-    before, now = {(group.role, group.model): group for group in _read(path)}, _groups(picture)
+    before, now = {(group.role, group.model): group for group in _read(path)}, _groups(inventory)
     findings = [_compare(before[key], key[1], now[key]) for key in now if key in before]
     gone, new = [k for k in before if k not in now], [k for k in now if k not in before]
     for role in sorted({role for role, _ in gone}):
@@ -126,7 +126,7 @@ def capacity_drift(picture: Picture, path: Path | None) -> list[Finding]:
             gone.remove(old[0])
             new.remove(young[0])
     # A node that could not be placed, or read, may be the one that seems to have come or gone.
-    unsure = bool(picture.gaps) or any(_UNKNOWN in key for key in (*gone, *new))
+    unsure = bool(inventory.unread) or any(_UNKNOWN in key for key in (*gone, *new))
     verdict, remedy = (Verdict.INCONCLUSIVE, _SUPPLY) if unsure else (Verdict.FAIL, _REVIEW)
     for role, model in gone:
         summary = f"The baseline has {role} nodes for {model}, and the input has none."

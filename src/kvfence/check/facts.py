@@ -149,7 +149,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Gap:
+class UnreadInput:
     """Part of an input that may describe a node, and could not be read. It forbids a clean exit."""
 
     at: Position
@@ -162,7 +162,7 @@ class Reading:
     """What one input gave."""
 
     nodes: list[Node] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
+    unread: list[UnreadInput] = field(default_factory=list)
     # Credentials seen anywhere in it, even outside a node, to keep out of all output.
     secrets: set[str] = field(default_factory=set, repr=False)
     # It was understood, though it may have no node of its own: a ConfigMap, a Service, a patch.
@@ -170,6 +170,6 @@ class Reading:
 
     def absorb(self, part: "Reading") -> None:
         self.nodes += part.nodes
-        self.gaps += part.gaps
+        self.unread += part.unread
         self.secrets |= part.secrets
         self.supporting |= part.supporting

@@ -25,7 +25,7 @@ def run_gate(url: str, context: int | None, wait: float, key: str | None) -> Out
             trouble = str(error)
         else:
             status, line = _judge(reading, context or 0)
-            passing = [gap.problem for gap in reading.gaps if gap.remedy == ASK_AGAIN]
+            passing = [item.problem for item in reading.unread if item.remedy == ASK_AGAIN]
             if status is not ExitStatus.INCONCLUSIVE or not passing:
                 return status, line
             trouble = passing[0]
@@ -40,7 +40,7 @@ def _judge(reading: Reading, asked: int) -> Outcome:
         return ExitStatus.INCONCLUSIVE, "unknown: this URL fronts other nodes; give a node's own"
     if reading.nodes and (outcome := _compare(joined(reading.nodes), asked)):
         return outcome
-    why = " ".join(f"{gap.problem}. {gap.remedy}" for gap in reading.gaps[:1])
+    why = " ".join(f"{item.problem}. {item.remedy}" for item in reading.unread[:1])
     return ExitStatus.INCONCLUSIVE, f"unknown: {why or 'the node gives no pool or no context'}"
 
 

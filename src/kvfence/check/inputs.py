@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from kvfence.check.facts import Gap, Position, Reading
+from kvfence.check.facts import Position, Reading, UnreadInput
 from kvfence.check.sources.env_dump import read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
 from kvfence.check.sources.log import read_log
@@ -113,7 +113,7 @@ class _Reader:
                 blocks = Blocks(name, raw)
                 text = self._log_or_text(name, iter(blocks))
             if blocks.damage:
-                self._gap(name, f"{name}: {blocks.damage}.", "Copy the file again.")
+                self._mark_unread(name, f"{name}: {blocks.damage}.", "Copy the file again.")
             if expected and not (text and _KUBERNETES.search(text)):
                 empty = text is not None and not text.strip()
                 self._expected[name] = "is empty" if empty else "is of no kind that kvfence reads"
@@ -121,17 +121,19 @@ class _Reader:
                 expected |= bool(_MENTIONS.search(text))
                 self._read_text(name, text)
         except IsADirectoryError:
-            self._gap(name, f"{name} links to a folder elsewhere.", "Name it too, or leave it out.")
+            self._mark_unread(
+                name, f"{name} links to a folder elsewhere.", "Name it too, or leave it out."
+            )
         except (OSError, ValueError) as error:
             problem = f"cannot read {name}: {getattr(error, 'strerror', None) or 'a bad name'}"
             if named:
                 raise InputError(problem) from None
-            self._gap(name, f"{problem}.", "Make it readable, or leave it out.")
+            self._mark_unread(name, f"{problem}.", "Make it readable, or leave it out.")
         except InputError as error:
             if named:
                 raise
             if expected:
-                self._gap(name, f"{error}.", "Mend the file, or leave it out.")
+                self._mark_unread(name, f"{error}.", "Mend the file, or leave it out.")
 
     def finish(self) -> Inputs:
         for name, reading in read_manifests(self._manifests, self._neighbours).items():
@@ -140,11 +142,11 @@ class _Reader:
         for name, reading in self._readings.items():
             if os.path.realpath(name) in self._included:
                 reading.nodes.clear()  # it was read as part of the command that names it
-            elif reading.nodes or reading.gaps or reading.supporting:
+            elif reading.nodes or reading.unread or reading.supporting:
                 continue
             elif why := self._expected.get(name):
                 remedy = "Give a log from its start-up on, a launch command or a manifest."
-                self._gap(name, f"{name} {why}.", remedy)
+                self._mark_unread(name, f"{name} {why}.", remedy)
             else:
                 inputs.ignored.append(name)
         return inputs
@@ -184,10 +186,10 @@ class _Reader:
 
     def _take(self, name: str, reading: Reading) -> bool:
         self._readings[name].absorb(reading)
-        return bool(reading.nodes or reading.gaps)
+        return bool(reading.nodes or reading.unread)
 
-    def _gap(self, name: str, problem: str, remedy: str) -> None:
-        self._readings[name].gaps.append(Gap(Position(name), problem, remedy))
+    def _mark_unread(self, name: str, problem: str, remedy: str) -> None:
+        self._readings[name].unread.append(UnreadInput(Position(name), problem, remedy))
 
     def _neighbours(self, name: str) -> Files:
         """An input may name files in its own folder or below, and no others."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import TypeVar
 
-from kvfence.check.facts import Fact, Gap, Node, Origin, Program, Role
-from kvfence.check.picture import Deployment, Picture
+from kvfence.check.facts import Fact, Node, Origin, Program, Role, UnreadInput
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.views import (
     date_earlier_runs,
     flag,
@@ -38,9 +38,9 @@ _ROUTES_TO = {Program.SGLANG_ROUTER: Program.SGLANG, Program.VLLM_ROUTER: Progra
 
 def merge(
     views: Sequence[Node], versions: Mapping[Program | None, Fact[str]], salted: bool = False
-) -> Picture:
+) -> Inventory:
     """`versions` are the user's, for a program or for any engine, where no source has one."""
-    gaps: list[Gap] = []
+    unread: list[UnreadInput] = []
     views = [node for view in views for node in split_by_role(view)]
     declared = [view for view in views if view.origins == {Origin.DECLARED}]
     running = _by_place([view for view in views if view.origins != {Origin.DECLARED}])
@@ -52,7 +52,7 @@ def merge(
     running = _where_unique(running, lambda n: (flag(n, "random_seed"), flag(n, "port")))
     running = _where_unique(running, lambda n: (n.program, _role(n), _model(n)))
     running = _where_unique(running, lambda n: (n.program, _role(n)))
-    engines = _with_notes(_with_declared(running, declared), notes, gaps)
+    engines = _with_notes(_with_declared(running, declared), notes, unread)
     unversioned = {node.program for node in engines if not node.version} - versions.keys()
     if None in versions and len(unversioned) > 1:
         raise InputError(
@@ -66,7 +66,7 @@ def merge(
     for node in fronts:
         node.version = node.version or versions.get(node.program)
     _name_apart(engines + fronts)
-    return Picture(_deployments(engines, fronts), gaps, salted)
+    return Inventory(_deployments(engines, fronts), unread, salted)
 
 
 def _grouped(nodes: Iterable[Node], key: Callable[[Node], _Key]) -> dict[_Key, list[Node]]:
@@ -173,7 +173,7 @@ def _could_be(node: Node, declared: Node) -> bool:
     )
 
 
-def _with_notes(engines: list[Node], notes: list[Node], gaps: list[Gap]) -> list[Node]:
+def _with_notes(engines: list[Node], notes: list[Node], unread: list[UnreadInput]) -> list[Node]:
     """A version, a model list or an environment says nothing of whose it is, but for its name."""
     for note in notes:
         stem = "" if note.url else _stem(note).lower()
@@ -193,7 +193,9 @@ def _with_notes(engines: list[Node], notes: list[Node], gaps: list[Gap]) -> list
             engines.append(note)
         else:
             problem = f"It is not clear which node {note.at.file} is about."
-            gaps.append(Gap(note.at, problem, "Name it after the node's log, as in prefill.env."))
+            unread.append(
+                UnreadInput(note.at, problem, "Name it after the node's log, as in prefill.env.")
+            )
     return engines
 
 

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from kvfence.check import waivers
 from kvfence.check.baseline import capacity_drift, save_baseline
-from kvfence.check.facts import Fact, Gap, Node, Position, Program, Reading
+from kvfence.check.facts import Fact, Node, Position, Program, Reading, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
 from kvfence.check.redact import Redactor
@@ -52,26 +52,26 @@ def run_check(options: Options) -> Report:
     inputs = read_inputs([t for t in options.targets if t not in urls], list(filter(None, own)))
     readings = [*inputs.readings.values(), *_read_live(urls, options)]
     redactor = Redactor([options.key or "", *(s for reading in readings for s in reading.secrets)])
-    picture = merge([n for r in readings for n in r.nodes], versions, options.salted)
-    picture.gaps += [gap for reading in readings for gap in reading.gaps]
-    if not picture.nodes:
-        why = " ".join(map(_told, picture.gaps[:3]))
+    inventory = merge([n for r in readings for n in r.nodes], versions, options.salted)
+    inventory.unread += [item for reading in readings for item in reading.unread]
+    if not inventory.nodes:
+        why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
-    findings = [*judge(picture), *capacity_drift(picture, options.baseline)]
+    findings = [*judge(inventory), *capacity_drift(inventory, options.baseline)]
     if options.save_baseline:
-        save_baseline(picture, options.save_baseline)
+        save_baseline(inventory, options.save_baseline)
     target = {
         "command": "check",
-        "nodes": [_describe(node) for node in picture.nodes],
+        "nodes": [_describe(node) for node in inventory.nodes],
         "ignored": inputs.ignored,
     }
     findings = waivers.apply(findings, waived, date.today())
     return redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))
 
 
-def _told(gap: Gap) -> str:
-    place = "" if gap.at.file in gap.problem else f"{gap.at.file}:{gap.at.line}: "
-    return f"{place}{gap.problem.rstrip('.')}. {gap.remedy}"
+def _told(item: UnreadInput) -> str:
+    place = "" if item.at.file in item.problem else f"{item.at.file}:{item.at.line}: "
+    return f"{place}{item.problem.rstrip('.')}. {item.remedy}"
 
 
 def _read_live(urls: list[str], options: Options) -> list[Reading]:

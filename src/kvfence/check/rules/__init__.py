@@ -1,8 +1,8 @@
-"""The rules of `kvfence check`, a file each. A rule sees only the merged picture."""
+"""The rules of `kvfence check`, a file each. A rule sees only the merged inventory."""
 
 from collections.abc import Iterable, Mapping
 
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules import (
     decode_offload,
     decode_reserve,
@@ -55,19 +55,19 @@ RULES: Mapping[str, Rule] = {rule.id: rule for rule in _EVERY}
 _WHOLE = "deployment"
 
 
-def judge(picture: Picture, only: Iterable[str] = ()) -> list[Finding]:
+def judge(inventory: Inventory, only: Iterable[str] = ()) -> list[Finding]:
     """At least one finding from every rule, or from those named in `only`."""
-    if not picture.nodes and not picture.gaps:
+    if not inventory.nodes and not inventory.unread:
         summary, remedy = "The inputs describe no node.", "Give an engine's manifest, log or URL."
         return [_whole(unread_input.RULE, Verdict.INCONCLUSIVE, summary, remedy)]
-    return [finding for name in tuple(only) or RULES for finding in _run(RULES[name], picture)]
+    return [finding for name in tuple(only) or RULES for finding in _run(RULES[name], inventory)]
 
 
-def _run(rule: Rule, picture: Picture) -> list[Finding]:
+def _run(rule: Rule, inventory: Inventory) -> list[Finding]:
     if rule.check is None:
         return []
     try:
-        findings = list(rule.findings(rule.check(picture)))
+        findings = list(rule.findings(rule.check(inventory)))
     except Exception as error:
         # Only the type: the message may quote the input, and so a key.
         summary = f"The rule crashed ({type(error).__name__}), so it shows nothing."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.nodes import sglang_in
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import spelt, switch
@@ -12,8 +12,8 @@ from kvfence.findings import Severity, Verdict
 _FLAG = "disaggregation_decode_enable_offload_kvcache"
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in sglang_in(picture, Role.DECODE):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in sglang_in(inventory, Role.DECODE):
         offloads = switch(node, _FLAG)
         if offloads.unknown:
             yield offloads.inconclusive(node)

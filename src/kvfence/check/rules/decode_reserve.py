@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.guard import admits, guarded, logged
 from kvfence.check.rules.nodes import gateway_limit, role, role_unknown, sglang_in
@@ -15,10 +15,10 @@ from kvfence.findings import Severity, Verdict
 _LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
         limit = gateway_limit(deployment)
-        for node in sglang_in(Picture([deployment]), Role.DECODE):
+        for node in sglang_in(Inventory([deployment]), Role.DECODE):
             if role(node) is not Role.DECODE:
                 yield role_unknown(node)
             elif admits(node):

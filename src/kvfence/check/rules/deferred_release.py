@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard_credit import with_credit
 from kvfence.check.rules.nodes import NOT_DISAGGREGATED, PAIR, backend, role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
@@ -17,8 +17,8 @@ _EFFECT = "An aborted request's write can land in the next request's pages."
 _GUARDED = "The guard enforces on both roles, and holds aborted pages until prefill acknowledges."
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node, credit in with_credit(picture, *PAIR):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node, credit in with_credit(inventory, *PAIR):
         yield credit.apply(_judge(node) if role(node) else role_unknown(node), _GUARDED)
 
 

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from kvfence.catalog.advisories import Affected, advisories
 from kvfence.check.facts import Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard_credit import NEVER_RUN, Credit, with_credit
 from kvfence.check.rules.nodes import PAIR, backend, engines, role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
@@ -15,9 +15,9 @@ from kvfence.check.rules.settings import catalogued, label
 from kvfence.findings import Severity, Verdict
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    credits = {id(node): credit for node, credit in with_credit(picture, *PAIR)}
-    return (_judge(node, credits.get(id(node), Credit())) for node in engines(picture))
+def check(inventory: Inventory) -> Iterator[Result]:
+    credits = {id(node): credit for node, credit in with_credit(inventory, *PAIR)}
+    return (_judge(node, credits.get(id(node), Credit())) for node in engines(inventory))
 
 
 def _judge(node: Node, credit: Credit) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 
 from kvfence.check.facts import Node, Origin, Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import Setting, catalogued, has, setting, switch
 from kvfence.findings import Severity, Verdict
@@ -17,8 +17,8 @@ _FENCE = (
 )
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
         for node in deployment.engines:
             if node.program:
                 yield _dev_mode(node) or _judge(

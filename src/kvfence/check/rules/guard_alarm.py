@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import guard_mode, samples
 from kvfence.check.rules.nodes import engines, events
 from kvfence.check.rules.rule import Result, Rule
@@ -12,8 +12,8 @@ from kvfence.findings import Severity, Verdict
 _CAUSE = "The `kvfence guard` lines in its log give each request and the reason."
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in engines(picture):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in engines(inventory):
         if alarms := [*_violations(node), *_draining(node)]:
             yield from alarms
         elif guard_mode(node):

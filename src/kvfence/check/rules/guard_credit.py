@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import admits, guard_mode, guarded, logged, logged_mode
 from kvfence.check.rules.nodes import PAIR, role, sglang_in
 from kvfence.check.rules.rule import Result
@@ -35,10 +35,10 @@ class Credit:
         return Result(result.node, Verdict.PASS, how, untested=untested)
 
 
-def with_credit(picture: Picture, *roles: Role) -> Iterator[tuple[Node, Credit]]:
+def with_credit(inventory: Inventory, *roles: Role) -> Iterator[tuple[Node, Credit]]:
     """The SGLang nodes that have one of these roles, or may have."""
-    for deployment in picture.deployments:
-        alone = Picture([deployment])
+    for deployment in inventory.deployments:
+        alone = Inventory([deployment])
         credit = _credit(list(sglang_in(alone, *PAIR)))
         yield from ((node, credit) for node in sglang_in(alone, *roles))
 

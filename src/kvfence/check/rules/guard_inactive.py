@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node, Origin
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import OFF, asked_mode, guard_mode, logged_mode, samples, unverified
 from kvfence.check.rules.nodes import engines, events, has_started
 from kvfence.check.rules.rule import Result, Rule
@@ -15,8 +15,8 @@ _INSTALL = (
 )
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    return filter(None, map(_judge, engines(picture)))
+def check(inventory: Inventory) -> Iterator[Result]:
+    return filter(None, map(_judge, engines(inventory)))
 
 
 def _judge(node: Node) -> Result | None:

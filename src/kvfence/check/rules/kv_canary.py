@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import EventKind, Node, Position, Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import device, engines, events, has_started
 from kvfence.check.rules.rule import Result, Rule
@@ -15,8 +15,8 @@ from kvfence.findings import Severity, Verdict
 _GUARD = "the kvfence guard (KVFENCE_GUARD=enforce)"
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    return map(_judge, engines(picture, Program.SGLANG))
+def check(inventory: Inventory) -> Iterator[Result]:
+    return map(_judge, engines(inventory, Program.SGLANG))
 
 
 def _judge(node: Node) -> Result:

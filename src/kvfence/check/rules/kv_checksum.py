@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import (
     NOT_DISAGGREGATED,
@@ -37,9 +37,9 @@ _UNCHECKED = (
 )
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
-        nodes = list(sglang_in(Picture([deployment]), *PAIR))
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
+        nodes = list(sglang_in(Inventory([deployment]), *PAIR))
         results = [_alone(node) for node in nodes]
         doubt = _pair_doubt(nodes, results)
         decodes = [node for node in nodes if role(node) is not Role.PREFILL]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import ROLES, Event, EventKind, Fact, Node, Origin, Program, Role
-from kvfence.check.picture import Deployment, Picture
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.rule import Result
 from kvfence.check.rules.settings import Setting, setting
 from kvfence.findings import Verdict
@@ -18,14 +18,14 @@ def role(node: Node) -> Role | None:
     return ROLES.get(str(setting(node, "disaggregation_mode").value))
 
 
-def engines(picture: Picture, program: Program | None = None) -> Iterator[Node]:
+def engines(inventory: Inventory, program: Program | None = None) -> Iterator[Node]:
     wanted = (program,) if program else (Program.SGLANG, Program.VLLM)
-    return (n for d in picture.deployments for n in d.engines if n.program in wanted)
+    return (n for d in inventory.deployments for n in d.engines if n.program in wanted)
 
 
-def sglang_in(picture: Picture, *roles: Role) -> Iterator[Node]:
+def sglang_in(inventory: Inventory, *roles: Role) -> Iterator[Node]:
     """The SGLang nodes that have one of these roles, or may have."""
-    return (n for n in engines(picture, Program.SGLANG) if role(n) in (*roles, None))
+    return (n for n in engines(inventory, Program.SGLANG) if role(n) in (*roles, None))
 
 
 def role_unknown(node: Node) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvfence.check.facts import Event, EventKind, Node, Origin, Program, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard import guarded, logged
 from kvfence.check.rules.guard_credit import NEVER_RUN, guarded_between, guarded_then
 from kvfence.check.rules.nodes import engines, events, role, role_unknown
@@ -16,10 +16,10 @@ _NO_TRACE = "late writes, which leave no trace"
 _EXAMPLES = 3
 
 
-def check(picture: Picture) -> Iterator[Result]:
+def check(inventory: Inventory) -> Iterator[Result]:
     exposed = []
-    for deployment in picture.deployments:
-        nodes = list(engines(Picture([deployment]), Program.SGLANG))
+    for deployment in inventory.deployments:
+        nodes = list(engines(Inventory([deployment]), Program.SGLANG))
         decodes = [node for node in nodes if role(node) in (Role.DECODE, None)]
         for node in (node for node in nodes if Origin.LOG in node.origins):
             stale, others = _read(node, decodes)

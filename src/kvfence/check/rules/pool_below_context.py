@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvfence.check.facts import Fact, Node, Position, Program, Role
-from kvfence.check.picture import Deployment, Picture
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.guard_credit import admits_for_both
 from kvfence.check.rules.nodes import PAIR, gateway_limit, role
@@ -29,8 +29,8 @@ class _Demand:
         return self.context is not None and capacity >= self.context.value
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for nodes, demand in (part for whole in picture.deployments for part in _parts(whole)):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for nodes, demand in (part for whole in inventory.deployments for part in _parts(whole)):
         short = defaultdict(list)
         for node in nodes:
             if capacity := _shortfall(node, demand):

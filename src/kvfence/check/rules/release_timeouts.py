@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import EventKind, Origin, Program, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.deferred_release import HOLD
 from kvfence.check.rules.guard import guarded
 from kvfence.check.rules.nodes import engines, events, role
@@ -14,8 +14,8 @@ _COUNTER = "sglang:decode_deferred_kv_release_total"
 _UNGUARDED_THEN = " These were SGLang's own holds, and the guard that runs now cannot undo that."
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in engines(picture, Program.SGLANG):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in engines(inventory, Program.SGLANG):
         runs = node.runs
         logged = [event for run in runs for event in events(run, EventKind.RELEASE_TIMEOUT)]
         counted = node.counters.get(f"{_COUNTER}{{outcome=timeout}}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard_credit import admits_for_both
 from kvfence.check.rules.nodes import PAIR, role
 from kvfence.check.rules.routers import behaviour, title
@@ -12,8 +12,8 @@ from kvfence.check.rules.settings import switch
 from kvfence.findings import Severity, Verdict
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
         paired = [node for node in deployment.engines if role(node) in PAIR]
         protected = admits_for_both(paired)
         for router in deployment.routers:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvfence.check.facts import Node, Position
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.redact import locate
 from kvfence.findings import Finding, Severity, Verdict
 
@@ -33,7 +33,9 @@ class Result:
 class Rule:
     id: str
     severity: Severity
-    check: Callable[[Picture], Iterable[Result]] | None  # None if it needs more than the picture
+    check: (
+        Callable[[Inventory], Iterable[Result]] | None
+    )  # None if it needs more than the inventory
     skipped: str = ""  # why, when it applies to no node
 
     def findings(self, results: Iterable[Result]) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.caches import any_cache, tiers
 from kvfence.check.rules.guard import requires_salt
 from kvfence.check.rules.nodes import behind_gateway
@@ -23,15 +23,15 @@ _NO_FIELD = {
 }
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
         caching = [n for n in deployment.engines if n.program and any_cache(n).value is not False]
         if not caching:
             continue
         # Either of these refuses a route on which the salt does not arrive.
         proved = not any("skips_proof" in gateway.flags for gateway in deployment.gateways)
         enforced = (behind_gateway(deployment) and proved) or all(map(requires_salt, caching))
-        relied_on = enforced or picture.salted or bool(deployment.gateways)
+        relied_on = enforced or inventory.salted or bool(deployment.gateways)
         for node in caching:
             faults = [*_tiers(node, relied_on), *(_engine(node, enforced) if relied_on else ())]
             yield from faults

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Origin, Position, Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import has, setting, spelt
 from kvfence.findings import Severity, Verdict
@@ -22,8 +22,8 @@ _VARIABLES = (
 _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\}|")
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in picture.nodes:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in inventory.nodes:
         found = [pair for run in node.runs for pair in _literals(run)]
         if found:
             yield _failure(node, found)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.nodes import backend, role, role_unknown, sglang_in
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.check.rules.settings import catalogued, has, label, number
@@ -13,8 +13,8 @@ BOUND = "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES"
 _MOONCAKE = ("mooncake", "mooncake_tcp", "ascend")  # Ascend's manager is a subclass
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in sglang_in(picture, Role.PREFILL):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in sglang_in(inventory, Role.PREFILL):
         if backend(node).value in (*_MOONCAKE, None):
             yield _judge(node)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Role
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.guard_credit import with_credit
 from kvfence.check.rules.nodes import role, role_unknown
 from kvfence.check.rules.rule import Result, Rule
@@ -13,8 +13,8 @@ from kvfence.findings import Severity, Verdict
 _GUARDED = "The guard enforces on both roles, so decode refuses a truncated transfer."
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node, credit in with_credit(picture, Role.PREFILL):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node, credit in with_credit(inventory, Role.PREFILL):
         result = _judge(node)
         yield result if result.verdict is Verdict.PASS else credit.apply(result, _GUARDED)
 

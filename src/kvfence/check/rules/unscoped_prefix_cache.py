@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.check.facts import Node, Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.caches import any_cache
 from kvfence.check.rules.guard import requires_salt
 from kvfence.check.rules.nodes import behind_gateway
@@ -12,8 +12,8 @@ from kvfence.check.rules.settings import Setting
 from kvfence.findings import Severity, Verdict
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for deployment in picture.deployments:
+def check(inventory: Inventory) -> Iterator[Result]:
+    for deployment in inventory.deployments:
         fronted = behind_gateway(deployment)
         for node in deployment.engines:
             if node.program is None:
@@ -27,7 +27,7 @@ def check(picture: Picture) -> Iterator[Result]:
                 summary = "The guard refuses a request that has no salt."
                 untested = ("that callers cannot choose their salts, which the guard cannot tell",)
                 yield Result(node, Verdict.PASS, summary, untested=untested)
-            elif picture.salted:
+            elif inventory.salted:
                 yield Result(node, Verdict.PASS, "By your word (--salted), each tenant has a salt.")
             elif cache.unknown:
                 yield cache.inconclusive(node)

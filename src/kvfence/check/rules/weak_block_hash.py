@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvfence.check.facts import Program
-from kvfence.check.picture import Picture
+from kvfence.check.inventory import Inventory
 from kvfence.check.rules.caches import any_cache
 from kvfence.check.rules.nodes import engines
 from kvfence.check.rules.rule import Result, Rule
@@ -15,8 +15,8 @@ _SAFE, _WEAK = ("sha256", "sha256_cbor"), ("xxhash", "xxhash_cbor", "builtin", "
 _FIX = "Set --prefix-caching-hash-algo sha256."
 
 
-def check(picture: Picture) -> Iterator[Result]:
-    for node in engines(picture, Program.VLLM):
+def check(inventory: Inventory) -> Iterator[Result]:
+    for node in engines(inventory, Program.VLLM):
         algorithm, cache = setting(node, "prefix_caching_hash_algo"), any_cache(node)
         if cache.value is False:
             yield Result(node, Verdict.PASS, "The prefix cache is off, so no block is shared.")

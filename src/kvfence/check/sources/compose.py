@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 
-from kvfence.check.facts import Fact, Gap, Reading
+from kvfence.check.facts import Fact, Reading, UnreadInput
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
@@ -47,7 +47,9 @@ def read_compose(document: Tree, files: Files) -> Reading:
             node.replicas = count(project.expand(replicas.text))
         project.reading.absorb(part)
     if included := document.get("include"):
-        project.reading.gaps.append(Gap(included.at, "included files are not followed", _CONFIG))
+        project.reading.unread.append(
+            UnreadInput(included.at, "included files are not followed", _CONFIG)
+        )
     return project.reading
 
 
@@ -132,12 +134,12 @@ class _Project:
     def _fact(self, tree: Tree) -> Fact[str]:
         if not is_templated(tree.text):
             return Fact(self.expand(tree.text), tree.at)
-        self.reading.gaps.append(Gap(tree.at, "this is an unrendered template", RENDER))
+        self.reading.unread.append(UnreadInput(tree.at, "this is an unrendered template", RENDER))
         return Fact(self.expand(mask_value(tree.text)), tree.at)
 
     def _words(self, tree: Tree) -> list[Fact[str]]:
         if tree.text:
-            return split(self._fact(tree), self.reading.gaps)
+            return split(self._fact(tree), self.reading.unread)
         return [self._fact(item) for item in tree.items]
 
     def _extended(self, service: Tree) -> tuple[Tree, bool]:
@@ -157,7 +159,7 @@ class _Project:
                 break
             service = overlay(parent, service)
         problem = "the service that this one extends cannot be read"
-        self.reading.gaps.append(Gap(service.get("extends").at, problem, _CONFIG))
+        self.reading.unread.append(UnreadInput(service.get("extends").at, problem, _CONFIG))
         return service, False
 
     def _env(self, service: Tree) -> tuple[Env, bool]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from kvfence.check.facts import (
     Fact,
-    Gap,
     Node,
     Origin,
     Position,
     Program,
     Reading,
     Role,
+    UnreadInput,
     Unresolved,
 )
 from kvfence.check.sources.kubernetes.templates import UNKNOWN
@@ -93,13 +93,13 @@ def hinted_role(hints: Iterable[Fact[str]]) -> Fact[Role] | None:
     return None
 
 
-def split(line: Fact[str], gaps: list[Gap]) -> list[Fact[str]]:
+def split(line: Fact[str], unread: list[UnreadInput]) -> list[Fact[str]]:
     """A command line's words, unquoted but not expanded."""
     words: list[Fact[str]] = []
     for match in _WORD.finditer(line.value):
         at = narrow(line, *match.span())
         if match[1]:
-            gaps.append(Gap(at, "a quote in this command is never closed", "Close it."))
+            unread.append(UnreadInput(at, "a quote in this command is never closed", "Close it."))
             return [*words, Fact(UNKNOWN, at)]
         if text := match[0].replace("\\\n", "").removeprefix("\\ "):
             words.append(Fact(_QUOTED.sub(_unquote, text), at))
@@ -123,7 +123,9 @@ def _read(container: Container, words: Sequence[Word]) -> Reading:
         return read_command(words, container.env, name=name, image=image, files=files)
     except InputError as error:
         problem = str(error).removeprefix(f"{name}: ")
-        return Reading(gaps=[Gap(container.at, problem, "Pass the node's start-up log instead.")])
+        return Reading(
+            unread=[UnreadInput(container.at, problem, "Pass the node's start-up log instead.")]
+        )
 
 
 def _guess(container: Container, reading: Reading) -> None:
@@ -150,8 +152,8 @@ def _guess(container: Container, reading: Reading) -> None:
     for node in guessed.nodes:
         node.all_flags = False
         node.all_env = False
-    # The node's log can fill in its flags, whereas a gap would stay.
-    reading.gaps = [gap for gap in reading.gaps if gap != unreadable(gap.at)]
+    # The node's log can fill in its flags, whereas an UnreadInput would stay.
+    reading.unread = [item for item in reading.unread if item != unreadable(item.at)]
     reading.absorb(guessed)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading
+from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, UnreadInput
 from kvfence.check.sources.engine_config import config_words
 from kvfence.check.sources.flags import describe, parse_flags, table_for
 from kvfence.check.sources.shell_docker import is_loopback, read_docker_run
@@ -96,7 +96,7 @@ def _enter(words: Sequence[Word], env: Env, context: Context) -> Reading:
     """Read what a container is given, which its entry point may precede."""
     image = context.image
     reading = follow(words, env, context)
-    if reading.nodes or reading.gaps or not image:
+    if reading.nodes or reading.unread or not image:
         return reading
     first = text_of(words[0]) if words else "-"
     program = entry_point(image)
@@ -106,12 +106,12 @@ def _enter(words: Sequence[Word], env: Env, context: Context) -> Reading:
         return _node(program, words, env, words[0].at if words else image.at, context)
     scripted = any(re.search(r"\.(?:sh|py)$", text_of(word)) for word in words[:3])
     if words and is_engine_image(image) and (scripted or first.startswith(("-", HOLE))):
-        reading.gaps.append(unreadable(words[0].at))
+        reading.unread.append(unreadable(words[0].at))
     return reading
 
 
-def unreadable(at: Position) -> Gap:
-    return Gap(
+def unreadable(at: Position) -> UnreadInput:
+    return UnreadInput(
         at,
         "this may start an engine, but its command could not be followed",
         "Pass the node's start-up log or URL, or the launch command as it runs.",
@@ -156,7 +156,7 @@ def follow(words: Sequence[Word], env: Env, context: Context) -> Reading:
     telling = ("--model-path", "--disaggregation-mode", "--kv-transfer-config")
     hidden = not known(base_name(words[0])) and any(text.startswith(telling) for text in texts)
     if hidden or LAUNCH.search(" ".join(texts)):
-        return Reading(gaps=[unreadable(words[0].at)])
+        return Reading(unread=[unreadable(words[0].at)])
     return Reading()
 
 
@@ -180,7 +180,7 @@ def _script(
     from kvfence.check.sources.shell import run_script  # scripts and commands hold each other
 
     if text_of(script) in (HOLE, SPREAD):
-        return Reading(gaps=[unreadable(script.at)] if is_engine_image(context.image) else [])
+        return Reading(unread=[unreadable(script.at)] if is_engine_image(context.image) else [])
     return run_script(script, arguments, env, context.deeper(), whole=whole)
 
 
@@ -203,8 +203,8 @@ def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
             # Nothing replaced the entry point, so a bare first word is a model's folder.
             reading = _node(Program.VLLM, box.words, box.env, box.image.at, inside)
     engine_flags = any(text_of(word).startswith(("--model", "--max-model")) for word in box.words)
-    if engine_flags and "?" in reference and not reading.nodes and not reading.gaps:
-        reading.gaps.append(unreadable(box.image.at))
+    if engine_flags and "?" in reference and not reading.nodes and not reading.unread:
+        reading.unread.append(unreadable(box.image.at))
     reading.secrets |= secrets_in((), box.env)
     for node in reading.nodes:
         node.all_env &= box.all_env
@@ -239,7 +239,9 @@ def _node(
     for word in [*garbled, *(w for w in stray if known(text_of(w)))][:1]:
         node.all_flags = False
         remedy = "Check the command's dashes, quotes and line continuations."
-        reading.gaps.append(Gap(word.at, "this word is neither a flag nor a flag's value", remedy))
+        reading.unread.append(
+            UnreadInput(word.at, "this word is neither a flag nor a flag's value", remedy)
+        )
     # SGLang accepts `--config=FILE`, but only reads the file if it is a word of its own.
     ignored = program is Program.SGLANG and any(text_of(w).startswith("--config=") for w in words)
     if program.is_engine and not ignored and (config := node.flags.get("config")):
@@ -255,7 +257,9 @@ def _merge_config(node: Node, config: Fact[object], reading: Reading, context: C
     if words is None:
         node.all_flags = False
         remedy = "Put the file beside this one, or pass the node's start-up log or URL."
-        reading.gaps.append(Gap(config.at, "the engine's config file could not be read", remedy))
+        reading.unread.append(
+            UnreadInput(config.at, "the engine's config file could not be read", remedy)
+        )
         return
     reading.secrets |= secrets_in(words, {})
     node.flags = parse_flags(words, table_for(node.program)).flags | node.flags

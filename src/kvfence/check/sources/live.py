@@ -10,7 +10,7 @@ from packaging.version import Version
 from yarl import URL
 
 from kvfence import __version__
-from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading
+from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, UnreadInput
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply, router
 from kvfence.errors import InputError, OutageError
@@ -127,7 +127,7 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
         if answer.status == 200:
             part = (read_metrics if path == METRICS else read_reply)(url + path, answer.text)
             views[path] = part.nodes
-            reading.gaps += part.gaps
+            reading.unread += part.unread
             reading.secrets |= part.secrets
     for path in (INFO, OLD_INFO):
         if len(views.get(path, ())) > 1:  # a router's list of workers, which are not at this URL
@@ -150,11 +150,11 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
                 if answers[path].keyless and answers[path].status == 200:
                     node.open_routes.append(Fact(path, Position(url + path)))
             reading.nodes.append(node)
-    reading.gaps += _gaps(url, answers, has_key)
-    if not reading.nodes and not reading.gaps:
+    reading.unread += _unread_routes(url, answers, has_key)
+    if not reading.nodes and not reading.unread:
         remedy = "Give each engine node's own URL, such as http://HOST:30000."
         problem = f"{url} does not answer as SGLang, vLLM or one of their routers does"
-        reading.gaps.append(Gap(Position(url), problem, remedy))
+        reading.unread.append(UnreadInput(Position(url), problem, remedy))
     return reading
 
 
@@ -173,7 +173,7 @@ def _is_router(answers: dict[str, _Answer], views: dict[str, list[Node]]) -> boo
     return passed_on or bool(_ROUTER_OWNER.search(answers[MODELS].text))
 
 
-def _gaps(url: str, answers: dict[str, _Answer], has_key: bool) -> list[Gap]:
+def _unread_routes(url: str, answers: dict[str, _Answer], has_key: bool) -> list[UnreadInput]:
     """One for each kind of trouble. A 404 is none, as no program has all of these routes."""
     paths: dict[tuple[str, str], list[str]] = {}
     for path, answer in answers.items():
@@ -187,6 +187,8 @@ def _gaps(url: str, answers: dict[str, _Answer], has_key: bool) -> list[Gap]:
             problem, remedy = "a redirect, which is never followed", "Give the final URL."
         paths.setdefault((problem, remedy), []).append(path)
     return [
-        Gap(Position(url + some[0]), f"cannot read {', '.join(some)} of {url}: {problem}", remedy)
+        UnreadInput(
+            Position(url + some[0]), f"cannot read {', '.join(some)} of {url}: {problem}", remedy
+        )
         for (problem, remedy), some in paths.items()
     ]

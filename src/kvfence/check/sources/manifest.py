@@ -25,14 +25,14 @@ _SUPPORTING = vocabulary(
 def read_manifests(
     files: Sequence[tuple[str, str]], neighbours: Callable[[str], Files]
 ) -> dict[str, Reading]:
-    """A Reading for each file. One that is broken gets a Gap, and the others are still read."""
+    """A Reading for each file. A broken one is marked unread, and the others are still read."""
     readings = {name: Reading() for name, _ in files}
     documents: dict[str, list[Tree]] = {}
     projects: dict[str, Tree] = {}
     templates = set()
     for name, text in files:
-        trees, gap, is_template = load_template(name, text)
-        readings[name].gaps += [gap] if gap else []
+        trees, item, is_template = load_template(name, text)
+        readings[name].unread += [item] if item else []
         templates |= {name} if is_template else set()
         documents[name] = []
         for tree in trees:
@@ -51,8 +51,8 @@ def read_manifests(
     for name, reading in readings.items():
         reading.nodes = _without_other_ranks(reading.nodes)
         # An overlay's base is read once for each overlay, and a template has said so already.
-        gaps = reading.gaps[:1] if name in templates and reading.gaps else reading.gaps
-        reading.gaps = list(dict.fromkeys(gaps))
+        unread = reading.unread[:1] if name in templates and reading.unread else reading.unread
+        reading.unread = list(dict.fromkeys(unread))
         for node in reading.nodes if name in templates else ():
             node.name = re.sub(r"\$_{4,}-?", "", node.name).strip("-") or posixpath.basename(name)
             node.all_flags = node.all_env = False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.check.facts import ROLES, Fact, Gap, Node, Origin, Position, Program, Reading
+from kvfence.check.facts import ROLES, Fact, Node, Origin, Position, Program, Reading, UnreadInput
 from kvfence.check.sources.engine_info import VLLM_FLAG_NAMES, from_python
 from kvfence.check.sources.server_info import router
 from kvfence.check.sources.source import Source
@@ -57,7 +57,7 @@ class _Sample:
 def read_metrics(name: str, text: str) -> Reading:
     reading = Reading()
     targets: dict[str, list[_Sample]] = defaultdict(list)
-    for sample in _samples(Source(name, text.removeprefix("\ufeff")), reading.gaps):
+    for sample in _samples(Source(name, text.removeprefix("\ufeff")), reading.unread):
         targets["/".join(filter(None, map(sample.labels.get, _TARGET)))].append(sample)
     for target, samples in targets.items():
         label = next(filter(None, map(samples[0].labels.get, ("pod", "instance"))), target or name)
@@ -65,7 +65,7 @@ def read_metrics(name: str, text: str) -> Reading:
     return reading
 
 
-def _samples(source: Source, gaps: list[Gap]) -> Iterator[_Sample]:
+def _samples(source: Source, unread: list[UnreadInput]) -> Iterator[_Sample]:
     for match in _WANTED.finditer(source.text):
         line, name = match[0], re.sub(r"^(sglang|vllm)_(?!router_)", r"\1:", match[1])
         at = source.position(*match.span())
@@ -82,10 +82,10 @@ def _samples(source: Source, gaps: list[Gap]) -> Iterator[_Sample]:
             if name in _NAMES and not 0 <= value < math.inf:
                 raise ValueError
         except (ValueError, IndexError, OverflowError):
-            if name in _NAMES and not gaps:
+            if name in _NAMES and not unread:
                 problem = f"a sample of {name} is cut short or broken"
                 remedy = "Save /metrics again with `curl -f -o FILE`, or give the node's URL."
-                gaps.append(Gap(Position(at.file, at.line), problem, remedy))
+                unread.append(UnreadInput(Position(at.file, at.line), problem, remedy))
         else:
             yield _Sample(
                 name, sample.labels, value, Position(at.file, at.line, line, 0, len(line))

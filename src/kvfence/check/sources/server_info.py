@@ -2,7 +2,7 @@
 
 import re
 
-from kvfence.check.facts import Fact, Gap, Node, Origin, Position, Program, Reading, Role
+from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, Role, UnreadInput
 from kvfence.check.sources.engine_info import release, sglang_model, sglang_server, vllm_server
 from kvfence.check.sources.json_reply import Member, skip_headers
 from kvfence.check.sources.reply_secrets import secrets_in
@@ -31,9 +31,9 @@ def read_reply(name: str, text: str) -> Reading:
     """Read one reply, or several that were saved one after another."""
     status, offset = skip_headers(text)
     if status and status >= 300:
-        return Reading(gaps=[_error_gap(Position(name), f"an HTTP {status} reply")])
+        return Reading(unread=[_error_reply(Position(name), f"an HTTP {status} reply")])
     if _PAGE.match(text, offset):
-        return Reading(gaps=[_error_gap(Position(name), "an error page")])
+        return Reading(unread=[_error_reply(Position(name), "an error page")])
     if not text.startswith("{", offset):
         return Reading()
     if len(text) > MAX_CHARACTERS:
@@ -47,15 +47,15 @@ def read_reply(name: str, text: str) -> Reading:
             nodes = _nodes(f"{name}#{len(reading.nodes) + 1}" if reading.nodes else name, document)
         except (ValueError, RecursionError) as error:
             if _TELLTALE.search(text[offset:]) or (reading.nodes and text[offset] == "{"):
-                reading.gaps.append(_cut_gap(Position(name, getattr(error, "lineno", 1))))
+                reading.unread.append(_cut_reply(Position(name, getattr(error, "lineno", 1))))
             break
         if not nodes and _is_refusal(document):
-            reading.gaps.append(_error_gap(document.opening, "an error reply"))
+            reading.unread.append(_error_reply(document.opening, "an error reply"))
         elif not nodes and not reading.nodes:
             break  # someone else's JSON, perhaps a long log of it
         reading.nodes += nodes
         offset = space.end() if (space := _SPACE.match(text, document.end)) else len(text)
-    if reading.nodes or reading.gaps:
+    if reading.nodes or reading.unread:
         reading.secrets = secrets_in(text)
     return reading
 
@@ -123,8 +123,8 @@ def _is_refusal(document: Member) -> bool:
     return bool(_REFUSAL.search(str(document.value)))
 
 
-def _error_gap(at: Position, what: str) -> Gap:
-    return Gap(
+def _error_reply(at: Position, what: str) -> UnreadInput:
+    return UnreadInput(
         at,
         f"this is {what}, saved in place of a node's answer",
         "Fetch it again from the node itself, with its key: "
@@ -132,8 +132,8 @@ def _error_gap(at: Position, what: str) -> Gap:
     )
 
 
-def _cut_gap(at: Position) -> Gap:
-    return Gap(
+def _cut_reply(at: Position) -> UnreadInput:
+    return UnreadInput(
         at,
         "this looks like a node's reply, but its JSON is cut short or broken",
         "Save it again with `curl -f -o FILE`, or give the node's URL.",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kvfence.check.facts import Fact, Gap, Reading
+from kvfence.check.facts import Fact, Reading, UnreadInput
 from kvfence.check.sources import launch
 from kvfence.check.sources.launch import LAUNCH, Context, unreadable
 from kvfence.check.sources.shell_expand import integer
@@ -26,7 +26,7 @@ class Runner(Flow):
         self.reading = Reading()
         self.pins: dict[str, Fact[str] | None] = {}
         self.written: dict[str, Field] = {}  # here-documents saved to files
-        self.unread: dict[str, Field] = {}
+        self.never_run: dict[str, Field] = {}
         self.locals: list[dict[str, list[Field] | None]] = []
         self.called: set[str] = set()
 
@@ -39,8 +39,8 @@ class Runner(Flow):
             while not node.is_error and (bad := [c for c in node.children if c.has_error]):
                 node = bad[0]
             remedy = "Check it with `bash -n`, or pass the node's start-up log or URL."
-            self.reading.gaps.append(
-                Gap(script.at(node), "this could not be read as shell", remedy)
+            self.reading.unread.append(
+                UnreadInput(script.at(node), "this could not be read as shell", remedy)
             )
             for launched in self.reading.nodes:
                 launched.all_flags = launched.all_env = False
@@ -51,14 +51,14 @@ class Runner(Flow):
             if name not in self.called and LAUNCH.search(script.source(body)):
                 self.scope.stopped, self.scope.all_env = None, False
                 self._call(name, [Fact(SPREAD, script.at(body))])
-        self.reading.gaps += [
-            unreadable(f.at) for f in self.unread.values() if LAUNCH.search(f.value)
+        self.reading.unread += [
+            unreadable(f.at) for f in self.never_run.values() if LAUNCH.search(f.value)
         ]
         return self.reading
 
     def _file(self, path: str) -> tuple[str, str] | None:
         if saved := self.written.get(path.removeprefix("./")):
-            self.unread.pop(path.removeprefix("./"), None)
+            self.never_run.pop(path.removeprefix("./"), None)
             return saved.at.file, "\n" * (saved.at.line - 1) + saved.value
         return self.files(path) if known(path) else None
 
@@ -148,7 +148,7 @@ class Runner(Flow):
             self._launch([Fact("sh", document.at), Fact("-c", document.at), document], self.scope)
         elif saved and not saved[1].startswith("&"):
             path = saved[1].removeprefix("./")
-            self.written[path] = self.unread[path] = document
+            self.written[path] = self.never_run[path] = document
         self.block(redirect.children_by_field_name("right"))
 
     def _command(self, node: Node, extra: list[Node]) -> Status:
@@ -192,8 +192,8 @@ class Runner(Flow):
         elif re.match(r"--[a-z]", name) and self.reading.nodes:
             self.reading.nodes[-1].all_flags = False
             remedy = "End the line before it with a backslash, with no space or comment after."
-            self.reading.gaps.append(
-                Gap(words[0].at, "this flag is cut off from its command", remedy)
+            self.reading.unread.append(
+                UnreadInput(words[0].at, "this flag is cut off from its command", remedy)
             )
         else:
             self.pins |= pinned(words)

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from kvfence.check.facts import Gap, Reading
+from kvfence.check.facts import Reading, UnreadInput
 from kvfence.check.sources.kubernetes.objects import Object, unlisted
 from kvfence.check.sources.kubernetes.patch import PatchError, apply, merge, put
 from kvfence.check.sources.yaml_tree import Tree, load, narrow
@@ -114,7 +114,7 @@ class _Builder:
         self.consumed.add(name)
         self.steps += 1 + len(objects)
         if name in above or len(above) >= MAX_LAYERS or self.steps > MAX_STEPS:
-            self._gap(name, layer, "these overlays include each other, or are too many")
+            self._mark_unread(name, layer, "these overlays include each other, or are too many")
             return objects
         objects = list(objects)
         for entry in layer.get("resources").items + layer.get("bases").items:
@@ -132,17 +132,17 @@ class _Builder:
                 for patch in self._patches(name, entry):
                     self._patch(name, objects, entry.get("target"), patch)
         for field in filter(layer.get, _NOT_FOLLOWED):
-            self._gap(name, layer.get(field), f"Kustomize's `{field}` are not applied")
+            self._mark_unread(name, layer.get(field), f"Kustomize's `{field}` are not applied")
         return [_transform(item, layer) for item in objects]
 
-    def _gap(self, name: str, tree: Tree, problem: str) -> None:
-        self.readings[name].gaps.append(Gap(tree.at, problem, _BUILD))
+    def _mark_unread(self, name: str, tree: Tree, problem: str) -> None:
+        self.readings[name].unread.append(UnreadInput(tree.at, problem, _BUILD))
 
     def _follow(self, name: str, entry: Tree) -> str | None:
         if found := self.locate(name, entry.text):
             self.consumed.add(found)
         else:
-            self._gap(name, entry, "this part of the overlay is not among the inputs")
+            self._mark_unread(name, entry, "this part of the overlay is not among the inputs")
         return found
 
     def _config_map(self, name: str, generator: Tree) -> Object:
@@ -160,7 +160,7 @@ class _Builder:
         try:
             return embedded(inline)
         except InputError:
-            self._gap(name, inline, "this patch is not valid YAML")
+            self._mark_unread(name, inline, "this patch is not valid YAML")
             return []
 
     def _patch(self, name: str, objects: list[Object], target: Tree, patch: Tree) -> None:
@@ -187,7 +187,9 @@ class _Builder:
                 try:
                     tree = apply(tree, operation, partial=item.partial)
                 except PatchError:
-                    self._gap(name, operation.get("op"), "this operation could not be applied")
+                    self._mark_unread(
+                        name, operation.get("op"), "this operation could not be applied"
+                    )
             objects[index] = replace(item, tree=tree)
 
 

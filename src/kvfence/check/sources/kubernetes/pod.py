@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvfence.check.facts import Fact, Gap, Node, Position, Reading, Role, Unresolved
+from kvfence.check.facts import Fact, Node, Position, Reading, Role, UnreadInput, Unresolved
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
@@ -76,7 +76,7 @@ class _Pod:
         self.labels = template.get("metadata", "labels").fields
         self.owner = owner
         self.cluster = cluster
-        self.gaps: list[Gap] = []
+        self.unread: list[UnreadInput] = []
         self.unrendered: list[Position] = []
         self.opened: dict[str, Tree] = {}
 
@@ -91,14 +91,16 @@ class _Pod:
             if self.workload.router and not parts and all(map(is_engine, part.nodes)):
                 part = Reading([bare_router(container.name, container.at, container.image)])
             if self.unrendered and (part.nodes or "$" in tree.get("image").text[:1]):
-                part.gaps.append(Gap(self.unrendered[0], "this is an unrendered template", RENDER))
+                part.unread.append(
+                    UnreadInput(self.unrendered[0], "this is an unrendered template", RENDER)
+                )
             self._relocate(part)
             parts += [(tree.get("name").text, node) for node in part.nodes]
             reading.absorb(part)
         # The first engine keeps the workload's name, by which its pods' logs are matched to it.
         for name, node in sorted(parts, key=lambda part: not is_engine(part[1]))[1:]:
             node.name = f"{node.name}/{name}"
-        reading.gaps += self.gaps
+        reading.unread += self.unread
         return reading
 
     def _container(self, tree: Tree) -> Container:
@@ -143,7 +145,9 @@ class _Pod:
             in_shell |= bool(re.fullmatch(r"-[a-z]*c|\S*\.sh", text))
             word = Fact(_expand(text, env, in_shell), tree.at)
             if tree.tag == LINE:
-                yield from split(replace(word, value=_ENVSUBST.sub(UNKNOWN, word.value)), self.gaps)
+                yield from split(
+                    replace(word, value=_ENVSUBST.sub(UNKNOWN, word.value)), self.unread
+                )
             else:
                 yield word
 
@@ -218,12 +222,12 @@ class _Pod:
                 entry, source = inner[thing.file]
                 start = source.offset(thing.line, thing.start)
                 return narrow(entry, start, start + thing.end - thing.start)
-            if isinstance(thing, Fact | Gap):
+            if isinstance(thing, Fact | UnreadInput):
                 return replace(thing, at=moved(thing.at))
             return {k: moved(v) for k, v in thing.items()} if isinstance(thing, dict) else thing
 
         if inner:
-            reading.gaps = [moved(gap) for gap in reading.gaps]
+            reading.unread = [moved(item) for item in reading.unread]
             for node in reading.nodes:
                 vars(node).update(moved(vars(node)))
 

@@ -2,7 +2,7 @@
 
 import re
 
-from kvfence.check.facts import Gap, Position
+from kvfence.check.facts import Position, UnreadInput
 from kvfence.check.sources.yaml_tree import Tree, load
 from kvfence.errors import InputError
 
@@ -39,7 +39,7 @@ def is_templated(word: str) -> bool:
     return bool(_ACTION.search(word)) and not re.search(r"\bmessages?\b", word)
 
 
-def load_template(name: str, text: str) -> tuple[list[Tree], Gap | None, bool]:
+def load_template(name: str, text: str) -> tuple[list[Tree], UnreadInput | None, bool]:
     """A file's documents, why they are not the whole story, and whether it is a template.
 
     An action within quotes or a block is left for whoever reads that value to judge.
@@ -56,10 +56,12 @@ def load_template(name: str, text: str) -> tuple[list[Tree], Gap | None, bool]:
         if not first:
             line, _, cause = str(error).removeprefix(f"{name}:").partition(" ")
             at = Position(name, int(line.rstrip(":") or 1))
-            return [], Gap(at, cause, "Mend the file, or leave it out."), False
+            return [], UnreadInput(at, cause, "Mend the file, or leave it out."), False
     at = Position(name, first.string.count("\n", 0, first.start()) + 1)
-    gap = Gap(at, "this is an unrendered template", RENDER) if _MAY_RUN.search(text) else None
+    item = (
+        UnreadInput(at, "this is an unrendered template", RENDER) if _MAY_RUN.search(text) else None
+    )
     try:
-        return load(name, mask(text), shown=text), gap, True
+        return load(name, mask(text), shown=text), item, True
     except InputError:
-        return [], gap, True
+        return [], item, True

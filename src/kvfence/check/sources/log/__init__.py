@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import PurePath
 from typing import BinaryIO
 
-from kvfence.check.facts import Gap, Position, Reading
+from kvfence.check.facts import Position, Reading, UnreadInput
 from kvfence.check.sources.log.history import History
 from kvfence.check.sources.log.messages import read_line
 from kvfence.check.sources.log.scan import Scanner
@@ -45,8 +45,8 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
             run.name = label
         reading.nodes.append(node)
     if found and unwrapper.withheld:
-        reading.gaps.append(
-            Gap(
+        reading.unread.append(
+            UnreadInput(
                 Position(name, unwrapper.withheld),
                 "journalctl left out a message, which may be a start-up line",
                 "Save the log again with `journalctl --all`.",

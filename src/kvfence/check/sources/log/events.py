@@ -55,7 +55,7 @@ def read_event(history: History, message: Message, *, trusted: bool) -> bool:
     # SGLang writes this rid unescaped, so a line break in it moves the rest to another line.
     if _OVER in message.text and (found := _BROKEN_ID.search(message.text)):
         _record(history, message, EventKind.REJECTED, found)
-        history.gap(
+        history.mark_unread(
             message.line.number,
             "a rejection does not start its line: a request's id may hold line breaks",
             "Read the lines before it, which a caller may have written, and remove any such.",

@@ -7,12 +7,12 @@ from kvfence.check.facts import (
     Event,
     EventKind,
     Fact,
-    Gap,
     Node,
     Origin,
     Position,
     Program,
     Reading,
+    UnreadInput,
 )
 from kvfence.check.sources.log.arguments import Arguments
 from kvfence.errors import InputError
@@ -114,10 +114,10 @@ class History:
         else:
             self.run.node.events_left_out += 1
 
-    def gap(self, line: int, problem: str, remedy: str) -> None:
+    def mark_unread(self, line: int, problem: str, remedy: str) -> None:
         if problem not in self._problems:
             self._problems.add(problem)
-            self._reading.gaps.append(Gap(Position(self.file, line), problem, remedy))
+            self._reading.unread.append(UnreadInput(Position(self.file, line), problem, remedy))
 
     def finish(self) -> Node | None:
         if self.run.node.program is None:

@@ -36,7 +36,7 @@ def read_line(history: History, line: Line) -> None:
                 break
         else:
             if not history.stamped and _STRAY.search(message.text):
-                history.gap(
+                history.mark_unread(
                     line.number,
                     "an engine's message follows a prefix of an unknown kind",
                     "Give the log as the engine, kubectl, Docker or journalctl writes it.",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvfence.check.facts import Gap, Node
+from kvfence.check.facts import Node, UnreadInput
 
 
 @dataclass
@@ -16,9 +16,9 @@ class Deployment:
 
 
 @dataclass
-class Picture:
+class Inventory:
     deployments: list[Deployment]
-    gaps: list[Gap] = field(default_factory=list)
+    unread: list[UnreadInput] = field(default_factory=list)
     # The operator's word that a proxy of theirs gives every request its tenant's cache_salt.
     salted: bool = False
 

@@ -1,7 +1,7 @@
-"""Pictures built straight from nodes, for the rules' tests."""
+"""Inventories built straight from nodes, for the rules' tests."""
 
 from kvfence.check.facts import Event, EventKind, Fact, Node, Origin, Position, Program, Role
-from kvfence.check.picture import Deployment, Picture
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules import judge
 
 AT = Position("input", 1, "a line", 0, 1)
@@ -52,18 +52,18 @@ def gateway(limit=None):
     return node("kvfence-gateway", "gateway", None, limit=limit)
 
 
-def picture(*nodes, salted=False):
+def inventory(*nodes, salted=False):
     def having(role):
         return [n for n in nodes if n.role and n.role.value is role]
 
     engines = [n for n in nodes if n.program is None or n.program.is_engine]
-    return Picture(
+    return Inventory(
         [Deployment("m", engines, having(Role.ROUTER), having(Role.GATEWAY))], [], salted
     )
 
 
 def findings(rule, *nodes, salted=False):
-    found = judge(picture(*nodes, salted=salted), [rule])
+    found = judge(inventory(*nodes, salted=salted), [rule])
     assert not any("crashed" in finding.summary for finding in found)
     return found
 
