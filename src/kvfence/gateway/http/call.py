@@ -1,15 +1,10 @@
 """One request and its reply, as a handler sees them."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from kvfence.gateway.http.heads import Headers, header_line, status_line
 from kvfence.gateway.refusal import Refusal
-
-if TYPE_CHECKING:
-    from kvfence.gateway.http.connection import Connection
 
 UNASKED_BYTES = 16 * 1024  # past this, the socket is not read until the handler wants the body
 SLOWEST_UPLOAD = 8 * 1024  # bytes a second, on average, after one idle period of grace
@@ -26,6 +21,19 @@ class Watcher(Protocol):
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def client_left(self) -> None: ...
+
+
+class Carrier(Protocol):
+    """What a request needs of the connection that it came on."""
+
+    transport: asyncio.Transport
+    peer: str
+    keep_alive: bool
+
+    def body_limit(self) -> int: ...
+    def set_reading(self, reading: bool) -> None: ...
+    def replied(self) -> None: ...
+    def cut(self, *, reset: bool) -> None: ...
 
 
 class Call:
@@ -47,7 +55,7 @@ class Call:
     _progress = (0, 0.0)
 
     def __init__(
-        self, connection: Connection, method: str, path: str, headers: dict[str, str], old: bool
+        self, connection: Carrier, method: str, path: str, headers: dict[str, str], old: bool
     ) -> None:
         self.method = method
         self.path = path
@@ -57,7 +65,7 @@ class Call:
         self._transport = connection.transport
         self._old = old  # HTTP/1.0
         self._parts: list[bytes | bytearray] = []
-        self._limit = connection.limits().body_bytes
+        self._limit = connection.body_limit()
         stated = headers.get("content-length")
         self.length = None if stated is None else int(stated.lstrip("0") or 0)
         if self.length and self.length > self._limit:

@@ -1,21 +1,17 @@
 """A client's connection: one call at a time, and a bound on every wait and buffer."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 import struct
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import httptools
 
 from kvfence.gateway.http.call import Call
 from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header
 from kvfence.gateway.refusal import Refusal
-
-if TYPE_CHECKING:
-    from kvfence.gateway.http.server import Server
 
 # Closing with input unread sends a reset, which can destroy a refusal on its way to the client.
 LINGER_SECONDS = 15
@@ -53,9 +49,15 @@ class Connection(asyncio.Protocol):
     _since: float | None = None  # when a sweep first saw the present wait
     _unsent = 0
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self.limits = server.limits
+    def __init__(
+        self,
+        on_open: Callable[["Connection"], None],
+        on_request: Callable[[Call], None],
+        on_close: Callable[["Connection"], None],
+        body_limit: Callable[[], int],
+    ) -> None:
+        self._on_open, self._on_request, self._on_close = on_open, on_request, on_close
+        self.body_limit = body_limit
         self._parser = httptools.HttpRequestParser(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -63,9 +65,7 @@ class Connection(asyncio.Protocol):
         address = transport.get_extra_info("peername")
         self.peer = address[0] if isinstance(address, tuple) else ""
         self._set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, struct.pack("i", 1))
-        self._server.connections.add(self)
-        if self._server.stopping:
-            self.stop()
+        self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
         if self._deaf:
@@ -90,7 +90,7 @@ class Connection(asyncio.Protocol):
             self.drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
+        self._on_close(self)
         self._leave()
         del self._parser  # it refers back to us
 
@@ -147,7 +147,7 @@ class Connection(asyncio.Protocol):
         self._call = Call(self, parser.get_method().decode(), path, headers, old)
         self._headers = self._since = None
         self._framing = 0
-        self._server.start(self._call)
+        self._on_request(self._call)
 
     def on_body(self, part: bytes) -> None:
         self._framing = 0

@@ -31,7 +31,7 @@ class Server:
 
     async def listen(self, sock: socket.socket, ssl: SSLContext | None) -> None:
         self._listener = await self._loop.create_server(
-            lambda: Connection(self),
+            lambda: Connection(self._opened, self._start, self.connections.discard, self._limit),
             sock=sock,
             backlog=_BACKLOG,
             ssl=ssl,
@@ -57,7 +57,15 @@ class Server:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.sleep(0)  # transports close their sockets on the next turn
 
-    def start(self, call: Call) -> None:
+    def _opened(self, connection: Connection) -> None:
+        self.connections.add(connection)
+        if self.stopping:
+            connection.stop()
+
+    def _limit(self) -> int:
+        return self.limits().body_bytes
+
+    def _start(self, call: Call) -> None:
         self._tasks[call] = self._loop.create_task(self._handle(call))
 
     async def _handle(self, call: Call) -> None:
