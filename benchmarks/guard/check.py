@@ -8,7 +8,7 @@ import torch
 
 from kvfence.guard.digest import Pool
 from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Sealer
+from kvfence.guard.seal import PageSealer
 from kvfence.guard.settings import Settings
 from kvfence.guard.sweep import Sweep
 from kvfence.guard.tags import PageTags
@@ -23,7 +23,7 @@ KV_ROWS, KV_WORDS = 1 << 17, 256
 class Batch:
     """Requests that decode together, on pages that lie anywhere in the pool."""
 
-    def __init__(self, tokens: int, page_size: int, sealer: Sealer) -> None:
+    def __init__(self, tokens: int, page_size: int, sealer: PageSealer) -> None:
         self.page_size, self.steps = page_size, 0
         prompt, generated = tokens // page_size, ROUNDS * STEPS // page_size
         pages = torch.randperm(REQUESTS * (prompt + generated))
@@ -59,7 +59,10 @@ class Batch:
 def main() -> int:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    sealer, missed = Sealer(Pool([torch.randint(1 << 62, (KV_ROWS, KV_WORDS))], KEY), KEY), False
+    sealer, missed = (
+        PageSealer(Pool([torch.randint(1 << 62, (KV_ROWS, KV_WORDS))], KEY), KEY),
+        False,
+    )
     for page_size in (1, 16):
         batches = [Batch(tokens, page_size, sealer) for tokens in (SHORT, LONG)]
         rounds = [[batch.seconds_a_step() for batch in batches] for _ in range(ROUNDS)]

@@ -10,7 +10,7 @@ import torch
 
 from kvfence.guard.digest import Pool
 from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Binding, Sealer, as_bytes
+from kvfence.guard.seal import Binding, PageSealer, as_bytes
 from kvfence.guard.sweep import Sweep
 
 ROUNDS, TARGET, PAGE = 9, 2.0, 16
@@ -52,7 +52,7 @@ def best(*works: Callable[[], object]) -> list[float]:
     return [min(each) for each in zip(*rounds, strict=True)]
 
 
-def measure(sealer: Sealer, rows: torch.Tensor) -> str:
+def measure(sealer: PageSealer, rows: torch.Tensor) -> str:
     pool, readback, sweep = sealer.pool, Readback(), Sweep(sealer, 0)
     binding = Binding("request", list(range(len(rows))), "salt")
     sweep.watch("request", sealer.read(rows))
@@ -89,7 +89,7 @@ def main() -> None:
     for name, model in MODELS.items():
         shape = (4 * model.tokens, model.heads, model.head_size)
         buffers = [torch.empty(shape, dtype=model.dtype) for _ in range(2 * model.layers)]
-        sealer = Sealer(Pool(buffers, KEY), KEY)
+        sealer = PageSealer(Pool(buffers, KEY), KEY)
         size = model.tokens * sum(sealer.pool.row_bytes)
         print(f"{name}, {model.tokens:,} tokens, {size / 1e6:.0f} MB")
         for placement, rows in placements(model.tokens, sealer.pool.rows).items():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.guard import board
+from kvfence.guard import counters
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
 
@@ -16,22 +16,22 @@ def samples(figures):
 
 
 def test_figures_are_summed_over_processes():
-    board.Board()["verified"] = 2
-    code = "from kvfence.guard.board import Board; Board()['verified'] = 3"
+    counters.SharedCounters()["verified"] = 2
+    code = "from kvfence.guard.counters import SharedCounters; SharedCounters()['verified'] = 3"
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert board.totals() == dict.fromkeys(board.FIGURES, 0) | {"verified": 5}
+    assert counters.totals() == dict.fromkeys(counters.NAMES, 0) | {"verified": 5}
 
 
 def test_a_board_that_is_still_being_made_is_passed_over(board_folder):
     (board_folder / "starting").touch()
-    assert not any(board.totals().values())
+    assert not any(counters.totals().values())
 
 
 def test_only_the_process_that_made_the_folder_removes_it(monkeypatch):
-    monkeypatch.delenv("_KVFENCE_BOARD")
+    monkeypatch.delenv("_KVFENCE_COUNTERS")
     code = """
 import os, sys
-from kvfence.guard.board import folder
+from kvfence.guard.counters import folder
 path = folder()
 if not os.fork():
     sys.exit()
@@ -44,7 +44,7 @@ print(path.exists(), path)
 
 
 def test_prometheus_reads_every_figure_once():
-    figures = {name: 10 + index for index, name in enumerate(board.FIGURES)}
+    figures = {name: 10 + index for index, name in enumerate(counters.NAMES)}
     found = samples(figures)
     del found["kvfence_guard_active", "enforce"]
     assert sorted(found.values()) == [
@@ -57,5 +57,5 @@ def test_prometheus_reads_every_figure_once():
 
 @pytest.mark.parametrize(("active", "failed", "shown"), [(0, 0, 0), (2, 0, 1), (2, 1, 0)])
 def test_active_needs_a_scheduler_and_no_failure(active, failed, shown):
-    figures = board.totals() | {"active": active, "failed": failed}
+    figures = counters.totals() | {"active": active, "failed": failed}
     assert samples(figures)["kvfence_guard_active", "enforce"] == shown

@@ -58,7 +58,7 @@ def test_an_adapter_is_installed_once():
         ("raise GuardError('not covered')", {}, "failed: not covered"),
         ("monitor.hook(lambda: {}['a secret salt'])()", {}, "failed: KeyError at"),
         ("pass", {"KVFENCE_GUARD_KEY": "secret"}, "KVFENCE_GUARD_KEY must"),
-        ("pass", {"_KVFENCE_BOARD": f"{os.devnull}/board"}, "failed: NotADirectoryError"),
+        ("pass", {"_KVFENCE_COUNTERS": f"{os.devnull}/counters"}, "failed: NotADirectoryError"),
         ("sys.stderr.close(); raise GuardError", {}, ""),
     ],
 )
@@ -78,14 +78,14 @@ def test_a_broken_observer_runs_no_more_hooks_and_never_says_active():
     inverse = monitor.hook(lambda number: 1 / number)
     assert [inverse(2), inverse(0), inverse(2)] == [0.5, None, None]
     monitor.activate({})
-    assert (monitor.board["active"], monitor.board["failed"]) == (0, 1)
+    assert (monitor.counters["active"], monitor.counters["failed"]) == (0, 1)
 
 
 @pytest.mark.parametrize("mode", [Mode.ENFORCE, Mode.OBSERVE])
 def test_a_refusal_is_counted_and_its_id_stays_one_short_line(mode, capsys):
     monitor, enforcing = Monitor(Settings(mode)), mode is Mode.ENFORCE
     assert monitor.refuses("a\n\x1b[2J" + "b" * 999, Reason.BAD_SEAL) is enforcing
-    assert (monitor.board["bad_seal"], monitor.board["refused"]) == (1, enforcing)
+    assert (monitor.counters["bad_seal"], monitor.counters["refused"]) == (1, enforcing)
     line = capsys.readouterr().err.removesuffix("\n")
     assert line.isprintable()
     assert len(line) < 150
@@ -95,11 +95,11 @@ def test_other_ranks_refuse_without_counting():
     monitor = Monitor(Settings(Mode.ENFORCE))
     monitor.counts = False
     assert monitor.refuses("request", Reason.STALE_TAG)
-    assert monitor.board["refused"] == 0
+    assert monitor.counters["refused"] == 0
 
 
 def test_a_hook_inside_another_is_timed_once(monkeypatch):
     monkeypatch.setattr("kvfence.guard.monitor.perf_counter", itertools.count().__next__)
     monitor = Monitor(Settings(Mode.OBSERVE))
     monitor.hook(monitor.hook(lambda: None))()
-    assert monitor.board["hook_seconds"] == 2  # the outer hook's two readings, and one between
+    assert monitor.counters["hook_seconds"] == 2  # the outer hook's two readings, and one between

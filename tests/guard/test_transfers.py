@@ -18,7 +18,7 @@ class Worker:
     def __init__(self, mode=Mode.ENFORCE):
         self.now = 0.0
         monitor = Monitor(Settings(mode))
-        self.board = monitor.board
+        self.counters = monitor.counters
         self.transfers = Transfers(monitor, 1000, 500, lambda: self.now)
 
     def hold(self, key, slots):
@@ -36,7 +36,7 @@ class Worker:
         return [self.transfers.acknowledged(key, rank) for rank in RANKS]
 
     def figures(self, names):
-        return [self.board[name] for name in names.split()]
+        return [self.counters[name] for name in names.split()]
 
 
 def test_admission_ends_at_the_limit():
@@ -102,7 +102,7 @@ def test_past_the_budget_the_worker_drains_and_then_exits(exits):
     transfers.reserve("live", 10, RANKS)
     worker.wait(30)
     transfers.exit_if_drained()
-    assert (transfers.healthy, exits, worker.board["draining"]) == (False, [], 1)
+    assert (transfers.healthy, exits, worker.counters["draining"]) == (False, [], 1)
     assert transfers.rejection(1) is Reason.DRAINING
     assert not transfers.reserve("new", 1, RANKS)
     assert transfers.arrived("live", sealed=True)
@@ -152,4 +152,4 @@ def test_the_held_slots_add_up_in_any_order_of_events():
             case _:
                 worker.wait(10)
         held = sum(size for key, size in enumerate(sizes) if transfers.is_held(key))
-        assert 0 <= worker.board["quarantined_slots"] <= worker.board["held_slots"] == held
+        assert 0 <= worker.counters["quarantined_slots"] <= worker.counters["held_slots"] == held

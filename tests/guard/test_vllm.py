@@ -10,13 +10,13 @@ import pytest
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
-from kvfence.guard.vllm import coverage, exchange
-from kvfence.guard.vllm.admission import Verdict, judge_transfer
+from kvfence.guard.vllm import coverage, refusals
+from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
 from kvfence.guard.vllm.prefixes import PublicPrefixes, read_declarations, render
-from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Notary, Seal, scope_of
+from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Seal, Sealer, scope_of
 from kvfence.guard.vllm.wipes import Wipes
 
-NOTARY = Notary(b"k" * 16, "layout")
+NOTARY = Sealer(b"k" * 16, "layout")
 DIGESTS = [b"rank0-b0rank1-b0", b"rank0-b1rank1-b1"]
 ADDRESS = {"do_remote_prefill": True, "remote_request_id": "r", "remote_block_ids": ([3, 4],)}
 
@@ -29,10 +29,10 @@ def request(**changes):
     )
 
 
-def judged(fields=None, notary=NOTARY, **changes):
+def judged(fields=None, sealer=NOTARY, **changes):
     sealed = ADDRESS | {FIELD: str(NOTARY.seal(request(), ADDRESS, DIGESTS))}
     params = json.loads(json.dumps(sealed)) | (fields or {})
-    return judge_transfer(request(kv_transfer_params=params, **changes), notary, 2)
+    return judge_transfer(request(kv_transfer_params=params, **changes), sealer, 2)
 
 
 class TestSeals:
@@ -60,7 +60,7 @@ class TestSeals:
         nested = []
         for _ in range(sys.getrecursionlimit()):
             nested = [nested]
-        assert judged({"remote_block_ids": nested}) == Verdict(Reason.BAD_SEAL)
+        assert judged({"remote_block_ids": nested}) == TransferDecision(Reason.BAD_SEAL)
 
     @pytest.mark.parametrize(
         "changes",
@@ -77,19 +77,19 @@ class TestSeals:
             },
             {"fields": {"remote_request_id": "other"}},
             {"fields": {"remote_port": 1}},
-            {"notary": Notary(b"j" * 16, "layout")},
-            {"notary": Notary(b"k" * 16, "other layout")},
+            {"sealer": Sealer(b"j" * 16, "layout")},
+            {"sealer": Sealer(b"k" * 16, "other layout")},
         ],
     )
     def test_it_is_no_other_requests(self, changes):
-        assert judged(**changes) == Verdict(Reason.BAD_SEAL)
+        assert judged(**changes) == TransferDecision(Reason.BAD_SEAL)
 
     @pytest.mark.parametrize(
         "text", [None, 1, [], "", "1.", "1.AAAA", "2." + "A" * 104, "1.\udc80"]
     )
     def test_a_malformed_one_is_none(self, text):
         assert Seal.parse(text) is None
-        assert judged({FIELD: text}) == Verdict(Reason.NO_SEAL)
+        assert judged({FIELD: text}) == TransferDecision(Reason.NO_SEAL)
 
     @pytest.mark.parametrize("salt", ["a", "b"])
     def test_only_its_tenant_can_have_the_blocks_freed_unread(self, salt):
@@ -218,7 +218,7 @@ def streamed(first, refusal, error=None):
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body", "body": first, "more_body": True})
-        state = exchange.current.get()
+        state = refusals.current.get()
         state.answered, state.refusal = True, refusal
         if error:
             raise error
@@ -227,7 +227,7 @@ def streamed(first, refusal, error=None):
     async def keep(event):
         sent.append(event)
 
-    asyncio.run(exchange.RefusalStatus(app)({"type": "http", "method": "POST"}, None, keep))
+    asyncio.run(refusals.RefusalStatus(app)({"type": "http", "method": "POST"}, None, keep))
     return sent[0]["status"], len(sent)
 
 

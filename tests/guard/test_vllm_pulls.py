@@ -16,7 +16,7 @@ def node():
     """With one pull under way. Any hold is at once past the quarantine's budget."""
     monitor = Monitor(Settings(Mode.ENFORCE, hold_seconds=0, quarantine_budget=0))
     transfers = Transfers(monitor, 100, 100)
-    pulls = Pulls(monitor, transfers, notary=None)
+    pulls = Pulls(monitor, transfers, sealer=None)
     pulls.begin("first", 0, 10)
 
     def step(running, ended=()):

@@ -1,11 +1,11 @@
-"""The board's figures in Prometheus's text format."""
+"""The shared counters in Prometheus's text format."""
 
 from collections.abc import Mapping
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.settings import Mode
 
-# Name, help, the label's name, and the board's figure for each of its values.
+# Name, help, the label's name, and the counter for each of its values.
 _METRICS: tuple[tuple[str, str, str, dict[str, str]], ...] = (
     (
         "requests_total",

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import ParamSpec, TypeVar
 
-from kvfence.guard import board
+from kvfence.guard import counters
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.settings import Mode, Settings
 
@@ -37,20 +37,20 @@ class Monitor:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.enforcing = settings.mode is Mode.ENFORCE
-        self.board = board.Board()
+        self.counters = counters.SharedCounters()
         self.counts = True  # False on all ranks but one, which see the same requests
         self.broken = False
         self._depth = 0
 
     def activate(self, coverage: dict[str, object]) -> None:
         if not self.broken:
-            self.board["active"] = 1
+            self.counters["active"] = 1
             covered = " ".join(f"{name}={value}" for name, value in coverage.items())
             say(f"active: mode={self.settings.mode} {covered}")
 
     def count(self, figure: str, amount: float = 1) -> None:
         if self.counts:
-            self.board[figure] += amount
+            self.counters[figure] += amount
 
     def refuses(self, request: str, reason: Reason) -> bool:
         """Record the reason, and say whether to end the request. Its id is the caller's text."""
@@ -63,7 +63,7 @@ class Monitor:
     def fail(self, error: BaseException) -> None:
         """Stop the engine, or when observing, stop the guard. An engine would swallow a raise."""
         self.broken = True
-        self.board["failed"] = 1
+        self.counters["failed"] = 1
         give_up(self.settings.mode, error)
 
     def hook(self, function: Callable[_P, _R]) -> Callable[_P, _R | None]:

@@ -36,7 +36,7 @@ class Reading:
     marks: torch.Tensor  # [buffer, chunk]
 
 
-class Sealer:
+class PageSealer:
     def __init__(self, pool: Pool, key: bytes, chunk_bytes: int = 1 << 18) -> None:
         self.pool = pool
         self.chunk = max(1, chunk_bytes // max(pool.row_bytes))  # rows

@@ -7,7 +7,7 @@ import torch
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Binding, Sealer, as_bytes
+from kvfence.guard.seal import Binding, PageSealer, as_bytes
 from kvfence.guard.sweep import Sweep
 from kvfence.guard.tags import PageTags
 
@@ -25,7 +25,7 @@ def check_tags(device: torch.device) -> None:
         tags.freed(pages[1:])
 
 
-def check_seals(sealer: Sealer) -> None:
+def check_seals(sealer: PageSealer) -> None:
     """It flips a bit in the pool's last row and puts it back, so call it before any request."""
     pool, readback, sweep = sealer.pool, Readback(), Sweep(sealer, 0)
     rows, binding = torch.tensor([pool.rows - 1]), Binding("self-test", [1, 2], "salt")

@@ -9,7 +9,7 @@ import torch
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import Readback, own_copy
-from kvfence.guard.seal import Reading, Sealer
+from kvfence.guard.seal import PageSealer, Reading
 
 Changed = Callable[[Hashable], object]
 
@@ -27,7 +27,7 @@ class Sweep:
     to the next buffer. One changed byte is found within a pass over all buffers.
     """
 
-    def __init__(self, sealer: Sealer, bytes_a_step: int) -> None:
+    def __init__(self, sealer: PageSealer, bytes_a_step: int) -> None:
         self._sealer = sealer
         self._bytes_a_step = bytes_a_step
         self._watches: OrderedDict[Hashable, _Watch] = OrderedDict()

@@ -142,7 +142,7 @@ class Transfers:
     def drain(self) -> None:
         """Also for an engine whose quarantine uses up something other than pages."""
         self._node.drain()
-        self._monitor.board["draining"] = 1
+        self._monitor.counters["draining"] = 1
         say("draining: the quarantine is past its budget, and only a restart can empty it")
 
     def exit_if_drained(self, last_act: Callable[[], None] | None = None) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from kvfence.guard.digest import Pool
 from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Binding, Sealer, as_bytes
+from kvfence.guard.seal import Binding, PageSealer, as_bytes
 
 KEY = b"the key that the nodes share"
 BINDING = Binding("request", [5, 6, 7], "salt", 3, "rank 0")
@@ -15,7 +15,7 @@ def noise(device, count=3, shape=(32, 24)):
 
 
 def sealer_of(buffers, key=KEY, **options):
-    return Sealer(Pool(buffers, key), key, **options)
+    return PageSealer(Pool(buffers, key), key, **options)
 
 
 def digests_of(sealer, rows):

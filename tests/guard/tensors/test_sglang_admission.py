@@ -13,7 +13,7 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import read_settings
-from kvfence.guard.sglang import admission, decode, endings
+from kvfence.guard.sglang import aborts, admission, decode
 from kvfence.guard.sglang.channel import Kind
 from kvfence.guard.sglang.node import Node
 
@@ -21,14 +21,14 @@ OWN_SALT, ROOM, LISTED, OTHER = "the warm-up's salt", 7, "prefill.test", "other.
 
 
 class Half:
-    """A decode node's admission, its half of the pair and its endings, as they are wired."""
+    """A decode node's admission, its half of the pair and its aborts, as they are wired."""
 
     def __init__(self, mode, **variables):
         variables = {f"KVFENCE_GUARD_{name.upper()}": value for name, value in variables.items()}
         self.monitor = Monitor(read_settings({"KVFENCE_GUARD": mode, **variables}))
         self.monitor.fail = Mock(side_effect=AssertionError("a hook broke"))  # and not exit
-        self.channel, self.queued, ends = Mock(), [], endings.Endings(self.monitor)
-        node = Mock(monitor=self.monitor, endings=ends, _own_salt=OWN_SALT)
+        self.channel, self.queued, ends = Mock(), [], aborts.Aborts(self.monitor)
+        node = Mock(monitor=self.monitor, aborts=ends, _own_salt=OWN_SALT)
         node.is_own = partial(Node.is_own, node)
         node.ranks.rank, node.scheduler.max_total_num_tokens = 0, 100
         node.scheduler.output_streamer.stream_output = partial(ends._stream, Mock(), None)
@@ -45,12 +45,12 @@ class Half:
         return req
 
     def reasons(self):
-        return [reason for reason in Reason if self.monitor.board[reason]]
+        return [reason for reason in Reason if self.monitor.counters[reason]]
 
 
 @pytest.fixture(autouse=True)
 def no_engine(monkeypatch):
-    for module in (admission, decode, endings):
+    for module in (admission, decode, aborts):
         monkeypatch.setattr(module, "around", Mock())
     for part in ("Seals", "Notices", "Holds"):
         monkeypatch.setattr(decode, part, Mock())
@@ -98,7 +98,7 @@ def test_only_the_engines_own_requests_skip_admission(host, salt, reasons):
 def test_the_warm_ups_salt_excuses_no_real_transfer_from_its_seal(host, reasons):
     half = Half("enforce")
     node = half.decode._node
-    node.ranks.gather, node.condemn = list, node.endings.refuse
+    node.ranks.gather, node.refuse_running = list, node.aborts.refuse
     half.decode._seals.get.return_value = decode.NO_SEAL
     assert half.decode._verify(half.add(host, OWN_SALT), 0) is bool(reasons)
     assert half.reasons() == reasons

@@ -13,7 +13,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.seal import Sealer
+from kvfence.guard.seal import PageSealer
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.sweep import Sweep
 from kvfence.guard.vllm.worker import Rank
@@ -41,7 +41,7 @@ def caches(mla, block_size, dtype, layout, device, heads=HEADS, split=1):
 
 def sealer_of(layers):
     """By way of the adapter, which also runs the self-test."""
-    return Sealer(Rank(Monitor(Settings(Mode.ENFORCE, KEY)), layers, BLOCKS).pool, KEY)
+    return PageSealer(Rank(Monitor(Settings(Mode.ENFORCE, KEY)), layers, BLOCKS).pool, KEY)
 
 
 @pytest.mark.parametrize(

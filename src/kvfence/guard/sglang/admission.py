@@ -8,10 +8,10 @@ from sglang.srt.managers import utils
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.monitor import say
 from kvfence.guard.patching import Original, around, require
-from kvfence.guard.sglang.endings import is_aborted
+from kvfence.guard.sglang.aborts import is_aborted
 from kvfence.guard.sglang.node import Node
-from kvfence.guard.sglang.own import salt_of
 from kvfence.guard.sglang.rooms import room_of
+from kvfence.guard.sglang.salts import salt_of
 
 # Before 1.0, `max_req_input_len` is the first length that fails.
 PAST_LIMIT = 0 if hasattr(utils, "get_input_length_error") else 1
@@ -77,8 +77,8 @@ class Admission:
         if node.is_own(req):
             self._admitted(req)
             return False
-        if (reason := self._rejection(req)) and node.endings.refuse(req, reason):
-            req.finished_reason = node.endings.abort(req)
+        if (reason := self._rejection(req)) and node.aborts.refuse(req, reason):
+            req.finished_reason = node.aborts.abort(req)
             return True
         if self._half and self._limit and node.monitor.enforcing and is_aborted(req):
             # The engine has rejected it, and 0.5.19 would go on to transfer a placeholder.

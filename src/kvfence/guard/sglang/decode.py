@@ -47,7 +47,7 @@ class Decode:
         self._events: deque[Event] = deque()
         self._connected, self._reserves = hook(self._open), hook(self._reserve)
         self._refuses, self._handle = hook(self._verify), hook(self._apply)
-        node.endings.on_end = hook(self._ended)
+        node.aborts.on_end = hook(self._ended)
         if self._enforcing:
             self._holds = Holds(node, self._transfers)
             node.before_release = self._hold
@@ -119,7 +119,7 @@ class Decode:
 
     def _stop(self, room: _Room, reason: Reason | None) -> None:
         if reason:
-            self._node.endings.refuse(room.req, reason)
+            self._node.aborts.refuse(room.req, reason)
         if room.req.bootstrap_room not in self._transfers:
             room.reason = reason
             self._tell(room, Kind.ABORT)  # ahead of the engine's own, which gives no reason
@@ -183,7 +183,7 @@ class Decode:
             original(entry)
             return
         # As the engine does for bad metadata. It then answers the caller and frees the pages.
-        entry.req.finished_reason = self._node.endings.abort(entry.req)
+        entry.req.finished_reason = self._node.aborts.abort(entry.req)
         entry.kv_receiver.clear()
         entry.kv_receiver = None
 
@@ -201,19 +201,19 @@ class Decode:
             matches = hmac.compare_digest(seal, expected)
             reason = node.ownership.suspects.get(req, None if matches else Reason.BAD_SEAL)
         for each in node.ranks.gather([reason] if reason else []):
-            node.condemn(req, each)
+            node.refuse_running(req, each)
         if room:
             room.arrived = True
             if req.bootstrap_room in self._transfers:
-                self._transfers.arrived(req.bootstrap_room, req not in node.endings)
-        if req not in node.endings:
+                self._transfers.arrived(req.bootstrap_room, req not in node.aborts)
+        if req not in node.aborts:
             node.monitor.count("verified")
-        return self._enforcing and req in node.endings
+        return self._enforcing and req in node.aborts
 
     def _ended(self, req: Any, aborted: bool) -> None:
         if (number := room_of(req)) is None:
             return
-        room, reason = self._room(req), self._node.endings.to_relay(req)
+        room, reason = self._room(req), self._node.aborts.to_relay(req)
         if room and number in self._transfers:
             self._hold(req)
             return
@@ -236,5 +236,5 @@ class Decode:
             req.skip_radix_cache_insert = True
             pages = node.pages.tags.pages(req)[room.start // node.pages.size :]
             self._holds.begin(number, pages, room.index)
-            room.reason = node.endings.to_relay(req)
+            room.reason = node.aborts.to_relay(req)
             self._tell(room, Kind.ABORT)

@@ -12,18 +12,18 @@ from kvfence.guard.digest import Pool
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import require
-from kvfence.guard.seal import Sealer
+from kvfence.guard.seal import PageSealer
 from kvfence.guard.sglang import coverage
-from kvfence.guard.sglang.endings import Endings
-from kvfence.guard.sglang.own import own_salt, salt_of, secret
+from kvfence.guard.sglang.aborts import Aborts
 from kvfence.guard.sglang.ownership import Ownership
 from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sglang.ranks import Ranks
+from kvfence.guard.sglang.salts import own_salt, salt_of, secret
 
 
 class Node:
-    def __init__(self, monitor: Monitor, scheduler: Any, endings: Endings) -> None:
-        self.monitor, self.scheduler, self.endings = monitor, scheduler, endings
+    def __init__(self, monitor: Monitor, scheduler: Any, aborts: Aborts) -> None:
+        self.monitor, self.scheduler, self.aborts = monitor, scheduler, aborts
         mode = scheduler.disaggregation_mode.value
         self.role: str = mode if mode in ("prefill", "decode") else "single"
         self.overlaps: bool = not get_schedule().disable_overlap_schedule
@@ -36,7 +36,7 @@ class Node:
         self._own_salt, key = own_salt(settings), secret(settings)
         self.layout = coverage.layout(allocator.get_kvcache())
         self.pool = Pool(coverage.buffers(allocator.get_kvcache()), key)
-        sealer = Sealer(self.pool, key)
+        sealer = PageSealer(self.pool, key)
         selftest.check_tags(self.pool.device)
         selftest.check_seals(sealer)
         self.pages = Pages(monitor, allocator, self.pool, self.after_forward)
@@ -47,11 +47,11 @@ class Node:
         local = req.bootstrap_host in (None, FAKE_BOOTSTRAP_HOST)
         return local and salt_of(req) == self._own_salt
 
-    def condemn(self, req: Any, reason: Reason) -> None:
+    def refuse_running(self, req: Any, reason: Reason) -> None:
         """End a request whose pages are wrong, at the engine's next look at it."""
-        if not self.endings.refuse(req, reason):
+        if not self.aborts.refuse(req, reason):
             return
-        req.to_finish = self.endings.abort(req)
+        req.to_finish = self.aborts.abort(req)
         req.skip_radix_cache_insert = True
         if req is self.scheduler.chunked_req:
             self.scheduler._pending_chunked_abort_req = req

@@ -8,10 +8,10 @@ import torch
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.readback import Readback, to_device
-from kvfence.guard.seal import Reading, Sealer
+from kvfence.guard.seal import PageSealer, Reading
 from kvfence.guard.settings import Settings
-from kvfence.guard.sglang.own import salt_of
 from kvfence.guard.sglang.pages import Pages
+from kvfence.guard.sglang.salts import salt_of
 from kvfence.guard.sweep import Sweep
 
 
@@ -23,7 +23,7 @@ def scope(req: Any) -> str:
 class Ownership:
     """Its findings gather in `suspects` when a readback is flushed, on this rank alone."""
 
-    def __init__(self, settings: Settings, table: Any, pages: Pages, sealer: Sealer) -> None:
+    def __init__(self, settings: Settings, table: Any, pages: Pages, sealer: PageSealer) -> None:
         self.pages, self.sealer = pages, sealer
         self.suspects: dict[Any, Reason] = {}
         self.readback = Readback()

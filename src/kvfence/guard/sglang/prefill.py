@@ -20,7 +20,7 @@ class Prefill:
         self._opened: OrderedDict[int, set[Message]] = OrderedDict()  # under the writes' lock
         self._aborted: deque[tuple[int, Reason | None]] = deque()
         self._seal, self._stop = node.monitor.hook(self._put_seal), node.monitor.hook(self._abort)
-        node.endings.on_end = node.monitor.hook(self._ended)
+        node.aborts.on_end = node.monitor.hook(self._ended)
         channel.receive = self._receive
         around(node.scheduler.disagg_metadata_buffers, "set_buf", self._set_buf, "req")
 
@@ -48,7 +48,7 @@ class Prefill:
         if (req := self._live.get(room)) is None:
             return
         if reason:
-            self._node.endings.refuse(req, reason)
+            self._node.aborts.refuse(req, reason)
         if self._node.monitor.enforcing and req.disagg_kv_sender is not None:
             req.disagg_kv_sender.abort()
 
@@ -74,11 +74,11 @@ class Prefill:
         if (room := room_of(req)) is None or self._live.get(room, req) is not req:
             return  # the room is another's
         node = self._node
-        tells = node.monitor.enforcing and (node.monitor.settings.admission or req in node.endings)
+        tells = node.monitor.enforcing and (node.monitor.settings.admission or req in node.aborts)
         with self._writes.lock:
             self._live.pop(room, None)
             if aborted and tells:
-                self._tell_decode(room, node.endings.to_relay(req))
+                self._tell_decode(room, node.aborts.to_relay(req))
             self._opened.pop(room, None)
 
     def _tell_decode(self, room: int, reason: Reason | None) -> None:
@@ -103,5 +103,5 @@ class Prefill:
             node.ownership.check(req)
             span = req.disagg_decode_prefix_len, len(req.origin_input_ids)
             seal, _ = self._seals.compute(req, index, *span)
-        in_doubt = req in node.endings or req in node.ownership.suspects
+        in_doubt = req in node.aborts or req in node.ownership.suspects
         self._seals.put(index, NO_SEAL if in_doubt and node.monitor.enforcing else seal)

@@ -9,7 +9,7 @@ from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import SEAL_BYTES, Binding, Reading, as_bytes
 from kvfence.guard.sglang.node import Node
-from kvfence.guard.sglang.own import salt_of
+from kvfence.guard.sglang.salts import salt_of
 
 NO_SEAL = bytes(SEAL_BYTES)
 _COLUMNS = slice(8, 16)  # of `cached_tokens`, of which the engine uses the first 7

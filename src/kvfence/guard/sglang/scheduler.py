@@ -9,10 +9,10 @@ from sglang.srt.managers.scheduler import Scheduler
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang import coverage
+from kvfence.guard.sglang.aborts import Aborts
 from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, longest_prompt
 from kvfence.guard.sglang.channel import Channel
 from kvfence.guard.sglang.decode import Decode
-from kvfence.guard.sglang.endings import Endings
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.prefill import Prefill
 from kvfence.guard.sglang.steps import Steps
@@ -27,7 +27,7 @@ class _Guard:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         # These wrap what the scheduler takes hold of, or starts in threads, as it is built.
-        self._endings = Endings(monitor)
+        self._aborts = Aborts(monitor)
         self._channel = Channel(monitor)
         self._writes = Writes(self._channel)
 
@@ -38,12 +38,12 @@ class _Guard:
         monitor.hook(coverage.check_arguments)(server_args, monitor.settings)
         original(scheduler, server_args, *args, **kwargs)
         monitor.hook(self._attach)(scheduler)
-        monitor.board["hook_seconds"] = 0  # the self-test is no part of a step
+        monitor.counters["hook_seconds"] = 0  # the self-test is no part of a step
 
     def _attach(self, scheduler: Any) -> None:
         monitor = self._monitor
         coverage.check_scheduler(scheduler, monitor.settings)
-        node = Node(monitor, scheduler, self._endings)
+        node = Node(monitor, scheduler, self._aborts)
         limit = longest_prompt(node)
         half: Prefill | Decode | None = None
         if node.role == "prefill":

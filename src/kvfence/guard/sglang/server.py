@@ -9,18 +9,18 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.runtime_context import get_disagg
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.front import GuardFront
+from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
-from kvfence.guard.sglang.own import own_salt
+from kvfence.guard.sglang.salts import own_salt
 
 _HEADER = "x-kvfence-own"
 _REFUSALS = tuple(reason.message for reason in Reason)
 
 
 def install(monitor: Monitor) -> None:
-    require(http_server, "app").add_middleware(GuardFront, mode=monitor.settings.mode)
-    marker = _Marker(monitor)
+    require(http_server, "app").add_middleware(GuardMiddleware, mode=monitor.settings.mode)
+    marker = _InternalRequests(monitor)
     around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
     around(TokenizerManager, "_handle_abort_finish_reason", _abort_reply, "out", "state")
     checks_length = hasattr(tokenizer_manager, "get_input_length_error")
@@ -32,7 +32,7 @@ def install(monitor: Monitor) -> None:
     http_server.requests = _Requests(require(http_server, "requests"), marker)
 
 
-class _Marker:
+class _InternalRequests:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._salt = own_salt(monitor.settings)
@@ -111,7 +111,7 @@ async def _refusal(reason: Reason) -> Any:
 class _Requests:
     """The `requests` module as the HTTP server sees it, which posts only to itself."""
 
-    def __init__(self, module: Any, marker: _Marker) -> None:
+    def __init__(self, module: Any, marker: _InternalRequests) -> None:
         self._module, self._marker = module, marker
 
     def __getattr__(self, name: str) -> Any:

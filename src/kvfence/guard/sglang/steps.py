@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from kvfence.guard.errors import Reason
 from kvfence.guard.patching import Original, around, require
 from kvfence.guard.readback import Readback
-from kvfence.guard.sglang.endings import is_aborted
+from kvfence.guard.sglang.aborts import is_aborted
 from kvfence.guard.sglang.node import Node
 
 
@@ -97,7 +97,7 @@ class Steps:
             found += [(each.rid, Reason.STALE_TAG) for each in self._ownership.written_over(req)]
         for rid, reason in self._node.ranks.gather(found):
             if (req := self._requests.get(rid)) is not None and not req.finished():
-                self._node.condemn(req, reason)
+                self._node.refuse_running(req, reason)
         return prefilled
 
     def _checkpoint(self, original: Original, req: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +128,7 @@ class Steps:
         if not req.finished():
             self._ownership.check(req)
         elif node.role != "decode" and not (
-            is_aborted(req) or req in node.endings or node.is_own(req)
+            is_aborted(req) or req in node.aborts or node.is_own(req)
         ):
             self._monitor.count("verified")
         if node.role != "decode":

@@ -15,7 +15,7 @@ from kvfence.guard.patching import Original, around
 from kvfence.guard.vllm import coverage, hooks
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
-from kvfence.guard.vllm.seals import Notary
+from kvfence.guard.vllm.seals import Sealer
 from kvfence.guard.vllm.sharing import share_public_prefixes
 from kvfence.guard.vllm.worker import START
 
@@ -69,9 +69,9 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
     ranks = core.model_executor.collective_rpc(START, args=(cache.num_blocks,))
     if None in ranks:
         raise GuardError("the guard did not start on every rank")
-    notary = Notary(settings.key, f"{layout} {dtype} {block_size} {ranks}")
-    notary.check_itself()
-    guard = SchedulerGuard(monitor, scheduler, core.model_executor, notary)
+    sealer = Sealer(settings.key, f"{layout} {dtype} {block_size} {ranks}")
+    sealer.check_itself()
+    guard = SchedulerGuard(monitor, scheduler, core.model_executor, sealer)
     public = share_public_prefixes(monitor, config, block_size)
     hooks.attach(monitor, guard, core, scheduler)
     version, paired = vllm.__version__.partition("+")[0], scheduler.connector is not None

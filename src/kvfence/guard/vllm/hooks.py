@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
-from kvfence.guard.vllm.readings import Call
+from kvfence.guard.vllm.rpc import WorkerCall
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 
 
@@ -93,7 +93,7 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
 def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, executor: Any) -> None:
     check_tags, review = monitor.hook(guard.check_tags), monitor.hook(guard.review)
     before_step, after_step = monitor.hook(guard.before_step), monitor.hook(guard.after_step)
-    calls: dict[int, tuple[Call | None, Call | None]] = {}  # by step under way
+    calls: dict[int, tuple[WorkerCall | None, WorkerCall | None]] = {}  # by step under way
 
     def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
         if guard.blocks.unchecked:

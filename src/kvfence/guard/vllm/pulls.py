@@ -6,7 +6,7 @@ from typing import Any
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.transfers import Transfers
-from kvfence.guard.vllm.seals import Notary, Seal
+from kvfence.guard.vllm.seals import Seal, Sealer
 
 _RANKS = "ranks"  # vLLM reports a read once it has ended on all of them
 
@@ -18,8 +18,8 @@ class _Pull:
 
 
 class Pulls:
-    def __init__(self, monitor: Monitor, transfers: Transfers, notary: Notary) -> None:
-        self._monitor, self._transfers, self._notary = monitor, transfers, notary
+    def __init__(self, monitor: Monitor, transfers: Transfers, sealer: Sealer) -> None:
+        self._monitor, self._transfers, self._sealer = monitor, transfers, sealer
         self.seals: dict[str, Seal] = {}
         self._pulls: dict[str, _Pull] = {}
         self._withheld: set[str] = set()
@@ -59,7 +59,7 @@ class Pulls:
         return arrived
 
     def verify(self, request_id: str, digests: list[bytes]) -> bool:
-        sealed = self._notary.matches(self.seals[request_id], digests, self.first(request_id))
+        sealed = self._sealer.matches(self.seals[request_id], digests, self.first(request_id))
         return self._end(request_id, sealed)
 
     def decided(self) -> set[str]:

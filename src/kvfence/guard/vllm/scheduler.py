@@ -11,24 +11,24 @@ from vllm.v1.request import RequestStatus
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor, say
 from kvfence.guard.transfers import Transfers
-from kvfence.guard.vllm.admission import Verdict, judge_transfer
+from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
 from kvfence.guard.vllm.blocks import Blocks
 from kvfence.guard.vllm.pulls import Pulls
-from kvfence.guard.vllm.readings import Call, Readings
-from kvfence.guard.vllm.seals import FIELD, Notary
+from kvfence.guard.vllm.rpc import WorkerCall, WorkerCalls
+from kvfence.guard.vllm.seals import FIELD, Sealer
 from kvfence.guard.vllm.wipes import Wipes
 
 
 class SchedulerGuard:
-    def __init__(self, monitor: Monitor, scheduler: Any, executor: Any, notary: Notary) -> None:
-        self._monitor, self._scheduler, self._notary = monitor, scheduler, notary
+    def __init__(self, monitor: Monitor, scheduler: Any, executor: Any, sealer: Sealer) -> None:
+        self._monitor, self._scheduler, self._sealer = monitor, scheduler, sealer
         self._block_size: int = scheduler.block_size
         self.blocks = Blocks(scheduler)
         slots = (len(self.blocks.pool.blocks) - 1) * self._block_size  # less the null block
         self.transfers = Transfers(monitor, slots, self._limit(slots))
-        self.pulls = Pulls(monitor, self.transfers, notary)
+        self.pulls = Pulls(monitor, self.transfers, sealer)
         self.wipes = Wipes() if monitor.settings.wipe and monitor.enforcing else None
-        self._readings = Readings(monitor.settings, executor, self._block_size, self.blocks.table)
+        self._calls = WorkerCalls(monitor.settings, executor, self._block_size, self.blocks.table)
         self._digests: dict[str, list[bytes]] = {}  # of prompts that are computed for decode
         self._pulled: set[str] = set()  # live requests that count as verified only by their seal
         self._refused: set[str] = set()
@@ -38,9 +38,9 @@ class SchedulerGuard:
         """Before the scheduler has the request. Pass a reason to `refuse` once it has."""
         if request.request_id in self._scheduler.requests:  # more input for an admitted one
             return None
-        verdict = Verdict()
+        verdict = TransferDecision()
         if self._scheduler.connector is not None:
-            verdict = judge_transfer(request, self._notary, self._block_size)
+            verdict = judge_transfer(request, self._sealer, self._block_size)
         reason = verdict.reason or self.transfers.rejection(request.num_prompt_tokens)
         if self._monitor.settings.require_salt and not request.cache_salt:
             reason = Reason.NO_SALT
@@ -67,7 +67,7 @@ class SchedulerGuard:
     def allocated(self, blocks: list[Any]) -> None:
         ids = [block.block_id for block in blocks]
         self.blocks.allocated(ids)
-        self._readings.allocated(ids)
+        self._calls.allocated(ids)
         if self.wipes:
             self.wipes.allocated(ids)
 
@@ -86,7 +86,7 @@ class SchedulerGuard:
         elif request_id not in self.blocks:
             params = self._scheduler.connector and request.kv_transfer_params
             for_decode = isinstance(params, dict) and bool(params.get("do_remote_decode"))
-            self._readings.computing(request, for_decode)
+            self._calls.computing(request, for_decode)
             if for_decode:
                 self._digests[request_id] = []
         self.blocks.expect(request, shared)
@@ -95,7 +95,7 @@ class SchedulerGuard:
         """At its end or a preemption. The blocks of a pull under way must stay the request's."""
         if request.request_id not in self.pulls:
             self.blocks.forget(request.request_id)
-        self._readings.forget(request.request_id)
+        self._calls.forget(request.request_id)
 
     def finishing(self, request: Any) -> None:
         request_id = request.request_id
@@ -105,11 +105,11 @@ class SchedulerGuard:
         self._pulled.discard(request_id)
         self._refused.discard(request_id)
         self.pulls.request_finished(request_id)
-        self._readings.forget(request_id)
+        self._calls.forget(request_id)
 
     def finished(self, request: Any, params: dict[str, Any] | None) -> None:
         if (digests := self._digests.pop(request.request_id, None)) and params:
-            params[FIELD] = str(self._notary.seal(request, params, digests))
+            params[FIELD] = str(self._sealer.seal(request, params, digests))
 
     def check_tags(self) -> None:
         stale = self.blocks.stale()
@@ -120,19 +120,19 @@ class SchedulerGuard:
 
     @property
     def has_orders(self) -> bool:
-        return bool(self._readings.arrivals or (self.wipes and self.wipes.due))
+        return bool(self._calls.arrivals or (self.wipes and self.wipes.due))
 
-    def wipe(self) -> Call | None:
+    def wipe(self) -> WorkerCall | None:
         """Between steps, when none may follow."""
-        return self._readings.wipe(self.wipes.take() if self.wipes else [])
+        return self._calls.wipe(self.wipes.take() if self.wipes else [])
 
-    def before_step(self) -> Call | None:
-        return self._readings.before_step(self.wipes.take() if self.wipes else [])
+    def before_step(self) -> WorkerCall | None:
+        return self._calls.before_step(self.wipes.take() if self.wipes else [])
 
-    def after_step(self, scheduled: dict[str, int]) -> Call | None:
-        return self._readings.after_step(scheduled)
+    def after_step(self, scheduled: dict[str, int]) -> WorkerCall | None:
+        return self._calls.after_step(scheduled)
 
-    def review(self, before: Call | None, after: Call | None, output: Any) -> None:
+    def review(self, before: WorkerCall | None, after: WorkerCall | None, output: Any) -> None:
         """Act on the ranks' answers, before the scheduler takes in the step's output."""
         for read in before.reads if before else ():
             if before and read.request in self.pulls:
@@ -170,7 +170,7 @@ class SchedulerGuard:
         if output.kv_connector_output:
             for request_id in self.pulls.reads_ended(output.kv_connector_output):
                 request = self._scheduler.requests[request_id]
-                self._readings.arrived(request, self.pulls.first(request_id))
+                self._calls.arrived(request, self.pulls.first(request_id))
         if decided := self.pulls.decided():
             news = output.kv_connector_output = output.kv_connector_output or KVConnectorOutput()
             news.finished_recving = decided.union(news.finished_recving or ())

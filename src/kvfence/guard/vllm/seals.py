@@ -66,7 +66,7 @@ def scope_of(salt: str | None) -> str:
     return hashlib.sha256(ascii(salt or "").encode()).hexdigest()
 
 
-class Notary:
+class Sealer:
     """`layout` names the cache's shape, which both halves must have."""
 
     def __init__(self, key: bytes, layout: str) -> None:

@@ -8,12 +8,12 @@ from vllm.entrypoints.launchers.api_server import entry
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from kvfence.guard import board
+from kvfence.guard import counters
 from kvfence.guard.errors import Reason
-from kvfence.guard.front import GuardFront
+from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import EXIT_STATUS, RESTART_STATUS, Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm.exchange import RefusalStatus, current
+from kvfence.guard.vllm.refusals import RefusalStatus, current
 from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
 
 _MESSAGES = frozenset(reason.message for reason in Reason)
@@ -24,7 +24,7 @@ def install(monitor: Monitor) -> None:
         if monitor.enforcing:
             app.add_middleware(RefusalStatus)
         original(args, app, tasks)
-        app.add_middleware(GuardFront, mode=monitor.settings.mode)
+        app.add_middleware(GuardMiddleware, mode=monitor.settings.mode)
 
     around(launcher, "init_entrypoints_middleware", add_middleware, "args", "app")
     if monitor.enforcing:
@@ -47,22 +47,22 @@ def install(monitor: Monitor) -> None:
 async def _exit_as_the_engine_did(original: Original, *args: Any, **kw: Any) -> None:
     """vLLM's server ends with status 0 once its engine has died, so might not be restarted."""
     await original(*args, **kw)
-    figures = board.totals()
+    figures = counters.totals()
     if figures["failed"] or figures["draining"]:
         raise SystemExit(EXIT_STATUS if figures["failed"] else RESTART_STATUS)
 
 
 def _note_first_output(original: Original, collector: Any, *args: Any, **kw: Any) -> None:
     original(collector, *args, **kw)
-    if (exchange := current.get()) is None:
+    if (state := current.get()) is None:
         return
-    exchange.submitted = True
+    state.submitted = True
 
     def put(output: object) -> None:
         del collector.put  # later outputs go straight to the class's method
-        exchange.answered = True
+        state.answered = True
         if isinstance(output, Exception) and str(output) in _MESSAGES:
-            exchange.refusal = str(output)
+            state.refusal = str(output)
         collector.put(output)
 
     collector.put = put
@@ -71,8 +71,8 @@ def _note_first_output(original: Original, collector: Any, *args: Any, **kw: Any
 def _note_scope(
     original: Original, serving: Any, awaitable: Any, request: Any, *args: Any, **kw: Any
 ) -> Any:
-    if exchange := current.get():
-        exchange.scope = scope_of(getattr(request, "cache_salt", None))
+    if state := current.get():
+        state.scope = scope_of(getattr(request, "cache_salt", None))
     return original(serving, awaitable, request, *args, **kw)
 
 
@@ -83,6 +83,6 @@ async def _notify_prefill(
 
     The scheduler has seen to a request that reached it. For one that did not, it needs the scope.
     """
-    exchange = current.get()
-    if exchange and not exchange.submitted:
-        await original(client, request_id, {**params, SCOPE_FIELD: exchange.scope}, **kwargs)
+    state = current.get()
+    if state and not state.submitted:
+        await original(client, request_id, {**params, SCOPE_FIELD: state.scope}, **kwargs)

@@ -13,7 +13,7 @@ from kvfence.guard.digest import Pool
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.readback import Readback, to_device
-from kvfence.guard.seal import Reading, Sealer, as_bytes
+from kvfence.guard.seal import PageSealer, Reading, as_bytes
 from kvfence.guard.sweep import Sweep
 
 START, RUN = "kvfence_start", "kvfence_run"  # the names of the calls to the workers
@@ -42,7 +42,7 @@ class Order:
 
 
 @dataclass
-class Report:
+class RankReport:
     digests: dict[str, bytes] = field(default_factory=dict)
     changed: dict[str, list[int]] = field(default_factory=dict)  # the blocks, by request
 
@@ -54,7 +54,7 @@ class Rank:
         key = monitor.settings.key or secrets.token_bytes(32)
         # A backend may split each block into several of its own.
         self.pool = Pool([each.unflatten(0, (blocks, -1)) for each in caches], key)
-        self._sealer = Sealer(self.pool, key)
+        self._sealer = PageSealer(self.pool, key)
         self._sweep = Sweep(self._sealer, monitor.settings.sweep_bytes * SWEEP_EVERY)
         self._readback = Readback()
         # As [buffer, block]. A shared prefix is digested once, and is held to that ever after.
@@ -63,8 +63,8 @@ class Rank:
         )
         selftest.check_seals(self._sealer)
 
-    def run(self, order: Order) -> Report:
-        report, readback = Report(), self._readback
+    def run(self, order: Order) -> RankReport:
+        report, readback = RankReport(), self._readback
         changed: list[Any] = []
         for request in order.forget:
             self._sweep.forget(request)
@@ -102,7 +102,7 @@ class Rank:
         return blocks
 
 
-def _keep(report: Report, request: str, digests: torch.Tensor) -> None:
+def _keep(report: RankReport, request: str, digests: torch.Tensor) -> None:
     report.digests[request] = as_bytes(digests)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from kvfence.guard.front import App, Event, Send
+from kvfence.guard.middleware import App, Event, Send
 
 
 @dataclass
-class Exchange:
+class RequestState:
     """What has become of one HTTP request in the engine."""
 
     scope: str | None = None
@@ -18,7 +18,7 @@ class Exchange:
     refusal: str | None = None
 
 
-current: ContextVar[Exchange | None] = ContextVar("kvfence_exchange", default=None)
+current: ContextVar[RequestState | None] = ContextVar("kvfence_request", default=None)
 
 
 class RefusalStatus:
@@ -32,7 +32,7 @@ class RefusalStatus:
     ) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        exchange = Exchange()
+        state = RequestState()
         held: list[Event] = []
         started = refused = False
 
@@ -43,22 +43,22 @@ class RefusalStatus:
                     await send(event)
                 return
             held.append(event)
-            if not (exchange.answered or _cannot_wait(event)):
+            if not (state.answered or _cannot_wait(event)):
                 return
             started = True
-            if exchange.refusal and not 400 <= held[0]["status"] < 500:
-                refused, held[:] = True, _bad_request(exchange.refusal)
+            if state.refusal and not 400 <= held[0]["status"] < 500:
+                refused, held[:] = True, _bad_request(state.refusal)
             for each in held:
                 await send(each)
 
-        token = current.set(exchange)
+        token = current.set(state)
         try:
             await self._app(scope, receive, relay)
         except Exception:
             # The stream of /v1/responses lets the engine's error out.
-            if started or not exchange.refusal:
+            if started or not state.refusal:
                 raise
-            for each in _bad_request(exchange.refusal):
+            for each in _bad_request(state.refusal):
                 await send(each)
         finally:
             current.reset(token)

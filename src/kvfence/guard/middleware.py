@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
-from kvfence.guard import board
+from kvfence.guard import counters
 from kvfence.guard.errors import Reason
 from kvfence.guard.metrics import exposition, is_active
 from kvfence.guard.settings import Mode
@@ -16,7 +16,7 @@ App: TypeAlias = Callable[[Event, Callable[[], Awaitable[Event]], Send], Awaitab
 _HEALTH = frozenset({"/health", "/health_generate", "/ping"})
 
 
-class GuardFront:
+class GuardMiddleware:
     def __init__(self, app: App, mode: Mode) -> None:
         self._app = app
         self._mode = mode
@@ -40,7 +40,7 @@ class GuardFront:
     def _unfit(self, path: str) -> str | None:
         if self._attached and path not in _HEALTH:
             return None
-        figures = board.totals()
+        figures = counters.totals()
         self._attached = is_active(figures)
         if not self._attached:
             return "kvfence guard: not active in the scheduler"
@@ -65,7 +65,7 @@ class GuardFront:
         own = b"".join(event.get("body", b"") for event in events) if status == 200 else b""
         if own and not own.endswith(b"\n"):
             own += b"\n"
-        body = own + exposition(self._mode, board.totals()).encode()
+        body = own + exposition(self._mode, counters.totals()).encode()
         await _answer(send, 200, b"text/plain; version=0.0.4; charset=utf-8", body)
 
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import Settings
-from kvfence.guard.vllm.worker import RUN, SWEEP_EVERY, Order, Read, Report
+from kvfence.guard.vllm.worker import RUN, SWEEP_EVERY, Order, RankReport, Read
 
 
 @dataclass
-class Call:
+class WorkerCall:
     """An order on its way. Each rank runs calls and steps in the order in which they were sent."""
 
     reads: list[Read]
     future: Any
-    reports: list[Report | None] = field(default_factory=list)
+    reports: list[RankReport | None] = field(default_factory=list)
 
     def wait(self) -> None:
         self.reports = self.future.result()
@@ -28,13 +28,13 @@ class Call:
     def changed(self) -> list[tuple[str, list[int]]]:
         return [item for report in self._all() for item in report.changed.items()]
 
-    def _all(self) -> list[Report]:
+    def _all(self) -> list[RankReport]:
         if None in self.reports:
             raise GuardError("the guard has stopped on a rank")
         return [report for report in self.reports if report]
 
 
-class Readings:
+class WorkerCalls:
     def __init__(
         self, settings: Settings, executor: Any, block_size: int, table: Callable[[str], list[int]]
     ) -> None:
@@ -72,14 +72,14 @@ class Readings:
             self._watched.remove(request_id)
             self._forget.append(request_id)
 
-    def before_step(self, wipe: list[int]) -> Call | None:
+    def before_step(self, wipe: list[int]) -> WorkerCall | None:
         reads, self.arrivals = self.arrivals, []
         return self._send(Order(wipe=wipe, reads=reads)) if wipe or reads else None
 
-    def wipe(self, blocks: list[int]) -> Call | None:
+    def wipe(self, blocks: list[int]) -> WorkerCall | None:
         return self._send(Order(wipe=blocks)) if blocks else None
 
-    def after_step(self, scheduled: dict[str, int]) -> Call | None:
+    def after_step(self, scheduled: dict[str, int]) -> WorkerCall | None:
         """Runs once the forward pass has, and is answered before its tokens are sent."""
         order = Order()
         if self._strict:
@@ -109,7 +109,7 @@ class Readings:
             self._watched.add(request.request_id)
         return whole
 
-    def _send(self, order: Order) -> Call:
+    def _send(self, order: Order) -> WorkerCall:
         order.forget, self._forget = self._forget, []
         unread: set[int] = set()
         for read in order.reads:
@@ -118,4 +118,6 @@ class Readings:
             unread |= set(read.blocks) if afresh else set(read.blocks) - self._digested
             self._digested.update(read.blocks[: read.watched])
         order.digest = sorted(unread)
-        return Call(order.reads, self._executor.collective_rpc(RUN, args=(order,), non_block=True))
+        return WorkerCall(
+            order.reads, self._executor.collective_rpc(RUN, args=(order,), non_block=True)
+        )

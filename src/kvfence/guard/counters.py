@@ -11,9 +11,9 @@ from pathlib import Path
 
 from kvfence.guard.errors import Reason
 
-_FOLDER = "_KVFENCE_BOARD"  # set by the first process, and inherited by those that it starts
+_FOLDER = "_KVFENCE_COUNTERS"  # set by the first process, and inherited by those that it starts
 
-FIGURES = (
+NAMES = (
     "active",
     "failed",
     "draining",
@@ -30,7 +30,7 @@ FIGURES = (
     "steps",
     *Reason,
 )
-_INDEX = {name: index for index, name in enumerate(FIGURES)}
+_INDEX = {name: index for index, name in enumerate(NAMES)}
 
 
 def folder() -> Path:
@@ -46,12 +46,12 @@ def _remove(path: str, creator: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-class Board:
+class SharedCounters:
     """One process's figures, in a mapped file: an update is a store, with no system call."""
 
     def __init__(self) -> None:
         with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-            file.truncate(8 * len(FIGURES))
+            file.truncate(8 * len(NAMES))
             self._values = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
     def __getitem__(self, name: str) -> float:
@@ -63,10 +63,10 @@ class Board:
 
 def totals() -> dict[str, float]:
     """Each figure, summed over the processes."""
-    sums: Counter[str] = Counter(dict.fromkeys(FIGURES, 0))
+    sums: Counter[str] = Counter(dict.fromkeys(NAMES, 0))
     for path in folder().glob("*"):
         with suppress(OSError):
             # A file is empty for a moment while its process starts.
-            if len(data := path.read_bytes()) == 8 * len(FIGURES):
-                sums.update(dict(zip(FIGURES, memoryview(data).cast("d"), strict=True)))
+            if len(data := path.read_bytes()) == 8 * len(NAMES):
+                sums.update(dict(zip(NAMES, memoryview(data).cast("d"), strict=True)))
     return dict(sums)

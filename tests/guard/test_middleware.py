@@ -1,8 +1,8 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.guard.board import Board
-from kvfence.guard.front import GuardFront
+from kvfence.guard.counters import SharedCounters
+from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.settings import Mode
 
 
@@ -32,23 +32,23 @@ def names(page):
 
 @pytest.mark.parametrize("path", ["/generate", "/health"])
 async def test_nothing_is_served_until_a_scheduler_is_active(path):
-    front = GuardFront(engine(), Mode.ENFORCE)
+    front = GuardMiddleware(engine(), Mode.ENFORCE)
     status, body = await call(front, path)
     assert (status, "not active" in body) == (503, True)
-    Board()["active"] = 1
+    SharedCounters()["active"] = 1
     assert await call(front, path) == (200, "engine_up 1")
 
 
 async def test_a_websocket_waits_too_but_start_up_does_not():
-    front = GuardFront(engine(), Mode.ENFORCE)
+    front = GuardMiddleware(engine(), Mode.ENFORCE)
     assert await call(front, "/", type="lifespan") == (200, "engine_up 1")
     assert await call(front, "/", type="websocket") == (None, "")
-    Board()["active"] = 1
+    SharedCounters()["active"] = 1
     assert await call(front, "/", type="websocket") == (200, "engine_up 1")
 
 
 async def test_draining_fails_only_the_health_check():
-    front, figures = GuardFront(engine(), Mode.ENFORCE), Board()
+    front, figures = GuardMiddleware(engine(), Mode.ENFORCE), SharedCounters()
     figures["active"] = 1
     assert (await call(front, "/health"))[0] == 200
     figures["draining"] = 1
@@ -58,22 +58,27 @@ async def test_draining_fails_only_the_health_check():
 
 
 async def test_an_observer_changes_no_answer():
-    Board()["draining"] = 1
-    assert await call(GuardFront(engine(), Mode.OBSERVE), "/health") == (200, "engine_up 1")
+    SharedCounters()["draining"] = 1
+    assert await call(GuardMiddleware(engine(), Mode.OBSERVE), "/health") == (200, "engine_up 1")
 
 
 async def test_metrics_follow_the_engines_own():
     headers = [(b"accept-encoding", b"gzip")]
-    status, page = await call(GuardFront(engine(), Mode.ENFORCE), "/metrics", headers=headers)
+    status, page = await call(GuardMiddleware(engine(), Mode.ENFORCE), "/metrics", headers=headers)
     assert status == 200
     assert {"engine_up", "kvfence_guard_active"} <= names(page)
 
 
 async def test_metrics_are_served_when_the_engine_has_none():
-    status, page = await call(GuardFront(engine(404, [b"not found"]), Mode.ENFORCE), "/metrics")
+    status, page = await call(
+        GuardMiddleware(engine(404, [b"not found"]), Mode.ENFORCE), "/metrics"
+    )
     assert status == 200
     assert all(name.startswith("kvfence_guard_") for name in names(page))
 
 
 async def test_metrics_stay_behind_the_engines_key():
-    assert await call(GuardFront(engine(401, [b"no"]), Mode.ENFORCE), "/metrics") == (401, "no")
+    assert await call(GuardMiddleware(engine(401, [b"no"]), Mode.ENFORCE), "/metrics") == (
+        401,
+        "no",
+    )

@@ -18,7 +18,7 @@ def is_aborted(req: Any) -> bool:
     return isinstance(req.finished_reason or req.to_finish, FINISH_ABORT)
 
 
-class Endings:
+class Aborts:
     """The engine's own paths end the request and free its pages. Only its last word is changed."""
 
     def __init__(self, monitor: Monitor) -> None:
