@@ -1,4 +1,7 @@
-"""The longest prompt that an engine serves, from the figures that it reports."""
+"""The longest prompt that an engine serves, from the figures that it reports.
+
+A node's capacity is the smaller of its KV pool and its context, in tokens.
+"""
 
 from typing import cast
 
@@ -6,30 +9,39 @@ from packaging.version import Version
 
 from kvfence.catalog.engines import default, engines
 
-SGLANG_MARGIN = 6  # max_req_input_len is this far under min(pool, context)
+_SGLANG_MARGIN = 6  # max_req_input_len is this far under the capacity
 SGLANG_LARGEST_RESERVE = 512  # the most that speculative or diffusion decoding adds to that margin
 
 
-def longest_on_sglang(max_req_input_len: int, version: Version | None) -> int:
-    """Older releases refuse that very length, and an unknown release is taken to."""
-    inclusive = version is not None and engines().feature["inclusive-input-limit"].covers(version)
-    return max(0, max_req_input_len - (0 if inclusive else 1))
+def sglang_capacity(max_req_input_len: int) -> int:
+    return max_req_input_len + _SGLANG_MARGIN
 
 
-def total_on_sglang(max_req_input_len: int, version: Version | None) -> int | None:
+def smallest_rank_capacity(capacity: int, pool: int, smallest_pool: int, dcp_size: int) -> int:
+    """A lower bound: SGLang gives only its first data-parallel rank's `capacity` and `pool`."""
+    by_difference = capacity - (pool - smallest_pool) * dcp_size
+    return min(capacity, max(by_difference, smallest_pool - SGLANG_LARGEST_RESERVE))
+
+
+def longest_prompt(engine: str, capacity: int, version: Version | None = None) -> int:
+    if engine != "sglang":
+        return capacity - 1  # room for one token of reply
+    # Older releases refuse max_req_input_len itself, and an unknown release is taken to.
+    return max(0, capacity - _SGLANG_MARGIN - (not _has("inclusive-input-limit", version)))
+
+
+def total_on_sglang(capacity: int, version: Version | None) -> int | None:
     """The most for prompt and reply together, on releases that bound it by the node's own pool."""
-    bounded = version is not None and engines().feature["reply-counts-against-pool"].covers(version)
-    return max_req_input_len + SGLANG_MARGIN if bounded else None
+    return capacity if _has("reply-counts-against-pool", version) else None
 
 
 def room_on_sglang_decode(pool: int, reserved: int | None, page_size: int | None) -> int:
-    """Decode waits for ever for a prompt whose pages leave no room for its reserved tokens."""
+    """The longest prompt whose pages leave room for the reserve. A longer one waits for ever."""
     if reserved is None:
         reserved = cast(int, default("sglang", "num_reserved_decode_tokens", None))
     room = pool - reserved
     return max(0, room - room % (page_size or 1))
 
 
-def longest_on_vllm(max_model_len: int) -> int:
-    """vLLM does not start with a pool below its context, and wants room for one token of reply."""
-    return max_model_len - 1
+def _has(feature: str, version: Version | None) -> bool:
+    return version is not None and engines().feature[feature].covers(version)

@@ -34,7 +34,7 @@ def effective_pool(node: Node) -> Pool:
     reported, limit, context = _reported(node), node.max_input_tokens, context_length(node)
     if not limit:
         return reported
-    held = limit.value + limits.SGLANG_MARGIN
+    held = limits.sglang_capacity(limit.value)
     if context and held >= context.value:  # the context sets the limit, so the pool is no smaller
         least = max(held, reported.least)
         return Pool(least, reported.most and max(least, reported.most), reported.at or limit.at)
@@ -48,9 +48,8 @@ def effective_pool(node: Node) -> Pool:
 
 def longest_prompt(node: Node, capacity: int) -> int:
     """The longest that the node accepts, where `capacity` is min(pool, context)."""
-    if node.program is Program.VLLM:
-        return limits.longest_on_vllm(capacity)
-    return limits.longest_on_sglang(capacity - limits.SGLANG_MARGIN, version(node))
+    engine = "vllm" if node.program is Program.VLLM else "sglang"
+    return limits.longest_prompt(engine, capacity, version(node))
 
 
 def _reported(node: Node) -> Pool:

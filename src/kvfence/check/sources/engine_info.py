@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
-
+from kvfence.catalog import engines
 from kvfence.check.facts import ROLES, Fact, Node, Origin, Program, Role
 from kvfence.check.sources.json_reply import Member
 
@@ -27,15 +26,12 @@ _VLLM_PRINTED = re.compile(
 
 
 def release(fact: Fact[str] | None) -> Fact[str] | None:
-    """A build without a tag calls itself 0.0.0.dev1 or 0.1.dev1, which names no release."""
+    """The version in a reply, if it names a release in full."""
     if not fact:
         return None
     number = fact.value.partition(" ")[0]
-    try:
-        parts = Version(number[:100]).release
-    except InvalidVersion:
-        return None
-    return Fact(number, fact.at) if len(parts) >= 3 and any(parts) else None
+    version = engines.release(number[:100])
+    return Fact(number, fact.at) if version and len(version.release) >= 3 else None
 
 
 def from_python(text: str) -> str | bool | None:

@@ -90,7 +90,7 @@ async def read_node(pool: Pool, models: dict[str, Json]) -> Node | None:
     if info is not None:
         return _sglang(info, models)
     if context := count(dig(await _get(pool, "/props"), "default_generation_settings", "n_ctx")):
-        return Node("llamacpp", Role.SINGLE, context - 1, models)
+        return Node("llamacpp", Role.SINGLE, limits.longest_prompt("llamacpp", context), models)
     return None
 
 
@@ -104,7 +104,7 @@ async def _vllm(pool: Pool, models: dict[str, Json]) -> Node | None:
     if b"vllm:" not in metrics:
         return None
     role = Role.EITHER if b"vllm:nixl_" in metrics else Role.SINGLE
-    return Node("vllm", role, limits.longest_on_vllm(context), models, _version(about))
+    return Node("vllm", role, limits.longest_prompt("vllm", context), models, _version(about))
 
 
 def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
@@ -112,28 +112,20 @@ def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
     if not reported or mode not in ("null", Role.PREFILL, Role.DECODE, Role.BOTH):
         return None
     role = Role.SINGLE if mode == "null" else Role(mode)
+    capacity, version = limits.sglang_capacity(reported), _version(info)
     if pool := count(info.get("max_total_num_tokens")):
-        reported, pool = _smallest_rank(info, reported, pool)
-    version = _version(info)
-    limit = limits.longest_on_sglang(reported, version)
+        ranks = states if isinstance(states := info.get("internal_states"), list) else []
+        pools = (count(dig(rank, "memory_usage", "token_capacity")) for rank in ranks)
+        first, pool = pool, min([pool, *filter(None, pools)])
+        dcp_size = count(info.get("dcp_size")) or 1
+        capacity = limits.smallest_rank_capacity(capacity, first, pool, dcp_size)
+    limit = limits.longest_prompt("sglang", capacity, version)
     if role is Role.DECODE:
         if not pool:
             return None
         reserved, page = count(info.get("num_reserved_decode_tokens")), count(info.get("page_size"))
         limit = min(limit, limits.room_on_sglang_decode(pool, reserved, page))
-    return Node("sglang", role, limit, models, version, limits.total_on_sglang(reported, version))
-
-
-def _smallest_rank(info: Json, reported: int, first: int) -> tuple[int, int]:
-    """SGLang reports the input limit and pool of its first data-parallel rank. Return the least."""
-    states = info.get("internal_states")
-    ranks = states if isinstance(states, list) else []
-    pools = (count(dig(rank, "memory_usage", "token_capacity")) for rank in ranks)
-    pool = min([first, *filter(None, pools)])
-    # That rank's limit is not shown. Each of these is a lower bound on it.
-    by_difference = reported - (first - pool) * (count(info.get("dcp_size")) or 1)
-    by_pool = pool - limits.SGLANG_MARGIN - limits.SGLANG_LARGEST_RESERVE
-    return min(reported, max(by_difference, by_pool)), pool
+    return Node("sglang", role, limit, models, version, limits.total_on_sglang(capacity, version))
 
 
 def _version(reply: Json) -> Version | None:
