@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -8,13 +7,13 @@ from hypothesis import strategies as st
 from kvfence.audit.probes import PROBES
 from kvfence.catalog.advisories import advisories
 from kvfence.catalog.engines import engines
-from kvfence.catalog.explanations import explanations
 from kvfence.check.facts import UnreadInput, Unresolved
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules import RULES, judge, manual
+from kvfence.check.rules import RULES, judge
 from kvfence.cli.explain import explain
 from kvfence.errors import InputError
 from kvfence.findings import Report
+from kvfence.report.explanations import by_kind, explanations
 from kvfence.verify.claims import CLAIMS
 from tests.check.inventories import AT, GUARD, gateway, inventory, node, router, sglang, vllm
 
@@ -116,17 +115,13 @@ def test_every_id_is_explained(capsys):
     assert set(explanations()) == {*RULES, *PROBES, *CLAIMS, *(a.id for a in advisories())}
     explain()
     listing = capsys.readouterr().out
-    for name, entry in explanations().items():
-        explain(name.upper())
-        assert f"{name} ({entry.kind})" in capsys.readouterr().out
-        assert name in listing
+    for kind, names in by_kind().items():
+        for name in names:
+            explain(name.upper())
+            assert f"{name} ({kind})" in capsys.readouterr().out
+            assert name in listing
 
 
 def test_explain_suggests_a_near_match():
     with pytest.raises(InputError, match="Did you mean pool-below-context"):
         explain("pool-bellow-context")
-
-
-def test_the_manual_is_current():
-    page = Path(__file__).parents[2] / "docs" / "rules.md"
-    assert page.read_text(encoding="utf-8") == manual.render() + "\n"

@@ -1,4 +1,4 @@
-"""The reference is current, and every command line in the docs is one that the CLI takes.
+"""Every command line in the docs is one that the CLI takes.
 
 That covers prose and the blocks that cannot run here. `tests/docs` runs the rest.
 """
@@ -11,10 +11,10 @@ import pytest
 from typer import BadParameter, Context
 from typer.main import get_command
 
-from kvfence.cli import app, manual
+from kvfence.cli import app
 from tests.docs.pages import PAGES, ROOT, blocks
 
-REFERENCE = ROOT / "docs" / "reference.md"
+REFERENCE = ROOT / "docs" / "reference" / "commands.md"
 CLI = get_command(app)
 
 FENCE = re.compile(r"^ *```.*?^ *```", re.M | re.S)
@@ -74,12 +74,9 @@ def problems(page):
     return found
 
 
-def test_the_reference_is_current():
-    assert REFERENCE.read_text(encoding="utf-8") == manual.render() + "\n", manual.__doc__
-
-
 def test_the_reference_has_subcommands_options_and_defaults():
-    section = manual.render().partition("## kvfence gateway init\n")[2].partition("\n## ")[0]
+    page = REFERENCE.read_text(encoding="utf-8")
+    section = page.partition("## kvfence gateway init\n")[2].partition("\n## ")[0]
     assert re.search(r"`--upstream URL` .*default: http://127\.0\.0\.1:30000", section)
 
 

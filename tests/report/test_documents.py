@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 from markdown_it import MarkdownIt
 
-from kvfence.catalog.controls import matrix
-from kvfence.catalog.explanations import explanations
+from kvfence.catalog.explanations import Explanation
+from kvfence.catalog.topics import topics
 from kvfence.cli.draft import Kind
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Severity, Verdict
 from kvfence.report import json as saved_json
 from kvfence.report.documents.controls import CREDIT, map_controls
 from kvfence.report.documents.draft import draft
-from kvfence.report.documents.topics import topics
+from kvfence.report.explanations import by_kind
 from kvfence.report.saved import Run
 from kvfence.sim import Fault
 from kvfence.wire.messages import Route
@@ -39,12 +39,19 @@ def control(id, *runs):
     return next(each for each in map_controls(runs) if each.id == id)
 
 
-def test_every_mapped_id_exists_and_every_check_is_mapped():
-    known = {e.id: e.kind for e in explanations().values() if e.kind != "advisory"}
-    assert {id for c in matrix().controls for id in c.checks} == set(known) - {"unread-input"}
-    deployment = {id for id, kind in known.items() if kind != "claim"} - {"unread-input"}
-    assert {id for t in topics("threat") for id in t.checks} == deployment
-    assert {id for t in topics("question") + topics("clause") for id in t.checks} <= deployment
+def test_every_check_has_a_control_and_all_but_the_claims_a_threat():
+    for kind in ("probe", "rule", "claim"):
+        for id, entry in by_kind()[kind].items():
+            if id != "unread-input":  # it weakens every other rule's evidence instead
+                assert entry.controls, f"{id} names no control of catalog/controls.toml"
+                assert entry.threats or kind == "claim", f"{id} names no threat of topics.toml"
+    assert not any(e.threats or e.questions or e.clauses for e in by_kind()["claim"].values())
+
+
+@pytest.mark.parametrize("field", ["controls", "threats", "questions", "clauses"])
+def test_an_unknown_id_is_an_error(field):
+    with pytest.raises(ValueError, match=f"{field}=.*nonesuch"):
+        Explanation(title="", text="", **{field: ("nonesuch",)})
 
 
 @pytest.mark.parametrize(
@@ -104,7 +111,7 @@ def test_controls_are_credited_and_a_partial_pass_says_so():
 
 def test_a_proof_of_the_model_clears_no_threat():
     runs = [run(found("protocol-proof", PASS), command="verify")]
-    assert draft("threats", runs).count("| not tested |") == len(topics("threat"))
+    assert draft("threats", runs).count("| not tested |") == len(topics()["threats"])
     assert "TVM-04" not in draft("statement", runs)
     assert control("TVM-04", *runs).status == "partial"
 

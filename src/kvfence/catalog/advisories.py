@@ -33,6 +33,10 @@ class Advisory(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     affected: tuple[Affected, ...]
     guard_stops: bool = False
 
+    @property
+    def releases(self) -> str:
+        return f"{self.program} {'; '.join(map(str, self.affected))}"
+
 
 class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1]

@@ -1,27 +1,19 @@
 """The security controls that findings bear on. The list is in controls.toml."""
 
-from dataclasses import dataclass
 from functools import cache
+
+import msgspec
 
 from kvfence.catalog import read_data
 
 
-@dataclass(frozen=True)
-class Control:
-    id: str
-    title: str
-    checks: tuple[str, ...]  # ids of probes, rules and claims
-
-
-@dataclass(frozen=True)
-class Matrix:
+class ControlMatrix(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str  # with its version
     publisher: str
-    controls: tuple[Control, ...]
+    titles: dict[str, str]  # by the control's id
+    order: dict[str, list[str]]
 
 
 @cache
-def matrix() -> Matrix:
-    data = read_data("controls.toml")
-    controls = tuple(Control(c["id"], c["title"], tuple(c["checks"])) for c in data["control"])
-    return Matrix(data["matrix"], data["publisher"], controls)
+def control_matrix() -> ControlMatrix:
+    return msgspec.convert(read_data("controls.toml"), ControlMatrix)

@@ -1,33 +1,36 @@
-"""What each rule, probe, claim and advisory means. The texts are in explanations.toml."""
+"""What a rule, probe, claim or advisory means, for `explain`, the reports and the docs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from inspect import cleandoc
 
-from kvfence.catalog import read_data
-from kvfence.catalog.advisories import advisories
+from kvfence.catalog.controls import control_matrix
+from kvfence.catalog.topics import topics
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Explanation:
-    id: str
-    kind: Literal["rule", "probe", "claim", "advisory"]
-    title: str
-    text: str  # Markdown paragraphs
+    title: str  # the fault, in one line
+    text: str  # Markdown paragraphs, which may be indented like a docstring
+    remedy: str = ""  # in general: a finding's own remedy can be more exact
+    controls: tuple[str, ...] = ()  # those that it bears on, by their ids in controls.toml
+    # What it tests, by the ids in topics.toml.
+    threats: tuple[str, ...] = ()
+    questions: tuple[str, ...] = ()
+    clauses: tuple[str, ...] = ()
+    order: int = 1000  # its place in a list of its kind
+
+    def __post_init__(self) -> None:
+        _require_known("controls", self.controls, control_matrix().titles)
+        for kind, known in topics().items():
+            _require_known(kind, getattr(self, kind), known)
+
+    @property
+    def markdown(self) -> str:
+        fix = f"\n\n**Fix.** {cleandoc(self.remedy).strip()}" if self.remedy else ""
+        return cleandoc(self.text).strip() + fix
 
 
-@cache
-def explanations() -> Mapping[str, Explanation]:
-    data = read_data("explanations.toml")
-    kinds: tuple[Literal["rule", "probe", "claim"], ...] = ("rule", "probe", "claim")
-    every = [
-        Explanation(name, kind, entry["title"], entry["text"].strip())
-        for kind in kinds
-        for name, entry in data[kind].items()
-    ]
-    for a in advisories():
-        affected = "; ".join(map(str, a.affected))
-        body = f"{a.text}\n\n**Affects** {a.program} {affected}.\n\n**Source.** {a.source}."
-        every.append(Explanation(a.id, "advisory", a.title, body))
-    return {entry.id: entry for entry in every}
+def _require_known(kind: str, ids: tuple[str, ...], known: Collection[str]) -> None:
+    if not set(ids) <= set(known):
+        raise ValueError(f"{kind}={ids!r} must be a tuple of these ids: {', '.join(known)}")

@@ -20,18 +20,20 @@ def explain(
 
     from rich.markdown import Markdown
 
-    from kvfence.catalog.explanations import explanations
+    from kvfence.report.explanations import by_kind
 
-    known = {key.lower(): entry for key, entry in explanations().items()}
+    known = {id.lower(): (id, kind) for kind, entries in by_kind().items() for id in entries}
     if name is None:
         show(_listing())
-    elif entry := known.get(wanted := name.strip().lower().replace("_", "-")[:_LONGEST_ID]):
-        show(Markdown(f"**{entry.id}** ({entry.kind}): {entry.title}.\n\n{entry.text}"))
+    elif (wanted := name.strip().lower().replace("_", "-")[:_LONGEST_ID]) in known:
+        id, kind = known[wanted]
+        entry = by_kind()[kind][id]
+        show(Markdown(f"**{id}** ({kind}): {entry.title}.\n\n{entry.markdown}"))
     else:
         near = [key for key in known if wanted and wanted in key] or get_close_matches(
             wanted, known
         )
-        hint = f"Did you mean {' or '.join(known[key].id for key in near[:3])}? " if near else ""
+        hint = f"Did you mean {' or '.join(known[key][0] for key in near[:3])}? " if near else ""
         raise InputError(
             f"no rule, probe or advisory is called {name[:_LONGEST_ID]!r}. "
             f"{hint}`kvfence explain` lists them."
@@ -39,7 +41,7 @@ def explain(
 
 
 def _listing() -> str:
-    from kvfence.catalog.explanations import explanations
+    from kvfence.report.explanations import by_kind
 
     headings = {
         "rule": "Rules (check)",
@@ -47,11 +49,9 @@ def _listing() -> str:
         "claim": "Claims (verify)",
         "advisory": "Advisories",
     }
-    width = max(map(len, explanations()))
+    width = max(len(id) for entries in by_kind().values() for id in entries)
     return "\n".join(
         f"{heading}\n"
-        + "".join(
-            f"  {e.id:<{width}}  {e.title}\n" for e in explanations().values() if e.kind == kind
-        )
+        + "".join(f"  {id:<{width}}  {e.title}\n" for id, e in by_kind()[kind].items())
         for kind, heading in headings.items()
     )

@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from kvfence import __version__
-from kvfence.catalog.explanations import explanations
 from kvfence.findings import Finding, Location, Report, Severity, Verdict
 from kvfence.report import prose
+from kvfence.report.explanations import explanations
 from kvfence.text import printable
 
 SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
@@ -86,7 +86,7 @@ def _rule(finding: Finding) -> dict[str, Any]:
 
 def _help(id: str) -> tuple[str, str]:
     entry = explanations().get(id)
-    return (entry.title, entry.text) if entry else (id, id)
+    return (entry.title, entry.markdown) if entry else (id, id)
 
 
 def _result(finding: Finding, target: dict[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvfence.catalog.controls import matrix
+from kvfence.catalog.controls import control_matrix
 from kvfence.report.documents.evidence import Evidence, gather
+from kvfence.report.explanations import checks_for
 from kvfence.report.saved import Run
 
+_MATRIX = control_matrix()
 CREDIT = (
-    f"Control ids and titles are from the {matrix().publisher}'s {matrix().name}."
+    f"Control ids and titles are from the {_MATRIX.publisher}'s {_MATRIX.name}."
     " The mapping is kvfence's own, and is not an assessment or a certification."
 )
 
@@ -21,6 +23,12 @@ class ControlEvidence(Evidence):
 
 def map_controls(runs: Sequence[Run]) -> list[ControlEvidence]:
     return [
-        ControlEvidence(id=control.id, title=control.title, **vars(gather(runs, control.checks)))
-        for control in matrix().controls
+        ControlEvidence(id=id, title=title, **vars(gather(runs, _checks(id))))
+        for id, title in _MATRIX.titles.items()
     ]
+
+
+def _checks(control: str) -> list[str]:
+    pinned = _MATRIX.order.get(control, [])
+    in_turn = iter(pinned)
+    return [next(in_turn) if id in pinned else id for id in checks_for("controls", control)]

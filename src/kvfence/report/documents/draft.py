@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from kvfence.catalog.explanations import explanations
+from kvfence.catalog.topics import TopicKind, topics
 from kvfence.findings import Verdict
 from kvfence.report.documents.controls import CREDIT, map_controls
 from kvfence.report.documents.disclosure import failures
 from kvfence.report.documents.evidence import Evidence, gather, weight
 from kvfence.report.documents.runs import describe, summary
-from kvfence.report.documents.topics import topics
+from kvfence.report.explanations import checks_for, explanations
 from kvfence.report.markup import escape
 from kvfence.report.saved import Run
 
@@ -33,7 +33,7 @@ def draft(kind: str, runs: Sequence[Run]) -> str:
         others=_beside_the_threats(deployment),
         explanations=explanations(),
         map_controls=map_controls,
-        topics=topics,
+        topics=_topics,
         gather=gather,
         failures=failures,
         describe=describe,
@@ -41,9 +41,16 @@ def draft(kind: str, runs: Sequence[Run]) -> str:
     )
 
 
+def _topics(kind: TopicKind) -> list[dict[str, object]]:
+    return [
+        {"title": topic.title, "text": topic.text, "checks": checks_for(kind, id)}
+        for id, topic in topics()[kind].items()
+    ]
+
+
 def _beside_the_threats(deployment: Sequence[Run]) -> Evidence:
     """The deployment's open findings that no threat names, which a list must not lose."""
-    named = {check for threat in topics("threat") for check in threat.checks}
+    named = {id for id, entry in explanations().items() if entry.threats}
     unsettled = {
         finding.id
         for run in deployment

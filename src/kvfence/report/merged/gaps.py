@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kvfence.catalog.explanations import explanations
 from kvfence.findings import Verdict
 from kvfence.report.documents.runs import SALTED
+from kvfence.report.explanations import by_kind
 from kvfence.report.merged import evidence
 from kvfence.report.saved import Run
 from kvfence.wire.messages import Route
@@ -68,6 +68,6 @@ def _left_out(run: Run) -> dict[str, list[str]]:
     """--probe and --route leave no finding for the rest, not even a skipped one."""
     ids, subjects = {f.id for f in run.report.findings}, {f.subject for f in run.report.findings}
     return {
-        "Probes": [e.id for e in explanations().values() if e.kind == "probe" and e.id not in ids],
+        "Probes": [id for id in by_kind()["probe"] if id not in ids],
         "Routes": [route.path for route in Route if route.path not in subjects],
     }

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md: `python -m kvfence.cli.manual > docs/reference.md`."""
+"""The reference to the commands, drawn from their own help."""
 
 import re
 from collections.abc import Iterator
@@ -7,26 +7,17 @@ from typing import Any
 from typer import Context
 from typer.main import get_command
 
+from docgen.markdown import table
 from kvfence.cli import app
 
-_OPENING = """\
-<!-- Generated from cli/: python -m kvfence.cli.manual > docs/reference.md -->
-# Command reference
 
-Every command and option. [Output](output.md) describes the formats and the exit statuses.
-"""
-
-
-def render() -> str:
+def reference() -> Iterator[str]:
     contexts = list(_walk(Context(get_command(app), info_name="kvfence")))
-    lines = [_OPENING, "| Command | Purpose |", "|---|---|"]
-    for context in contexts[1:]:
-        name = _name(context)
-        purpose = _help(context).partition("\n\n")[0]
-        lines.append(f"| [`{name}`](#{name.replace(' ', '-')}) | {_cell(purpose)} |")
+    purposes = {_name(context): _help(context).partition("\n\n")[0] for context in contexts[1:]}
+    rows = ((f"[`{name}`](#{name.replace(' ', '-')})", text) for name, text in purposes.items())
+    yield from table(("Command", "Purpose"), rows)
     for context in contexts:
-        lines += _section(context)
-    return "\n".join(lines)
+        yield from _section(context)
 
 
 def _walk(context: Context) -> Iterator[Context]:
@@ -55,23 +46,15 @@ def _section(context: Context) -> Iterator[str]:
             name = parameter.metavar or str(parameter.name).upper()
             arguments.append(name)
         name = re.sub(r"<list\[(.*)\]>", r"<\1>", name)
-        rows.append(f"| `{_cell(name)}` | {_cell(_literal(meaning))} |")
+        rows.append((f"`{name}`", _literal(meaning)))
     options = ["[OPTIONS]"] if len(rows) > len(arguments) else []
     commands = ["[COMMAND]"] if hasattr(context.command, "commands") else []
     usage = " ".join([_name(context), *options, *arguments, *commands])
     yield f"\n## {_name(context)}\n\n{_help(context)}\n\n```text\n{usage}\n```"
     if rows:
-        yield from ["\n| Argument or option | Meaning |\n|---|---|", *rows]
+        yield from ["", *table(("Argument or option", "Meaning"), rows)]
 
 
 def _literal(text: str) -> str:
     """Escape what Markdown would read as a tag or as emphasis, outside code spans."""
     return re.sub(r"`[^`]*`|([<*])", lambda m: f"\\{m[1]}" if m[1] else m[0], text)
-
-
-def _cell(text: str) -> str:
-    return " ".join(text.split()).replace("|", "\\|")
-
-
-if __name__ == "__main__":
-    print(render())
