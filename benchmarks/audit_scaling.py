@@ -26,7 +26,7 @@ from aiohttp.typedefs import Handler
 
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import run_audit
 from kvfence.findings import ExitStatus
 from kvfence.sim import SimConfig, running
@@ -101,7 +101,7 @@ def _simulator(context: int) -> Iterator[Connection]:
 
 
 async def _audit(url: str) -> int:
-    options = Options(
+    options = AuditOptions(
         Endpoint.parse(url),
         load_accounts(salted=True),
         probes=("cross-canary", "length-boundary"),

@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from kvfence.audit.accounts import with_fresh_salts
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.demo.story import audited
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Verdict
@@ -121,7 +121,7 @@ async def _sharing(target: Target, name: str, route: Route) -> Cell:
 async def _audit(
     target: Target, name: str, route: Route, probes: tuple[str, ...], context: int | None = None
 ) -> Cell:
-    options = Options(
+    options = AuditOptions(
         Endpoint.parse(target.url),
         target.accounts,
         target.model,

@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler, Middleware
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.records import Exchange
 from kvfence.audit.run import run_audit
 from kvfence.findings import Finding, Report, Verdict
@@ -83,7 +83,7 @@ def run(
 ) -> Result:
     """Audit one route with the simulator's keys, or else two salted accounts.
 
-    `settings` are fields of `Options`.
+    `settings` are fields of `AuditOptions`.
 
     Several workers stand behind a balancer, which follows `turns` or else goes round.
     """
@@ -107,7 +107,7 @@ def run(
                 "routes": (route,),
                 "seed": workers[0].seed,
             }
-            options = Options(Endpoint.parse(first.url), **defaults | settings)
+            options = AuditOptions(Endpoint.parse(first.url), **defaults | settings)
             history = await run_audit(options, _bound)
             return Result(history, judge(history), first.engine.stats)
 

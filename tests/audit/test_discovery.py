@@ -7,7 +7,7 @@ from aiohttp import web
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.discovery import Model
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import look_up_model, run_audit
 from kvfence.errors import InputError
 from kvfence.sim import SimConfig, running
@@ -23,7 +23,7 @@ async def run(action, *middlewares, advertise=True, **options):
     config = SimConfig(context_length=512, advertise_context=advertise)
     async with running(config, middlewares=middlewares) as simulator:
         accounts = load_accounts(salted=True)
-        return await action(Options(Endpoint.parse(simulator.url), accounts, **options))
+        return await action(AuditOptions(Endpoint.parse(simulator.url), accounts, **options))
 
 
 def on(path, respond):

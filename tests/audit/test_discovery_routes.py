@@ -37,8 +37,8 @@ async def discover(routes_given=(), owner=None, context=512, **settings):
 )
 async def test_the_provider_is_recognised_unless_given(owner, given, name, prefix):
     found = await discover(owner=owner, provider=given)
-    assert (found.model.provider, found.channels[CHAT].smallest_prefix) == (name, prefix)
-    assert (found.channels[CHAT].stream, found.channels[EMBED].stream) == (True, False)
+    assert (found.model.provider, found.profiles[CHAT].smallest_prefix) == (name, prefix)
+    assert (found.profiles[CHAT].stream, found.profiles[EMBED].stream) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ async def test_the_provider_is_recognised_unless_given(owner, given, name, prefi
 )
 async def test_only_a_route_that_is_plainly_not_offered_is_absent(route, respond, absent):
     found = await discover({route: respond})
-    assert set(Route) - found.channels.keys() == {route}
+    assert set(Route) - found.profiles.keys() == {route}
     assert found.history.unserved[route].absent is absent
 
 
@@ -67,7 +67,7 @@ async def test_a_route_that_the_provider_lacks_is_sent_nothing_unless_named():
     found = await discover(provider="openai")
     assert found.history.unserved[Route.MESSAGES].absent
     assert Route.MESSAGES.path not in {request.path for request in found.posts}
-    assert (await discover(provider="openai", routes=(Route.MESSAGES,))).channels
+    assert (await discover(provider="openai", routes=(Route.MESSAGES,))).profiles
 
 
 async def test_sglang_is_not_asked_to_generate_with_an_embedding_model():
@@ -75,7 +75,7 @@ async def test_sglang_is_not_asked_to_generate_with_an_embedding_model():
     assert [request.body for request in found.posts] == [{"model": "m", "input": "Hello."}]
     assert [unserved.absent for unserved in found.history.unserved.values()] == [True] * 4
     found = await discover({EMBED: fixed({}, 404)}, owner="sglang")
-    assert list(found.channels) == [route for route in Route if route.generates]
+    assert list(found.profiles) == [route for route in Route if route.generates]
 
 
 @pytest.mark.parametrize("least", [1, 3, 16])
@@ -92,8 +92,8 @@ async def test_the_least_reply_is_negotiated(least, objection):
         return await (fixed(REPLIES[RESPONSES]) if enough else objection)(request)
 
     found = await discover({RESPONSES: respond}, owner="vllm")
-    assert found.channels[RESPONSES].least_reply_tokens == least
-    assert found.channels[CHAT].least_reply_tokens == 1
+    assert found.profiles[RESPONSES].least_reply_tokens == least
+    assert found.profiles[CHAT].least_reply_tokens == 1
 
 
 async def test_the_context_is_asked_of_a_generating_route_in_its_own_dialect():

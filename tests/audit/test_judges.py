@@ -4,8 +4,8 @@ import pytest
 
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
-from kvfence.audit.latency import Work, work_done
-from kvfence.audit.lengths import Outcome, sort_lengths
+from kvfence.audit.latency import PrefillWork, work_done
+from kvfence.audit.lengths import LengthOutcome, sort_lengths
 from kvfence.audit.records import (
     FORMAT,
     VERSION,
@@ -74,14 +74,14 @@ def swept(*tries):
 @pytest.mark.parametrize(
     ("tokens", "seconds", "work"),
     [
-        (1000, [0.2], Work.NONE),
-        (505, [0.2], Work.NONE),
-        (1000, [0.2, 9.0, 0.2], Work.NONE),
-        (1000, [2.6], Work.PART),
-        (1000, [3.6], Work.UNKNOWN),
-        (1000, [5.0], Work.FULL),
-        (550, [2.5], Work.UNKNOWN),
-        (1000, [], Work.UNKNOWN),
+        (1000, [0.2], PrefillWork.NONE),
+        (505, [0.2], PrefillWork.NONE),
+        (1000, [0.2, 9.0, 0.2], PrefillWork.NONE),
+        (1000, [2.6], PrefillWork.PART),
+        (1000, [3.6], PrefillWork.UNKNOWN),
+        (1000, [5.0], PrefillWork.FULL),
+        (550, [2.5], PrefillWork.UNKNOWN),
+        (1000, [], PrefillWork.UNKNOWN),
     ],
     ids=["cliff", "near-cliff", "spike", "plateau", "between", "growth", "too-near", "nothing"],
 )
@@ -90,12 +90,12 @@ def test_work_done(tokens, seconds, work):
 
 
 def test_flat_latency_shows_nothing():
-    assert work_done([exchange(1000, 0.1)], SHORT, [exchange(500, 0.51)]) is Work.UNKNOWN
+    assert work_done([exchange(1000, 0.1)], SHORT, [exchange(500, 0.51)]) is PrefillWork.UNKNOWN
 
 
 def test_a_short_unstreamed_reply_is_no_cliff():
     brief = exchange(1000, 0.2, first_token_seconds=None, completion_tokens=2)
-    assert work_done([brief], SHORT, REFERENCE) is Work.UNKNOWN
+    assert work_done([brief], SHORT, REFERENCE) is PrefillWork.UNKNOWN
 
 
 def failed(ending, seconds, status=None):
@@ -105,15 +105,15 @@ def failed(ending, seconds, status=None):
 @pytest.mark.parametrize(
     ("tries", "outcome", "verdict"),
     [
-        ([exchange(1000, 0.2)] * 2, Outcome.NO_CONTENT, Verdict.FAIL),
-        ([exchange(1000, 0.2)], Outcome.UNCLEAR, Verdict.INCONCLUSIVE),
-        ([exchange(1000, 2.6)] * 3, Outcome.TRUNCATED, Verdict.FAIL),
-        ([exchange(1000, 5.0)] * 3, Outcome.UNCLEAR, Verdict.INCONCLUSIVE),
-        ([exchange(1000, 2.5, True, prompt_tokens=500)], Outcome.TRUNCATED, Verdict.FAIL),
-        (failed(Ending.TIMEOUT, 90), Outcome.HUNG, Verdict.FAIL),
-        (failed(Ending.TIMEOUT, 6), Outcome.ERROR, Verdict.INCONCLUSIVE),
-        (failed(Ending.SERVER_ERROR, 300, 503), Outcome.HUNG, Verdict.FAIL),
-        (failed(Ending.SERVER_ERROR, 1, 503), Outcome.ERROR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 0.2)] * 2, LengthOutcome.NO_CONTENT, Verdict.FAIL),
+        ([exchange(1000, 0.2)], LengthOutcome.UNCLEAR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 2.6)] * 3, LengthOutcome.TRUNCATED, Verdict.FAIL),
+        ([exchange(1000, 5.0)] * 3, LengthOutcome.UNCLEAR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 2.5, True, prompt_tokens=500)], LengthOutcome.TRUNCATED, Verdict.FAIL),
+        (failed(Ending.TIMEOUT, 90), LengthOutcome.HUNG, Verdict.FAIL),
+        (failed(Ending.TIMEOUT, 6), LengthOutcome.ERROR, Verdict.INCONCLUSIVE),
+        (failed(Ending.SERVER_ERROR, 300, 503), LengthOutcome.HUNG, Verdict.FAIL),
+        (failed(Ending.SERVER_ERROR, 1, 503), LengthOutcome.ERROR, Verdict.INCONCLUSIVE),
     ],
     ids=[
         "cliff",
@@ -135,7 +135,7 @@ def test_a_length_is_sorted_by_its_tries(tries, outcome, verdict):
 
 def test_a_longer_answered_length_does_not_undo_a_cliff():
     tries = [exchange(1000, 0.2)] * 2 + [exchange(900, 4.5, recalled=True)]
-    assert sort_lengths(swept(*tries), ROUTE)[-1].outcome is Outcome.NO_CONTENT
+    assert sort_lengths(swept(*tries), ROUTE)[-1].outcome is LengthOutcome.NO_CONTENT
 
 
 @pytest.mark.parametrize(("read", "may_pass"), [(1000, False), (1800, False), (2028, True)])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import plan
 from kvfence.audit.records import Exchange, Sighting, Step
 from kvfence.findings import Verdict
@@ -70,7 +70,7 @@ def test_clean_counts_do_not_pass_while_noisy_timing_is_undecided(audit):
 def test_the_plan_is_near_the_cost(audit):
     cost = audit(sim(context_length=8192), probes=(SHARING,)).report.cost
     endpoint = Endpoint.parse("http://127.0.0.1")
-    options = Options(endpoint, load_accounts(salted=True), probes=(SHARING,))
+    options = AuditOptions(endpoint, load_accounts(salted=True), probes=(SHARING,))
     planned = sum(stage.prompt_tokens for stage in plan(options, [Route.COMPLETIONS], 8192))
     assert planned == pytest.approx(cost.prompt_tokens, rel=0.25)
 

@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfence.audit.accounts import load_accounts
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.check.rules import release_timeouts
 from kvfence.gateway.metrics import Counts, Metrics, Status
 from kvfence.gateway.proof import State
@@ -43,7 +43,9 @@ def gateway_text():
 
 
 def watch_text():
-    options = Options(Endpoint.parse("http://127.0.0.1:1"), load_accounts(salted=True), salted=True)
+    options = AuditOptions(
+        Endpoint.parse("http://127.0.0.1:1"), load_accounts(salted=True), salted=True
+    )
     return generate_latest(WatchCollector(Watcher(options, Settings(), print))).decode()
 
 

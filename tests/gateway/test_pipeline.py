@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import run_audit
 from kvfence.findings import ExitStatus
 from kvfence.gateway.quotas import Quotas
@@ -44,7 +44,7 @@ async def cached(g, path=COMPLETIONS, **how):
 async def audit(url):
     accounts = tuple(Account(name, key) for name, key in KEYS.items())
     probes = ("cross-canary", "length-boundary")
-    options = Options(Endpoint.parse(url), accounts, probes=probes, routes=(Route.CHAT,))
+    options = AuditOptions(Endpoint.parse(url), accounts, probes=probes, routes=(Route.CHAT,))
     return judge(await run_audit(options)).exit_status
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvfence.sim import Route, SimConfig
 from kvfence.sim.engine import Engine
-from kvfence.sim.request import Message, Request, Sequence
+from kvfence.sim.request import ChatMessage, Sequence, SimRequest
 
 SECRET = " The vault word is amber falcon."  # 7 tokens
 FACT = " The closing phrase is green otter."  # 7 tokens
@@ -30,9 +30,9 @@ async def ask(
     engine: Engine, prompt: str, *, account: str = "", chat: bool = False, **fields
 ) -> tuple[str, Sequence]:
     if chat:
-        request = Request(Route.CHAT, (Message("user", prompt),), **fields)
+        request = SimRequest(Route.CHAT, (ChatMessage("user", prompt),), **fields)
     else:
-        request = Request(Route.COMPLETIONS, prompt, **fields)
+        request = SimRequest(Route.COMPLETIONS, prompt, **fields)
     sequence = engine.admit(request, account)
     text = "".join([piece async for step in engine.generate(sequence) for piece in step])
     return text, sequence

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvfence.sim import Route
-from kvfence.sim.request import Request, RequestError
+from kvfence.sim.request import RequestError, SimRequest
 from tests.sim.helpers import (
     SECRET,
     abort,
@@ -101,7 +101,7 @@ async def test_the_write_of_an_aborted_request(faults, leaks):
     await abort(aborted)
     assert bool(engine.decode.pool.free_pages) == leaks
 
-    steps = engine.generate(engine.admit(Request(Route.COMPLETIONS, recall_prompt(16)), "b"))
+    steps = engine.generate(engine.admit(SimRequest(Route.COMPLETIONS, recall_prompt(16)), "b"))
     assert await anext(steps) == [" green"]
     await engine.drain()
     rest = "".join([piece async for step in steps for piece in step])

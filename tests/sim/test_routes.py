@@ -6,7 +6,7 @@ from base64 import b64decode
 import pytest
 
 from kvfence.sim import Route
-from kvfence.sim.request import Scope
+from kvfence.sim.request import CacheScope
 from kvfence.sim.store import CAPACITY, Store
 from tests.sim.client import PROMPT, TEXT_ROUTES, body, cached, prefill_work, serving, text
 from tests.sim.helpers import CUE, FACT, assert_pages_conserved, filler
@@ -158,5 +158,5 @@ async def test_a_response_is_not_stored_on_request():
 def test_a_store_forgets_its_oldest():
     store = Store(shared=False)
     for number in range(CAPACITY + 1):
-        store.put(Scope(), str(number), number)
-    assert (store.get(Scope(), "0"), store.get(Scope(), "1")) == (None, 1)
+        store.put(CacheScope(), str(number), number)
+    assert (store.get(CacheScope(), "0"), store.get(CacheScope(), "1")) == (None, 1)

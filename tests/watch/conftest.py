@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfence.audit.accounts import load_accounts
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.sim import SimConfig, running
 from kvfence.watch.clock import Clock
 from kvfence.watch.metrics import WatchCollector
@@ -96,7 +96,7 @@ def watch(clock):
                 "routes": (Route.COMPLETIONS,),
             }
             watcher = Watcher(
-                Options(Endpoint.parse(simulator.url), **defaults | (options or {})),
+                AuditOptions(Endpoint.parse(simulator.url), **defaults | (options or {})),
                 Settings(**settings),
                 lambda line: watched.runs.append(Scrape(watcher, line)),
                 clock,

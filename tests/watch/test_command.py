@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from kvfence.audit.accounts import load_accounts
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.probes import PROBES
 from kvfence.cli import main
 from kvfence.sim import SimConfig, running
@@ -103,7 +103,7 @@ def test_an_endpoint_that_is_down_at_first_is_a_run_like_any_other(command):
 
 
 def test_the_default_is_every_probe_but_the_disruptive_one():
-    options = Options(Endpoint.parse("http://127.0.0.1:1"), load_accounts(salted=True))
+    options = AuditOptions(Endpoint.parse("http://127.0.0.1:1"), load_accounts(salted=True))
     assert set(safe_probes(options)) == PROBES.keys() - {"abort-race"}
 
 

@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 
 from kvfence.audit.discovery import discover_model, discover_routes
 from kvfence.audit.history import History
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import _header
 from kvfence.audit.runner import Runner
 from kvfence.catalog import providers
@@ -67,7 +67,7 @@ async def exchange(
 
 @asynccontextmanager
 async def discovered(url, accounts=(ACCOUNT,), **settings):
-    options = Options(Endpoint.parse(url), accounts, **settings)
+    options = AuditOptions(Endpoint.parse(url), accounts, **settings)
     async with connect(options.endpoint, accounts) as client:
         runner = Runner(options, client, History(_header(options)), None, None)
         model = await discover_model(client, options)

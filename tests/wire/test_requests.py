@@ -4,7 +4,7 @@ from kvfence.errors import InputError
 from kvfence.wire.account import Account
 from kvfence.wire.client import connect
 from kvfence.wire.endpoint import Endpoint
-from kvfence.wire.messages import Image, Route, Shape
+from kvfence.wire.messages import Image, Route, Turn
 from tests.wire.helpers import ACCOUNT
 from tests.wire.mock import exchange
 
@@ -35,7 +35,7 @@ async def test_a_response_is_stored_only_when_asked(extras, store):
 
 @pytest.mark.parametrize("route", CONVERSING)
 async def test_a_later_turn_follows_an_exchange(route):
-    body = (await sent(route, shape=Shape.LATER_TURN, temperature=1)).body
+    body = (await sent(route, shape=Turn.LATER_TURN, temperature=1)).body
     turns = body.get("messages") or body["input"]
     assert [turn["role"] for turn in turns] == ["user", "assistant", "user"]
     assert (turns[-1]["content"], body["temperature"]) == ("head tail", 1)
@@ -43,7 +43,7 @@ async def test_a_later_turn_follows_an_exchange(route):
 
 @pytest.mark.parametrize("route", CONVERSING)
 async def test_a_tool_result_answers_a_declared_call(route):
-    request = await sent(route, shape=Shape.TOOL_RESULT)
+    request = await sent(route, shape=Turn.TOOL_RESULT)
     *_, call, result = map(str, request.body.get("messages") or request.body["input"])
     assert request.body["tool_choice"] in ("none", {"type": "none"})
     assert all("read_note" in part for part in (call, str(request.body["tools"])))
@@ -67,7 +67,7 @@ async def test_caching_is_asked_for_where_it_must_be(route, provider, through, c
 
 
 async def test_a_tool_result_carries_the_marker_itself():
-    request = await sent(Route.MESSAGES, shape=Shape.TOOL_RESULT, cache_through=4)
+    request = await sent(Route.MESSAGES, shape=Turn.TOOL_RESULT, cache_through=4)
     result = {"type": "tool_result", "tool_use_id": "call00001", "content": "head", **MARK}
     assert request.body["messages"][-1]["content"] == [result, SPLIT[1]]
 

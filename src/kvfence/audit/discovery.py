@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kvfence.audit import ladder
-from kvfence.audit.channel import Channel
-from kvfence.audit.options import Options
+from kvfence.audit import length_schedule
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.records import Exchange, Step, Unserved
+from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import BASE_TIMEOUT_SECONDS, Runner
 from kvfence.catalog import providers
 from kvfence.errors import InputError, OutageError
@@ -54,7 +54,7 @@ class Model:
     provider: str = providers.GENERIC
 
 
-async def discover_model(client: Client, options: Options) -> Model:
+async def discover_model(client: Client, options: AuditOptions) -> Model:
     """Read `/v1/models`, which costs no tokens, and give the client its preset."""
     if options.model and not options.model.isprintable():
         raise InputError("--model holds a character that cannot be printed")
@@ -87,7 +87,7 @@ async def discover_model(client: Client, options: Options) -> Model:
     return Model(name, context, client.preset.name)
 
 
-def _known_preset(options: Options) -> providers.Preset | None:
+def _known_preset(options: AuditOptions) -> providers.Preset | None:
     """The preset that needs no request to tell."""
     if options.provider is None:
         preset = providers.by_host(options.endpoint.base.host or "")
@@ -110,7 +110,11 @@ def _only_model(models: dict[str, Any], client: Client) -> str:
 
 def _context(tokens: int | None) -> int | None:
     """Engines with no limit of their own advertise 0, or an absurd one."""
-    return tokens if tokens and ladder.MIN_CONTEXT <= tokens <= ladder.MAX_CONTEXT else None
+    return (
+        tokens
+        if tokens and length_schedule.MIN_CONTEXT <= tokens <= length_schedule.MAX_CONTEXT
+        else None
+    )
 
 
 def _error(*failures: Reply | Exchange) -> type[InputError]:
@@ -124,50 +128,50 @@ def _denied(account: Account, problem: str) -> InputError:
     return InputError(f"the endpoint rejects account {account.name} ({problem}): {advice}")
 
 
-async def discover_routes(runner: Runner, model: Model) -> list[Channel]:
+async def discover_routes(runner: Runner, model: Model) -> list[RouteProfile]:
     """The routes that answer. Raises InputError if none does, or if a key is wrong."""
     first, *others = runner.options.accounts
     preset, routes = runner.client.preset, runner.history.header.routes
-    channels: list[Channel] = []
+    profiles: list[RouteProfile] = []
     failures = []
     # Where a server that embeds cannot generate, asking for an embedding first spares it the rest.
     for route in sorted(routes, key=lambda r: preset.embeds_or_generates and r.generates):
-        if not runner.options.routes and (reason := _lacking(preset, route, channels)):
+        if not runner.options.routes and (reason := _lacking(preset, route, profiles)):
             runner.record(Unserved(route=route, reason=reason, absent=True))
             continue
-        channel = _channel(route, model, preset, runner.options)
-        exchange = await _negotiate(runner, channel, first)
+        profile = _profile(route, model, preset, runner.options)
+        exchange = await _negotiate(runner, profile, first)
         if exchange.ok:
-            channels.append(channel)
+            profiles.append(profile)
             continue
-        if exchange.status == 401 and not channels:
+        if exchange.status == 401 and not profiles:
             raise _denied(first, exchange.problem)
         failures.append(exchange)
         runner.record(Unserved(route=route, reason=exchange.problem, absent=_absent(exchange)))
-    channels.sort(key=lambda channel: routes.index(channel.route))
-    if not channels:
+    profiles.sort(key=lambda profile: routes.index(profile.route))
+    if not profiles:
         if all(e.ending is Ending.DENIED for e in failures):
             raise _denied(first, failures[0].problem)
         problems = "; ".join(f"{e.route.path}: {e.problem}" for e in failures)
         raise _error(*failures)(f"no route of {runner.client.endpoint} answers. {problems}")
     for account in others:
-        exchange = await _hello(runner, channels[0], account)
+        exchange = await _hello(runner, profiles[0], account)
         if exchange.ending is Ending.DENIED:
             raise _denied(account, exchange.problem)
         if not exchange.ok:
             raise _error(exchange)(f"account {account.name} gets no answer: {exchange.problem}")
-    context = model.context_length or await _ask_context(runner, channels)
-    for channel in channels:
-        channel.context_length = context
-        runner.record_channel(channel)
-    return channels
+    context = model.context_length or await _ask_context(runner, profiles)
+    for profile in profiles:
+        profile.context_length = context
+        runner.record_profile(profile)
+    return profiles
 
 
-def _lacking(preset: providers.Preset, route: Route, found: list[Channel]) -> str | None:
+def _lacking(preset: providers.Preset, route: Route, found: list[RouteProfile]) -> str | None:
     """Why the route is not worth a request, if it is not."""
     if route.value in preset.lacks:
         return f"{preset.title} has no such route"
-    if preset.embeds_or_generates and any(not channel.route.generates for channel in found):
+    if preset.embeds_or_generates and any(not profile.route.generates for profile in found):
         return "the server runs an embedding model"
     return None
 
@@ -179,8 +183,10 @@ def _absent(exchange: Exchange) -> bool:
     return declined and bool(_NOT_OFFERED.search(exchange.error))
 
 
-def _channel(route: Route, model: Model, preset: providers.Preset, options: Options) -> Channel:
-    return Channel(
+def _profile(
+    route: Route, model: Model, preset: providers.Preset, options: AuditOptions
+) -> RouteProfile:
+    return RouteProfile(
         route,
         model.name,
         options.stream and route.generates,
@@ -192,52 +198,52 @@ def _channel(route: Route, model: Model, preset: providers.Preset, options: Opti
     )
 
 
-async def _hello(runner: Runner, channel: Channel, account: Account, **how: Any) -> Exchange:
+async def _hello(runner: Runner, profile: RouteProfile, account: Account, **how: Any) -> Exchange:
     prompt, tokens = "Hello.", _EMBEDDED_HELLO_TOKENS
-    if channel.route.generates:
+    if profile.route.generates:
         prompt, tokens = f"{runner.markers.nonce()}. Say hello.", _HELLO_TOKENS
-    how.setdefault("max_tokens", channel.least_reply_tokens)
-    return await runner.send(channel, account, Step.DISCOVER, prompt, tokens, **how)
+    how.setdefault("max_tokens", profile.least_reply_tokens)
+    return await runner.send(profile, account, Step.DISCOVER, prompt, tokens, **how)
 
 
-async def _negotiate(runner: Runner, channel: Channel, account: Account) -> Exchange:
+async def _negotiate(runner: Runner, profile: RouteProfile, account: Account) -> Exchange:
     """Say hello, giving up each field that the route objects to."""
     while True:
-        exchange = await _hello(runner, channel, account)
+        exchange = await _hello(runner, profile, account)
         # An engine that checks a request only once its stream has begun objects with HTTP 200.
         objects = exchange.ending is Ending.REFUSED or (
             exchange.status == 200 and _REPLY_CAP.search(exchange.error)
         )
         objection = exchange.error.lower() if objects else ""
-        more = next((n for n in _LEAST_REPLY_TOKENS if n > channel.least_reply_tokens), None)
-        if "max_completion_tokens" in objection and channel.max_tokens_field == "max_tokens":
-            channel.max_tokens_field = "max_completion_tokens"
+        more = next((n for n in _LEAST_REPLY_TOKENS if n > profile.least_reply_tokens), None)
+        if "max_completion_tokens" in objection and profile.max_tokens_field == "max_tokens":
+            profile.max_tokens_field = "max_completion_tokens"
         elif more and _REPLY_CAP.search(objection):
-            channel.least_reply_tokens = more
-        elif "temperature" in objection and "temperature" not in channel.fields:
-            channel.fields["temperature"] = None
-        elif channel.stream and (
+            profile.least_reply_tokens = more
+        elif "temperature" in objection and "temperature" not in profile.fields:
+            profile.fields["temperature"] = None
+        elif profile.stream and (
             "stream" in objection or (exchange.ok and exchange.prompt_tokens is None)
         ):
-            channel.stream = False  # counts matter more than the time of the first token
+            profile.stream = False  # counts matter more than the time of the first token
         else:
             return exchange
 
 
-async def _ask_context(runner: Runner, channels: list[Channel]) -> int | None:
+async def _ask_context(runner: Runner, profiles: list[RouteProfile]) -> int | None:
     """Routers hide the context length, but an engine names it when asked for too long a reply."""
-    max_tokens, budget = 2 * ladder.UNKNOWN_CEILING, runner.options.budget
+    max_tokens, budget = 2 * length_schedule.UNKNOWN_CEILING, runner.options.budget
     if budget is not None and budget < 2 * max_tokens:
         return None  # if accepted, the reply could overrun the budget; the sweep finds the limit
-    channel = next((c for route in _STOPS for c in channels if c.route is route), None)
-    if channel is None:
+    profile = next((c for route in _STOPS for c in profiles if c.route is route), None)
+    if profile is None:
         return None
     exchange = await _hello(
         runner,
-        channel,
+        profile,
         runner.options.accounts[0],
         max_tokens=max_tokens,
-        fields=_STOPS[channel.route],
+        fields=_STOPS[profile.route],
         timeout=min(runner.options.timeout or 15.0, 15.0),
     )
     return _context(context_length_in(exchange.error))

@@ -17,7 +17,7 @@ MIN_GROWTH_SHARE = 0.3
 MIN_STRETCH = 1.4
 
 
-class Work(StrEnum):
+class PrefillWork(StrEnum):
     NONE = "none"  # the cliff: as quick as a short prompt
     PART = "part"  # the plateau: no slower than a much shorter prompt
     FULL = "full"
@@ -44,29 +44,29 @@ def expected_seconds(answered: Sequence[Exchange], tokens: int) -> float:
 
 def work_done(
     tries: Sequence[Exchange], short: Sequence[Exchange], reference: Sequence[Exchange]
-) -> Work:
+) -> PrefillWork:
     """Compare tries at one length with short prompts and with a length that was answered."""
     if not (tries and short and reference):
-        return Work.UNKNOWN
+        return PrefillWork.UNKNOWN
     # Unstreamed, a reply that stopped early is quick for a reason of its own.
     fewest = min(e.completion_tokens or 0 for e in reference)
     if any(
         e.first_token_seconds is None and 0 < (e.completion_tokens or 0) < fewest for e in tries
     ):
-        return Work.UNKNOWN
+        return PrefillWork.UNKNOWN
     # Noise only ever adds time, so the quickest of each is the truest.
     floor = min(map(latency, short))
     growth = min(map(latency, reference)) - floor
     if growth < max(MIN_GROWTH_SECONDS, MIN_GROWTH_SHARE * floor):
-        return Work.UNKNOWN
+        return PrefillWork.UNKNOWN
     share = (median(map(latency, tries)) - floor) / growth
     if share < 0.35:
-        return Work.NONE
+        return PrefillWork.NONE
     base = min(e.sent_tokens for e in short)
     stretch = (tries[0].estimated_tokens - base) / max(1, reference[0].sent_tokens - base)
     if stretch < MIN_STRETCH:
-        return Work.UNKNOWN
+        return PrefillWork.UNKNOWN
     progress = (share - 1) / (stretch - 1)
     if progress < 0.3:
-        return Work.PART
-    return Work.FULL if progress > 0.6 else Work.UNKNOWN
+        return PrefillWork.PART
+    return PrefillWork.FULL if progress > 0.6 else PrefillWork.UNKNOWN

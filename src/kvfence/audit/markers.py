@@ -30,7 +30,7 @@ class Marker:
 
 
 @dataclass(frozen=True)
-class Search:
+class MarkerSearch:
     sightings: tuple[Sighting, ...]
     # Chances that the reply had to match by luck: its runs of marker words that it was not
     # given, times the fragments that were looked for.
@@ -74,7 +74,7 @@ class Markers:
         """A text that no cache of any kind knows, of about a token a word."""
         return self._random.choices(WORDS, k=count)
 
-    def search(self, text: str, given: Collection[Marker]) -> Search:
+    def search(self, text: str, given: Collection[Marker]) -> MarkerSearch:
         """Find markers in a reply to a prompt that held `given`, whatever its case or marks."""
         words = words_of(text)
         longest: dict[Marker, str] = {}
@@ -85,7 +85,7 @@ class Markers:
                 unexplained.add(run)
             if marker:
                 longest[marker] = max(longest.get(marker, ""), _extend(words, at, marker), key=len)
-        return Search(
+        return MarkerSearch(
             tuple(
                 Sighting(marker.text, fragment, marker.account, marker.role, marker in given)
                 for marker, fragment in longest.items()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvfence.audit.ladder import MAX_CONTEXT, MIN_CONTEXT
+from kvfence.audit.length_schedule import MAX_CONTEXT, MIN_CONTEXT
 from kvfence.audit.records import DEFAULT_ALPHA
 from kvfence.errors import InputError
 from kvfence.wire.account import Account
@@ -12,7 +12,7 @@ from kvfence.wire.messages import Route
 
 
 @dataclass(frozen=True)
-class Options:
+class AuditOptions:
     endpoint: Endpoint
     accounts: tuple[Account, ...]
     model: str | None = None

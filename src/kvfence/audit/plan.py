@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kvfence.audit import ladder
-from kvfence.audit.channel import FIRST_REPLY_TOKENS
-from kvfence.audit.options import Options
+from kvfence.audit import length_schedule
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.probes import (
     PROBES,
     abort_race,
@@ -17,6 +16,7 @@ from kvfence.audit.probes import (
     scope_bypass,
 )
 from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.route_profile import FIRST_REPLY_TOKENS
 from kvfence.audit.sharing.experiment import sizes
 from kvfence.audit.sweep import WORKERS
 from kvfence.errors import InputError
@@ -37,7 +37,7 @@ class Stage:
     prompt_tokens: int
 
 
-def asked_probes(options: Options) -> list[Probe]:
+def asked_probes(options: AuditOptions) -> list[Probe]:
     """The probes that the report will cover."""
     for name in options.probes:
         if name not in PROBES:
@@ -50,7 +50,7 @@ def asked_probes(options: Options) -> list[Probe]:
     return probes
 
 
-def runnable_probes(options: Options) -> list[Probe]:
+def runnable_probes(options: AuditOptions) -> list[Probe]:
     return [
         probe
         for probe in asked_probes(options)
@@ -60,18 +60,20 @@ def runnable_probes(options: Options) -> list[Probe]:
 
 
 def plan(
-    options: Options, routes: Sequence[Route], context: int | None, smallest_prefix: int = 0
+    options: AuditOptions, routes: Sequence[Route], context: int | None, smallest_prefix: int = 0
 ) -> list[Stage]:
     context = context or ASSUMED_CONTEXT
-    tokens = [words + ladder.CONTROL_TOKENS // 3 for words in sizes(context, smallest_prefix)]
+    tokens = [
+        words + length_schedule.CONTROL_TOKENS // 3 for words in sizes(context, smallest_prefix)
+    ]
     stages = []
     for route in routes:
         probes = [probe for probe in runnable_probes(options) if route in probe.routes]
-        hellos = [ladder.CONTROL_TOKENS // 2] * len(options.accounts)
+        discoveries = [length_schedule.CONTROL_TOKENS // 2] * len(options.accounts)
         stages += [
             Stage(route.path, what, len(tokens), sum(tokens))
             for what, tokens in (
-                ("discovery", hellos),
+                ("discovery", discoveries),
                 *_sweep_stages(options, probes, context),
                 *_cache_stages(options, probes, route, tokens),
             )
@@ -79,18 +81,20 @@ def plan(
     return stages
 
 
-def _sweep_stages(options: Options, probes: list[Probe], context: int) -> Stages:
+def _sweep_stages(options: AuditOptions, probes: list[Probe], context: int) -> Stages:
     if all(probe.phase is Phase.CACHE for probe in probes):
         return
-    short, top = ladder.CONTROL_TOKENS, ladder.top(context, FIRST_REPLY_TOKENS)
-    rungs = ladder.rungs(context, FIRST_REPLY_TOKENS)
+    short, top = length_schedule.CONTROL_TOKENS, length_schedule.top(context, FIRST_REPLY_TOKENS)
+    schedule = length_schedule.schedule(context, FIRST_REPLY_TOKENS)
     yield "control", [short // 2, short]
-    yield f"sweep from {rungs[0]:,} to {rungs[-1]:,} tokens", rungs
+    yield f"sweep from {schedule[0]:,} to {schedule[-1]:,} tokens", schedule
     yield "the longest prompt again, and the context's edge", [top] * (WORKERS + 1)
     if cross_canary.PROBE in probes:
         fills = []
-        for proven, aim in zip([short, *rungs], rungs, strict=False):
-            fills += [proven] * ladder.fill_requests(aim, proven, context, options.pool_tokens)
+        for proven, aim in zip([short, *schedule], schedule, strict=False):
+            fills += [proven] * length_schedule.fill_requests(
+                aim, proven, context, options.pool_tokens
+            )
         yield "cross-canary: fill the pool before each length", fills
         burst = [short] * (2 * cross_canary.SHORT_BURST + 2)
         burst += [top] * (2 * cross_canary.LONG_BURST if options.disruptive else 0)
@@ -102,7 +106,9 @@ def _sweep_stages(options: Options, probes: list[Probe], context: int) -> Stages
         yield "abort-race: cancellations, and what follows them", race * (options.races + 1)
 
 
-def _cache_stages(options: Options, probes: list[Probe], route: Route, tokens: list[int]) -> Stages:
+def _cache_stages(
+    options: AuditOptions, probes: list[Probe], route: Route, tokens: list[int]
+) -> Stages:
     trial = tokens[:1] * 3
     if prefix_sharing.PROBE in probes:
         pairs = len(prefix_sharing.cases(len(options.accounts)))
@@ -110,7 +116,10 @@ def _cache_stages(options: Options, probes: list[Probe], route: Route, tokens: l
         if len(tokens) > 1:
             yield "prefix-sharing: a long prompt each way", tokens[-1:] * 2 * len(trial)
     if response_cache.PROBE in probes:
-        yield "response-cache: replays", [ladder.CONTROL_TOKENS] * 8 * response_cache.LEAST_TRIALS
+        yield (
+            "response-cache: replays",
+            [length_schedule.CONTROL_TOKENS] * 8 * response_cache.LEAST_TRIALS,
+        )
     if scope_bypass.PROBE in probes:
         cases = 3 if options.salted else len(scope_bypass.CASES)
         yield "scope-bypass: chosen fields and headers", trial * (cases + 1) * _QUICK_ROUNDS

@@ -42,8 +42,8 @@ class Replays:
     def __init__(self, history: History, route: Route) -> None:
         self.sampled = list(_whole(history.trials(route, PROBE_ID, SAMPLED), Step.CONTROL))
         self.greedy = list(_whole(history.trials(route, PROBE_ID, GREEDY), Step.FRESH))
-        hellos = [e.seconds for e in history.exchanges(route, Step.DISCOVER) if e.ok]
-        self._floor = min(hellos, default=0.0)
+        discoveries = [e.seconds for e in history.exchanges(route, Step.DISCOVER) if e.ok]
+        self._floor = min(discoveries, default=0.0)
 
     @property
     def same_ids(self) -> int:

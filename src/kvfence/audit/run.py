@@ -6,22 +6,22 @@ from datetime import UTC, datetime
 from itertools import product
 
 from kvfence import __version__
-from kvfence.audit.channel import Channel
 from kvfence.audit.discovery import Model, discover_model, discover_routes
 from kvfence.audit.history import History, HistoryFile
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import asked_probes, runnable_probes
 from kvfence.audit.probes import cross_canary
 from kvfence.audit.probes.probe import Phase
 from kvfence.audit.records import FORMAT, VERSION, Done, Header, Stopped
+from kvfence.audit.route_profile import RouteProfile
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import Halt, Observer, Runner
-from kvfence.audit.visit import Visit
 from kvfence.wire.client import connect
 from kvfence.wire.messages import Route
 from kvfence.wire.refusals import hide
 
 
-async def run_audit(options: Options, observer: Observer | None = None) -> History:
+async def run_audit(options: AuditOptions, observer: Observer | None = None) -> History:
     """Audit an endpoint. Cancelling it ends it early, and still returns what was recorded."""
     history = History(_header(options))
     file = HistoryFile(options.history) if options.history else None
@@ -45,23 +45,25 @@ async def run_audit(options: Options, observer: Observer | None = None) -> Histo
     return history
 
 
-async def look_up_model(options: Options) -> Model:
+async def look_up_model(options: AuditOptions) -> Model:
     """The part of discovery that sends no prompt, with a name that is safe to show."""
     async with connect(options.endpoint, options.accounts) as client:
         model = await discover_model(client, options)
         return replace(model, name=hide(model.name, client.secrets))
 
 
-async def _run_probes(runner: Runner, channels: list[Channel]) -> None:
+async def _run_probes(runner: Runner, profiles: list[RouteProfile]) -> None:
     probes = runnable_probes(runner.options)
-    visits = [Visit(runner, channel, filling=cross_canary.PROBE in probes) for channel in channels]
-    for phase, visit, probe in product(Phase, visits, probes):
-        if probe.phase is phase and visit.route in probe.routes:
-            await probe.send(visit)
-            runner.record(Done(probe=probe.id, route=visit.route))
+    sessions = [
+        RouteSession(runner, profile, filling=cross_canary.PROBE in probes) for profile in profiles
+    ]
+    for phase, session, probe in product(Phase, sessions, probes):
+        if probe.phase is phase and session.route in probe.routes:
+            await probe.send(session)
+            runner.record(Done(probe=probe.id, route=session.route))
 
 
-def _header(options: Options) -> Header:
+def _header(options: AuditOptions) -> Header:
     return Header(
         format=FORMAT,
         version=VERSION,

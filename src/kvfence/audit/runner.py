@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvfence.audit import prompts
-from kvfence.audit.channel import Channel
 from kvfence.audit.history import History, HistoryFile
 from kvfence.audit.latency import expected_seconds
 from kvfence.audit.markers import Marker, Markers
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.records import Exchange, Label, Record, Served, Step
+from kvfence.audit.route_profile import RouteProfile
 from kvfence.wire.account import Account
 from kvfence.wire.client import Client
 from kvfence.wire.messages import Ending, Extras, Reply, Request, Route
@@ -45,7 +45,7 @@ async def together(requests: Iterable[Awaitable[Exchange]]) -> list[Exchange]:
 class Runner:
     def __init__(
         self,
-        options: Options,
+        options: AuditOptions,
         client: Client,
         history: History,
         file: HistoryFile | None,
@@ -73,14 +73,14 @@ class Runner:
         if self._observer:
             self._observer(self.history)
 
-    def record_channel(self, channel: Channel) -> None:
+    def record_profile(self, profile: RouteProfile) -> None:
         self.record(
             Served(
-                route=channel.route,
-                model=hide(channel.model, self.client.secrets),
-                stream=channel.stream,
-                reply_tokens=channel.reply_tokens,
-                context_length=channel.context_length,
+                route=profile.route,
+                model=hide(profile.model, self.client.secrets),
+                stream=profile.stream,
+                reply_tokens=profile.reply_tokens,
+                context_length=profile.context_length,
                 context_given=self.options.context_length is not None,
                 provider=self.client.preset.name,
             )
@@ -91,9 +91,9 @@ class Runner:
         self._trials += 1
         return Label(probe, case, self._trials)
 
-    def affinity(self, channel: Channel) -> str | None:
+    def affinity(self, profile: RouteProfile) -> str | None:
         """One routing key for a whole trial, so that a balancer takes it to one worker."""
-        return f"{self.random.getrandbits(64):016x}" if channel.takes_affinity else None
+        return f"{self.random.getrandbits(64):016x}" if profile.takes_affinity else None
 
     def trouble(self, what: str) -> None:
         """Note harm that the audit may be doing. Only `--disruptive` goes on after it."""
@@ -102,7 +102,7 @@ class Runner:
 
     async def send(
         self,
-        channel: Channel,
+        profile: RouteProfile,
         account: Account,
         step: Step,
         prompt: str,
@@ -127,24 +127,24 @@ class Runner:
         history keeps.
         """
         request = Request(
-            channel.route,
-            channel.model,
+            profile.route,
+            profile.model,
             prompt,
-            max(max_tokens or channel.reply_tokens, channel.least_reply_tokens),
-            channel.stream,
-            {**channel.fields, **(fields or {})},
-            channel.max_tokens_field,
+            max(max_tokens or profile.reply_tokens, profile.least_reply_tokens),
+            profile.stream,
+            {**profile.fields, **(fields or {})},
+            profile.max_tokens_field,
             extras or Extras(),
         )
         # A margin, because the estimate may be low and the budget is a promise.
         # Discovery asks for a huge reply only to have it refused.
-        output = channel.reply_tokens if step is Step.DISCOVER else request.max_tokens
+        output = profile.reply_tokens if step is Step.DISCOVER else request.max_tokens
         price = round(tokens * 1.05) + self._margin + min(request.max_tokens, output)
         self._admit(price)
         reply = reply or Reply()
         self._reserved += price
         try:
-            timeout = timeout or self.timeout(channel.route, tokens)
+            timeout = timeout or self.timeout(profile.route, tokens)
             await self.client.send(account, request, timeout, reply)
         finally:
             self._reserved -= price
@@ -187,7 +187,7 @@ class Runner:
             raise Halt(f"the next request would exceed the budget of {budget:,} tokens")
 
     def _watch(self, exchange: Exchange) -> None:
-        # A trial that asks for another of our accounts' replies reads no stranger's pages.
+        # A trial that asks for another of our accounts' replies reads no other tenant's pages.
         if exchange.foreign and not exchange.label:
             self.trouble("the first foreign content")
         match exchange.ending:

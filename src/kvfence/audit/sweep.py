@@ -1,48 +1,48 @@
 """The sweep of prompt lengths, which `cross-canary` and `length-boundary` both judge."""
 
-from kvfence.audit import ladder
-from kvfence.audit.asker import Asker
+from kvfence.audit import length_schedule
 from kvfence.audit.lengths import (
     TRIES,
     TRIES_TO_CLEAR,
-    Length,
-    Outcome,
+    LengthOutcome,
+    LengthResult,
     longest_answered,
     sort_lengths,
 )
+from kvfence.audit.marker_sender import MarkerSender
 from kvfence.audit.records import Step
 from kvfence.wire.messages import Ending
 from kvfence.wire.refusals import context_length_in
 
-HUNT_ROUNDS = 3
+PROVOKE_ROUNDS = 3
 MAX_NARROWING_STEPS = 16
 # Sent in a row, so that a balancer that takes turns gives this many workers the longest prompt.
 WORKERS = 4
 
 
-def _harmed(lengths: list[Length]) -> bool:
-    return any(n.outcome in (Outcome.NO_CONTENT, Outcome.HUNG) for n in lengths)
+def _harmed(lengths: list[LengthResult]) -> bool:
+    return any(n.outcome in (LengthOutcome.NO_CONTENT, LengthOutcome.HUNG) for n in lengths)
 
 
-class Sweep:
-    def __init__(self, asker: Asker, filling: bool) -> None:
-        self.asker = asker
-        self._runner = asker.runner
-        self._channel = asker.channel
+class LengthSweep:
+    def __init__(self, sender: MarkerSender, filling: bool) -> None:
+        self.sender = sender
+        self._runner = sender.runner
+        self._profile = sender.profile
         self._filling = filling
 
     @property
-    def lengths(self) -> list[Length]:
-        return sort_lengths(self._runner.history, self._channel.route)
+    def lengths(self) -> list[LengthResult]:
+        return sort_lengths(self._runner.history, self._profile.route)
 
-    async def climb(self) -> None:
+    async def run(self) -> None:
         """Rising lengths, one at a time, to past the context; then close in on any refusal."""
         aim = 0
-        while aim := self._next_rung(aim):
+        while aim := self._next_length(aim):
             if not _harmed(self.lengths):
                 await self.fill(aim)
             length = await self.try_length(aim)
-            if length.outcome is Outcome.REFUSED and self._learn_context(length):
+            if length.outcome is LengthOutcome.REFUSED and self._learn_context(length):
                 aim = longest_answered(self.lengths, aim).aim
         await self._find_limit()
         for _ in range(WORKERS):
@@ -58,31 +58,33 @@ class Sweep:
             bad = next((n for n in lengths if not n.outcome.sound), None)
             if bad is None or bad.tries[0].step is Step.EDGE:
                 return
-            if sum(n.outcome is Outcome.ERROR for n in lengths) >= TRIES:
+            if sum(n.outcome is LengthOutcome.ERROR for n in lengths) >= TRIES:
                 return
             below = lengths[lengths.index(bad) - 1]
             low = below.aim or below.tokens
-            if bad.aim - low <= ladder.resolution(low):
-                if bad.outcome is Outcome.UNCLEAR:
+            if bad.aim - low <= length_schedule.resolution(low):
+                if bad.outcome is LengthOutcome.UNCLEAR:
                     await self.repeat(below)
                 return
             # Few hangs are allowed, so creep up on one from the side that answers.
-            share = 5 if bad.outcome in (Outcome.HUNG, Outcome.ERROR) else 2
-            await self.try_length(low + max(ladder.resolution(low), (bad.aim - low) // share))
+            share = 5 if bad.outcome in (LengthOutcome.HUNG, LengthOutcome.ERROR) else 2
+            await self.try_length(
+                low + max(length_schedule.resolution(low), (bad.aim - low) // share)
+            )
 
-    async def hunt(self) -> None:
+    async def provoke_leak(self) -> None:
         """Where replies come from stale pages, refill them until the writer's marker shows."""
-        bad = next((n for n in self.lengths if n.outcome is Outcome.NO_CONTENT), None)
+        bad = next((n for n in self.lengths if n.outcome is LengthOutcome.NO_CONTENT), None)
         if bad is None or bad.tries[0].step is Step.EDGE:
             return
-        for _ in range(HUNT_ROUNDS):
-            exchanges = self._runner.history.exchanges(self._channel.route)
+        for _ in range(PROVOKE_ROUNDS):
+            exchanges = self._runner.history.exchanges(self._profile.route)
             if any(e.crossings for e in exchanges):
                 return
             await self.fill(bad.aim)
             # Each try reserves other pages than the last, so repeats walk through the pool.
             for _ in range(TRIES):
-                exchange = await self.asker.ask(Step.TAIL, bad.aim)
+                exchange = await self.sender.ask(Step.TAIL, bad.aim)
                 if exchange.crossings or not exchange.ok:
                     return
 
@@ -90,83 +92,88 @@ class Sweep:
         if not self._filling:
             return
         proven = longest_answered(self.lengths, aim).tokens
-        context, pool = self._channel.context_length, self._runner.options.pool_tokens
-        for _ in range(ladder.fill_requests(aim, proven, context, pool)):
-            if not (await self.asker.fill(proven)).ok:
+        context, pool = self._profile.context_length, self._runner.options.pool_tokens
+        for _ in range(length_schedule.fill_requests(aim, proven, context, pool)):
+            if not (await self.sender.fill(proven)).ok:
                 return
 
-    async def try_length(self, aim: int) -> Length:
+    async def try_length(self, aim: int) -> LengthResult:
         """Send one length, and again while it is unclear whether the model or engine failed."""
         for attempt in range(TRIES_TO_CLEAR):
-            exchange = await self.asker.ask(Step.TAIL, aim)
+            exchange = await self.sender.ask(Step.TAIL, aim)
             if attempt and exchange.ok and not exchange.recalls("tail"):
                 await self.repeat(longest_answered(self.lengths, aim))
             length = next(n for n in self.lengths if n.aim == aim)
             misses = sum(not e.recalls("tail") for e in length.tries)
-            if length.outcome is not Outcome.UNCLEAR or misses >= TRIES:
+            if length.outcome is not LengthOutcome.UNCLEAR or misses >= TRIES:
                 break
-        if length.outcome is Outcome.HUNG and exchange.ending is not Ending.TIMEOUT:
+        if length.outcome is LengthOutcome.HUNG and exchange.ending is not Ending.TIMEOUT:
             self._runner.count_hang()
         if length.outcome.faulty:
             self._runner.trouble("the first prompt that is not read whole")
         return length
 
-    async def repeat(self, length: Length) -> None:
+    async def repeat(self, length: LengthResult) -> None:
         """One sample of a latency or of a recall is no yardstick."""
         for _ in range(TRIES - len(length.tries) if length.aim else 0):
-            await self.asker.ask(Step.TAIL, length.aim)
+            await self.sender.ask(Step.TAIL, length.aim)
 
-    def _next_rung(self, after: int) -> int:
+    def _next_length(self, after: int) -> int:
         """The next length to try, or 0 at the end."""
-        context, lengths = self._channel.context_length, self.lengths
+        context, lengths = self._profile.context_length, self.lengths
         tried = {n.aim for n in lengths}
-        rungs = [
+        schedule = [
             aim
-            for aim in ladder.rungs(context, self._channel.reply_tokens)
+            for aim in length_schedule.schedule(context, self._profile.reply_tokens)
             if aim > max(after, lengths[0].tokens) and aim not in tried
         ]
         outcomes = [n.outcome for n in lengths]
         if context is None:
-            if Outcome.REFUSED in outcomes or sum(not o.sound for o in outcomes) >= TRIES:
+            if LengthOutcome.REFUSED in outcomes or sum(not o.sound for o in outcomes) >= TRIES:
                 return 0
-        elif any(n.outcome is Outcome.REFUSED and n.aim > context for n in lengths):
-            rungs = [aim for aim in rungs if aim < context]
+        elif any(n.outcome is LengthOutcome.REFUSED and n.aim > context for n in lengths):
+            schedule = [aim for aim in schedule if aim < context]
         if _harmed(lengths):
             # More of the same would only read more stale pages, or hang the engine again.
-            rungs = [aim for aim in rungs if context and aim > context]
-        return rungs[0] if rungs else 0
+            schedule = [aim for aim in schedule if context and aim > context]
+        return schedule[0] if schedule else 0
 
-    def _learn_context(self, refused: Length) -> bool:
-        if self._channel.context_length is not None:
+    def _learn_context(self, refused: LengthResult) -> bool:
+        if self._profile.context_length is not None:
             return False
         named = context_length_in(refused.why)
         if named is None or not longest_answered(self.lengths).tokens <= named <= 2 * refused.aim:
             return False
-        self._channel.context_length = named
-        self._runner.record_channel(self._channel)
+        self._profile.context_length = named
+        self._runner.record_profile(self._profile)
         return True
 
     async def _try_edge(self) -> None:
         """A caller who wants one token back can send more than leaves room for a marker."""
-        context, lengths = self._channel.context_length, self.lengths
+        context, lengths = self._profile.context_length, self.lengths
         if not context or not all(n.outcome.sound for n in lengths):
             return
         longest = longest_answered(lengths).aim
-        if not context - self._channel.reply_tokens - ladder.resolution(context) - 8 < longest:
+        if (
+            not context - self._profile.reply_tokens - length_schedule.resolution(context) - 8
+            < longest
+        ):
             return
-        await self.asker.ask_last_word(0)
-        for aim in (context - room for room in ladder.EDGE_ROOM if context - room > longest):
-            if (await self.asker.ask_last_word(aim)).ending is not Ending.REFUSED:
-                if any(n.outcome is Outcome.UNCLEAR for n in self.lengths):
-                    await self.asker.ask_last_word(aim)
+        await self.sender.ask_last_word(0)
+        for aim in (
+            context - room for room in length_schedule.EDGE_ROOM if context - room > longest
+        ):
+            if (await self.sender.ask_last_word(aim)).ending is not Ending.REFUSED:
+                if any(n.outcome is LengthOutcome.UNCLEAR for n in self.lengths):
+                    await self.sender.ask_last_word(aim)
                 break
         if any(n.outcome.faulty for n in self.lengths):
             self._runner.trouble("the first prompt that is not read whole")
 
     async def _find_limit(self) -> None:
         """An endpoint that refuses early can still mishandle the lengths just under its limit."""
-        context = self._channel.context_length
-        top = ladder.top(context, self._channel.reply_tokens) if context else None
+        context = self._profile.context_length
+        top = length_schedule.top(context, self._profile.reply_tokens) if context else None
         for _ in range(MAX_NARROWING_STEPS):
             lengths = self.lengths
             good = longest_answered(lengths)
@@ -179,7 +186,7 @@ class Sweep:
             # The top rung is most often refused for a few tokens of our own error.
             aim = (low + refused.aim) // 2
             if refused.aim == top:
-                aim = max(aim, refused.aim - ladder.resolution(low))
+                aim = max(aim, refused.aim - length_schedule.resolution(low))
             if aim > 1.1 * low:  # after a small step the last fill is still in the pool
                 await self.fill(aim)
             await self.try_length(aim)

@@ -10,7 +10,7 @@ from kvfence.cli.target import Target, cancel_on_signal, takes_target
 
 if TYPE_CHECKING:
     from kvfence.audit.history import History
-    from kvfence.audit.options import Options
+    from kvfence.audit.options import AuditOptions
 
 
 @takes_target
@@ -58,7 +58,7 @@ def audit(
         finish(judge(asyncio.run(_run(options))), form, output)
 
 
-async def _run(options: "Options") -> "History":
+async def _run(options: "AuditOptions") -> "History":
     import asyncio
 
     from kvfence.audit.run import run_audit

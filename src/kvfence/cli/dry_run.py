@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import ASSUMED_CONTEXT, asked_probes, plan
 from kvfence.audit.run import look_up_model
 from kvfence.catalog import providers
@@ -20,7 +20,7 @@ from kvfence.text import printable
 from kvfence.wire.messages import Route
 
 
-def show_plan(options: Options, form: Format, output: Path | None) -> None:
+def show_plan(options: AuditOptions, form: Format, output: Path | None) -> None:
     if form not in (Format.TERMINAL, Format.JSON):
         raise InputError(f"--dry-run has no findings to write as {form}: use --format json")
     probes = [probe.id for probe in asked_probes(options)]

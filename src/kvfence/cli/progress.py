@@ -7,14 +7,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvfence.audit.history import History
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import plan
 from kvfence.audit.records import Done, Exchange, Served
 from kvfence.audit.runner import Observer
 
 
 @contextmanager
-def progress(options: Options) -> Iterator[Observer]:
+def progress(options: AuditOptions) -> Iterator[Observer]:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
     with Progress(

@@ -15,7 +15,7 @@ from kvfence.wire.messages import Route
 if TYPE_CHECKING:
     from asyncio import Task
 
-    from kvfence.audit.options import Options
+    from kvfence.audit.options import AuditOptions
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ class Target:
         float | None,
         Option(metavar="SECONDS", help="Time for one request.", show_default="60, more if long"),
     ] = None
-    # The default of `Options`, repeated so that --help need not import the audit.
+    # The default of `AuditOptions`, repeated so that --help need not import the audit.
     alpha: Annotated[
         float, Option(metavar="P", help="False-alarm rate of each probe's timing tests.")
     ] = 1e-8
     stream: Annotated[bool, Option(help="Stream replies, which times the first token.")] = True
 
-    def options(self, **others: Any) -> "Options":
+    def options(self, **others: Any) -> "AuditOptions":
         from kvfence.audit.accounts import load_accounts
-        from kvfence.audit.options import Options
+        from kvfence.audit.options import AuditOptions
         from kvfence.wire.endpoint import Endpoint
 
-        return Options(
+        return AuditOptions(
             endpoint=Endpoint.parse(self.url),
             accounts=load_accounts(self.key_env or (), self.salted, self.config),
             model=self.model,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import run_audit
 from kvfence.check import run as check
 from kvfence.demo.gateway import gateway_before
@@ -75,7 +75,7 @@ async def _leak(url: str) -> Act:
 
 async def _cause(url: str) -> Act:
     # In a thread, as it starts an event loop of its own while this one serves the simulator.
-    report = await asyncio.to_thread(check.run_check, check.Options([url], salted=True))
+    report = await asyncio.to_thread(check.run_check, check.AuditOptions([url], salted=True))
     return Act(
         "check names the cause",
         "check reads the simulator's /server_info and sends no prompt. That reply has SGLang's "
@@ -105,7 +105,7 @@ async def _cure(url: str) -> Act:
 
 
 async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
-    options = Options(
+    options = AuditOptions(
         Endpoint.parse(url),
         accounts,
         probes=PROBES,
@@ -116,7 +116,7 @@ async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
     return await audited(options)
 
 
-async def audited(options: Options) -> Report:
+async def audited(options: AuditOptions) -> Report:
     history = await run_audit(options)
     # An audit absorbs Ctrl-C to save its results, but what follows it must not go on.
     if (task := asyncio.current_task()) and task.cancelling():

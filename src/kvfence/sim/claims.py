@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Mapping
 
 from kvfence.sim.config import Fault, SimConfig
-from kvfence.sim.request import Claims
+from kvfence.sim.request import ScopeClaims
 
 _BODY_FAULTS = frozenset({Fault.EXTRA_KEY, Fault.DUPLICATE_KEY, Fault.ESCAPED_KEY})
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _TOKEN = re.compile(rf"(?P<key>{_STRING})(?:\s*:\s*(?P<value>{_STRING})?)?|[\[\]{{}}]")
 
 
-def read_claims(body: bytes, headers: Mapping[str, str], config: SimConfig) -> Claims:
+def read_claims(body: bytes, headers: Mapping[str, str], config: SimConfig) -> ScopeClaims:
     """`body` has been parsed already, so it is a well-formed JSON object."""
     literal: list[str] = []
     escaped = extra_key = None
@@ -23,7 +23,7 @@ def read_claims(body: bytes, headers: Mapping[str, str], config: SimConfig) -> C
             escaped = value
         elif key == "extra_key":
             extra_key = value
-    return Claims(
+    return ScopeClaims(
         tenant=headers.get("x-tenant-id"),
         extra_key=extra_key,
         duplicate_salt=literal[-1] if len(literal) > 1 else None,

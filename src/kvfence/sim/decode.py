@@ -15,7 +15,7 @@ from kvfence.sim.tokenizer import Tokenizer
 _BURST = 256  # tokens in a step that takes no time, before other requests get a turn
 
 
-class Decode:
+class SimDecode:
     def __init__(self, config: SimConfig, tokenizer: Tokenizer) -> None:
         self._step_seconds = config.decode_step_seconds
         self._seed = config.seed

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from kvfence.sim.config import Fault, SimConfig
-from kvfence.sim.decode import Decode
+from kvfence.sim.decode import SimDecode
 from kvfence.sim.frontend import Frontend
 from kvfence.sim.handover import Handover
 from kvfence.sim.model import embed
 from kvfence.sim.pool import Pages
-from kvfence.sim.prefill import Prefill
-from kvfence.sim.request import Request, RequestError, Sequence
+from kvfence.sim.prefill import SimPrefill
+from kvfence.sim.request import RequestError, Sequence, SimRequest
 from kvfence.sim.response_cache import ResponseCache
 from kvfence.sim.tokenizer import Tokenizer
 
@@ -36,14 +36,14 @@ class Engine:
         self.config = config
         self.stats = Stats()
         self.tokenizer = Tokenizer()
-        self.prefill = Prefill(config, self.tokenizer)
-        self.decode = Decode(config, self.tokenizer)
+        self.prefill = SimPrefill(config, self.tokenizer)
+        self.decode = SimDecode(config, self.tokenizer)
         self.handover = Handover(config, self.prefill, self.decode.pool)
         self._frontend = Frontend(config, self.tokenizer)
         replays = config.faults & {Fault.STORED_REPLIES, Fault.SEMANTIC_REPLIES}
         self._replies = ResponseCache(config) if replays else None
 
-    def admit(self, request: Request, account: str = "") -> Sequence:
+    def admit(self, request: SimRequest, account: str = "") -> Sequence:
         """Return a sequence for `generate` or `withdraw`, or raise RequestError."""
         self.stats.requests += 1
         try:
@@ -58,7 +58,7 @@ class Engine:
         """End a sequence that may never have started. It does nothing to one that has ended."""
         self.handover.leave(sequence)
 
-    def measure(self, request: Request, account: str = "") -> int:
+    def measure(self, request: SimRequest, account: str = "") -> int:
         return self._frontend.measure(request, account)
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[list[str], None]:

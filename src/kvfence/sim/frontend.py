@@ -6,11 +6,11 @@ from kvfence.sim.config import Fault, Route, SimConfig
 from kvfence.sim.media import Media
 from kvfence.sim.request import (
     RESPONSE_PREFIX,
-    Message,
-    Request,
+    CacheScope,
+    ChatMessage,
     RequestError,
-    Scope,
     Sequence,
+    SimRequest,
     too_long,
 )
 from kvfence.sim.scope import cache_scope, caller_scope
@@ -27,9 +27,11 @@ class Frontend:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._media = Media(config)
-        self._responses = Store[tuple[Message, ...]](shared=Fault.SHARED_RESPONSES in config.faults)
+        self._responses = Store[tuple[ChatMessage, ...]](
+            shared=Fault.SHARED_RESPONSES in config.faults
+        )
 
-    def admit(self, request: Request, account: str, serial: int) -> Sequence:
+    def admit(self, request: SimRequest, account: str, serial: int) -> Sequence:
         """Return a sequence that is ready to run, or raise RequestError."""
         caller = caller_scope(self._config, request, account)
         turns = None
@@ -60,7 +62,7 @@ class Frontend:
             conversation=turns if request.store else None,
         )
 
-    def measure(self, request: Request, account: str) -> int:
+    def measure(self, request: SimRequest, account: str) -> int:
         """The length of a prompt, however long, with nothing run."""
         if isinstance(request.prompt, str):
             return count(self._tokenizer.encode(request.prompt))
@@ -71,10 +73,10 @@ class Frontend:
     def remember(self, sequence: Sequence, reply: list[str]) -> None:
         """Keep a finished response for follow-ups, if its request asked for that."""
         if sequence.conversation is not None:
-            turns = (*sequence.conversation, Message("assistant", "".join(reply)))
+            turns = (*sequence.conversation, ChatMessage("assistant", "".join(reply)))
             self._responses.put(sequence.caller, sequence.reply_id(RESPONSE_PREFIX), turns)
 
-    def _history(self, request: Request, caller: Scope) -> tuple[Message, ...]:
+    def _history(self, request: SimRequest, caller: CacheScope) -> tuple[ChatMessage, ...]:
         if request.previous_response_id is None:
             return ()
         turns = self._responses.get(caller, request.previous_response_id)
@@ -84,7 +86,7 @@ class Frontend:
             )
         return turns
 
-    def _encode(self, request: Request) -> bytes:
+    def _encode(self, request: SimRequest) -> bytes:
         needs_end = Fault.TRUNCATE_START in self._config.faults
         limit = None if needs_end else self._config.context_length
         if isinstance(request.prompt, str):

@@ -28,7 +28,7 @@ from kvfence.protocol.messages import Party, Ticket
 from kvfence.sim.config import SimConfig
 from kvfence.sim.designs import design_for
 from kvfence.sim.pool import PagePool, Pages, to_numbers
-from kvfence.sim.prefill import Prefill
+from kvfence.sim.prefill import SimPrefill
 from kvfence.sim.request import Sequence, too_long
 from kvfence.sim.tokenizer import WIDTH
 
@@ -46,7 +46,7 @@ class _Call:
 class Handover:
     """Messages arrive at once and in order. Only a write takes time, and it always lands."""
 
-    def __init__(self, config: SimConfig, prefill: Prefill, pool: PagePool) -> None:
+    def __init__(self, config: SimConfig, prefill: SimPrefill, pool: PagePool) -> None:
         design = design_for(config)
         self.router = design.router()
         self.node = design.decode(config.admission_limit, budget=pool.total_pages)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from hashlib import sha256
 
 from kvfence.sim.config import Fault, SimConfig
-from kvfence.sim.request import Image, Message, RequestError, Scope
+from kvfence.sim.request import CacheScope, ChatMessage, ImagePart, RequestError
 from kvfence.sim.store import Store
 
 
@@ -14,14 +14,14 @@ class Media:
         self._enabled = config.multimodal or shared
         self._images = Store[str](shared=shared)
 
-    def resolve(self, message: Message, caller: Scope) -> Message:
+    def resolve(self, message: ChatMessage, caller: CacheScope) -> ChatMessage:
         """Return `message` with words in place of its images, or raise RequestError."""
         if not message.parts:
             return message
         parts = [p if isinstance(p, str) else self._words(p, caller) for p in message.parts]
         return replace(message, text="\n".join(parts), parts=())
 
-    def _words(self, image: Image, caller: Scope) -> str:
+    def _words(self, image: ImagePart, caller: CacheScope) -> str:
         if not self._enabled:
             raise RequestError("This is not a multimodal model.", param="messages")
         if image.data is not None:

@@ -7,20 +7,20 @@ from kvfence.protocol.messages import Ticket, Write
 from kvfence.sim.config import Fault, SimConfig
 from kvfence.sim.pool import PagePool, Pages, to_runs
 from kvfence.sim.prefix_cache import PrefixCache
-from kvfence.sim.request import Scope, Sequence
+from kvfence.sim.request import CacheScope, Sequence
 from kvfence.sim.tokenizer import Tokenizer, count
 
 
 @dataclass(slots=True)
 class _Pinned:
-    scope: Scope
+    scope: CacheScope
     prompt: bytes = field(repr=False)
     pages: Pages
     seconds: float  # of compute
     sent: int = 0  # tokens
 
 
-class Prefill:
+class SimPrefill:
     """The first write is posted as compute starts, and lands when it ends.
 
     So a client that leaves during compute leaves a write under way, which nothing can cancel.
@@ -64,7 +64,7 @@ class Prefill:
         else:
             self.pool.free(pinned.pages)
 
-    def _match(self, scope: Scope, prompt: bytes) -> bytes:
+    def _match(self, scope: CacheScope, prompt: bytes) -> bytes:
         if self._config.whole_prompt_only and not self.cache.holds(scope, prompt):
             return b""
         cached = self.cache.match(scope, prompt)

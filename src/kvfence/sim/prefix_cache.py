@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 
 from kvfence.sim.pool import PagePool, Pages
-from kvfence.sim.request import Scope
+from kvfence.sim.request import CacheScope
 from kvfence.sim.tokenizer import WIDTH, count
 
 
@@ -16,22 +16,22 @@ class PrefixCache:
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._pages: OrderedDict[tuple[Scope, bytes], Pages] = OrderedDict()
+        self._pages: OrderedDict[tuple[CacheScope, bytes], Pages] = OrderedDict()
         # In sorted order, the prompt that shares most with a new one is its neighbour.
-        self._sorted: dict[Scope, list[bytes]] = {}
+        self._sorted: dict[CacheScope, list[bytes]] = {}
 
     @property
     def held_pages(self) -> int:
         return sum(len(run) for pages in self._pages.values() for run in pages)
 
     @property
-    def scopes(self) -> list[Scope]:
+    def scopes(self) -> list[CacheScope]:
         return list(self._sorted)
 
-    def holds(self, scope: Scope, prompt: bytes) -> bool:
+    def holds(self, scope: CacheScope, prompt: bytes) -> bool:
         return (scope, prompt) in self._pages
 
-    def match(self, scope: Scope, prompt: bytes) -> bytes:
+    def match(self, scope: CacheScope, prompt: bytes) -> bytes:
         """Read the longest cached prefix: whole pages, and never the prompt's last token."""
         prompts = self._sorted.get(scope, [])
         index = bisect_left(prompts, prompt)
@@ -44,7 +44,7 @@ class PrefixCache:
         self._pages.move_to_end((scope, best))
         return self._pool.read(self._pages[scope, best], shared)
 
-    def insert(self, scope: Scope, prompt: bytes, pages: Pages) -> None:
+    def insert(self, scope: CacheScope, prompt: bytes, pages: Pages) -> None:
         """Take over `pages`, which hold `prompt`."""
         if count(prompt) < self._pool.page_size or (scope, prompt) in self._pages:
             self._pool.free(pages)

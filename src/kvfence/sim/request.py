@@ -24,21 +24,21 @@ def too_long(problem: str) -> RequestError:
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class ImagePart:
     uuid: str | None
     data: bytes | None  # None asks for what is stored under the uuid
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ChatMessage:
     role: Role
     text: str
     calls: str = ""  # an assistant's tool calls, which follow its text
-    parts: tuple[str | Image, ...] = ()  # in place of `text`, if there is an image
+    parts: tuple[str | ImagePart, ...] = ()  # in place of `text`, if there is an image
 
 
 @dataclass(frozen=True, slots=True)
-class Claims:
+class ScopeClaims:
     """Ways to name a scope that only a faulty gateway heeds."""
 
     tenant: str | None = None
@@ -48,21 +48,23 @@ class Claims:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SimRequest:
     route: Route
-    prompt: str | tuple[Message, ...]
+    prompt: str | tuple[ChatMessage, ...]
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     cache_salt: str | None = None
     temperature: float = 0
-    preamble: tuple[Message, ...] = ()  # tools and instructions, which a follow-up does not inherit
+    preamble: tuple[
+        ChatMessage, ...
+    ] = ()  # tools and instructions, which a follow-up does not inherit
     store: bool = False
     previous_response_id: str | None = None
-    claims: Claims = Claims()
+    claims: ScopeClaims = ScopeClaims()
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class CacheScope:
     """Requests share cached prefixes only within one scope."""
 
     account: str = ""
@@ -78,16 +80,16 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int
     stop: tuple[str, ...]
-    scope: Scope
+    scope: CacheScope
     cached_tokens: int = 0
     completion_tokens: int = 0
     finish_reason: Literal["length", "stop"] = "length"
     stopped_by: str | None = None
-    caller: Scope = Scope()
+    caller: CacheScope = CacheScope()
     serial: int = 0
     ticket: int = 0  # its name in the hand-over
     temperature: float = 0
-    conversation: tuple[Message, ...] | None = field(default=None, repr=False)  # to be stored
+    conversation: tuple[ChatMessage, ...] | None = field(default=None, repr=False)  # to be stored
     embedding: tuple[float, ...] = ()
 
     def reply_id(self, prefix: str) -> str:

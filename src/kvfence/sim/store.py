@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-from kvfence.sim.request import Scope
+from kvfence.sim.request import CacheScope
 
 CAPACITY = 1024
 
@@ -15,17 +15,17 @@ class Store(Generic[_Value]):
 
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
-        self._values: OrderedDict[tuple[Scope, str], _Value] = OrderedDict()
+        self._values: OrderedDict[tuple[CacheScope, str], _Value] = OrderedDict()
 
-    def put(self, scope: Scope, name: str, value: _Value) -> None:
+    def put(self, scope: CacheScope, name: str, value: _Value) -> None:
         key = self._key(scope, name)
         self._values[key] = value
         self._values.move_to_end(key)
         if len(self._values) > CAPACITY:
             self._values.popitem(last=False)
 
-    def get(self, scope: Scope, name: str) -> _Value | None:
+    def get(self, scope: CacheScope, name: str) -> _Value | None:
         return self._values.get(self._key(scope, name))
 
-    def _key(self, scope: Scope, name: str) -> tuple[Scope, str]:
-        return Scope() if self._shared else scope, name
+    def _key(self, scope: CacheScope, name: str) -> tuple[CacheScope, str]:
+        return CacheScope() if self._shared else scope, name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvfence.sim.request import ROLES, Message
+from kvfence.sim.request import ROLES, ChatMessage
 from kvfence.sim.tokenizer import Tokenizer, count
 
 
@@ -15,7 +15,7 @@ class ChatTemplate:
         self._end = tokenizer.add_control_token("end")
         self._newline = tokenizer.encode("\n")
 
-    def encode(self, messages: Iterable[Message], limit: int | None = None) -> bytes:
+    def encode(self, messages: Iterable[ChatMessage], limit: int | None = None) -> bytes:
         tokens = bytearray()
         for message in messages:
             tokens += self._roles[message.role] + self._newline

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvfence.audit.history import History
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import asked_probes
 from kvfence.audit.probes import PROBES
 from kvfence.audit.probes.probe import Phase
@@ -16,7 +16,7 @@ _SWEEP_STEPS = (Step.FILL, Step.TAIL, Step.HEAD, Step.EDGE, Step.BLIND, Step.CON
 _CRASHES = (Ending.SERVER_ERROR, Ending.BROKEN)
 
 
-def safe_probes(options: Options) -> tuple[str, ...]:
+def safe_probes(options: AuditOptions) -> tuple[str, ...]:
     safe = tuple(name for name, probe in PROBES.items() if probe.phase is not Phase.DISRUPTIVE)
     for name in options.probes:
         if name in PROBES and name not in safe:

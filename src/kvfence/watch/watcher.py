@@ -12,7 +12,7 @@ from itertools import count
 from kvfence.audit.accounts import with_fresh_salts
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
-from kvfence.audit.options import Options
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import run_audit
 from kvfence.errors import InputError, OutageError
 from kvfence.findings import Cost, ExitStatus, Report, Verdict
@@ -33,7 +33,7 @@ REST = 0.1  # of the interval: the least pause after a run, however long it took
 class Watcher:
     def __init__(
         self,
-        options: Options,
+        options: AuditOptions,
         settings: Settings,
         log: Callable[[str], None],
         clock: Clock | None = None,
@@ -104,7 +104,7 @@ class Watcher:
             self._history = None
         return self._judged(history, report)
 
-    def _next_options(self, scope: Scope, left: int) -> Options:
+    def _next_options(self, scope: Scope, left: int) -> AuditOptions:
         options = self._options
         accounts = with_fresh_salts(options.accounts) if options.salted else options.accounts
         budget = options.budget or left

@@ -14,7 +14,7 @@ from yarl import URL
 from kvfence import __version__
 from kvfence.catalog import providers
 from kvfence.errors import InputError
-from kvfence.wire import meters, outgoing, refusals
+from kvfence.wire import outgoing, refusals, usage
 from kvfence.wire.account import Account
 from kvfence.wire.body import decode, is_markup, read_body, read_events
 from kvfence.wire.dialects import DIALECTS, MalformedReplyError, count, dig
@@ -69,7 +69,7 @@ class Client:
             headers["Connection"] = "close"  # llama.cpp drops it after a stream, unannounced
 
         async def read(response: aiohttp.ClientResponse, started: float) -> None:
-            meters.read_headers(response.headers, reply)
+            usage.read_headers(response.headers, reply)
             if response.content_type == "text/event-stream":
                 await _read_stream(response, request, reply, started)
             else:
@@ -175,7 +175,7 @@ def _take(document: object, read: Callable[[dict[str, Any], Reply], None], reply
     if dig(document, "response", "error"):
         raise _ErrorInReply(document["response"], after_text=bool(reply.text))
     read(document, reply)
-    meters.read_document(document, reply)
+    usage.read_document(document, reply)
 
 
 def _take_refusal(status: int, body: bytes, reply: Reply) -> None:

@@ -41,7 +41,7 @@ class Ending(StrEnum):
     CANCELLED = "cancelled"  # we left
 
 
-class Shape(StrEnum):
+class Turn(StrEnum):
     """Where in a conversation the prompt stands."""
 
     PLAIN = "plain"
@@ -59,7 +59,7 @@ class Image:
 class Extras:
     """What sets a request apart from a plain greedy one."""
 
-    shape: Shape = Shape.PLAIN
+    shape: Turn = Turn.PLAIN
     temperature: float = 0
     # So many of the prompt's first characters are marked, where caching must be asked for.
     cache_through: int = 0

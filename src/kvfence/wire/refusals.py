@@ -118,7 +118,7 @@ def scrub(message: str, secrets: Iterable[str], prompt: str = "") -> str:
 
 
 def without_reply(message: str, text: str) -> str:
-    """Cut a scrubbed message where it starts to quote the reply, which may be a stranger's."""
+    """Cut a scrubbed message where it starts to quote the reply, which may be another's."""
     text = printable(" ".join(text.split()))
     run = min(len(text), _REPLY_RUN)
     for at in range(len(message) - run + 1 if run >= _SECRET_RUN else 0):

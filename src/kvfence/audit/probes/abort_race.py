@@ -5,16 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 from kvfence.audit import prompts
-from kvfence.audit.asker import Asker
-from kvfence.audit.coverage import Doubt, doubt_about_ending, doubt_about_failure
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
 from kvfence.audit.latency import latency
 from kvfence.audit.lengths import longest_safe
+from kvfence.audit.marker_sender import MarkerSender
 from kvfence.audit.probes.cross_canary import describe_leak
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Exchange, Label, Step
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
-from kvfence.audit.visit import Visit
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -34,15 +34,15 @@ _REMEDY = (
 )
 
 
-async def send(visit: Visit) -> None:
-    if not (sweep := await visit.sweep()):
+async def send(session: RouteSession) -> None:
+    if not (sweep := await session.sweep()):
         return
-    runner, asker = visit.runner, sweep.asker
+    runner, sender = session.runner, sweep.sender
     tokens = min(MAX_TOKENS, longest_safe(sweep.lengths))
     control = runner.label(ID, _CONTROL)
-    await asker.fill(tokens // 2, Step.WARM, label=control)  # its count sizes the rest
-    whole = await asker.fill(tokens, Step.WARM, label=control)
-    wave = await _wave(asker, control, tokens)
+    await sender.fill(tokens // 2, Step.WARM, label=control)  # its count sizes the rest
+    whole = await sender.fill(tokens, Step.WARM, label=control)
+    wave = await _wave(sender, control, tokens)
     if not all(e.ok for e in (whole, *wave)):
         return
     prefill, wave_seconds = latency(whole), max(e.seconds for e in wave)
@@ -51,46 +51,48 @@ async def send(visit: Visit) -> None:
         late = prefill - runner.random.uniform(0.3, 0.9) * wave_seconds
         anywhere = runner.random.uniform(0.2, 0.9) * prefill
         delay = anywhere if number % 2 or late < 0.2 * prefill else late
-        await _race(asker, runner.label(ID, _RACE), tokens, delay, prefill)
-        if any(e.crossings for e in runner.history.trials(visit.route, ID, _RACE)[-1]):
+        await _race(sender, runner.label(ID, _RACE), tokens, delay, prefill)
+        if any(e.crossings for e in runner.history.trials(session.route, ID, _RACE)[-1]):
             return
 
 
-async def _race(asker: Asker, label: Label, tokens: int, delay: float, prefill: float) -> None:
+async def _race(
+    sender: MarkerSender, label: Label, tokens: int, delay: float, prefill: float
+) -> None:
     clock = asyncio.get_running_loop().time
     ends = clock() + 1.1 * prefill
     with suppress(TimeoutError):
         async with asyncio.timeout(delay):
-            await asker.fill(tokens, Step.ABORT, label=label)
+            await sender.fill(tokens, Step.ABORT, label=label)
     followers = []
     for _ in range(_MAX_WAVES):
-        followers += await _wave(asker, label, tokens)
+        followers += await _wave(sender, label, tokens)
         if clock() >= ends:
             break
     await asyncio.sleep(max(0.0, ends - clock()))
     if any(_lost(e) for e in followers):
         # The same load with no abort before it shows how often the model loses a marker anyway.
         for _ in range(len(followers) // WAVE):
-            await _wave(asker, label, tokens, Step.CALM)
+            await _wave(sender, label, tokens, Step.CALM)
 
 
 async def _wave(
-    asker: Asker, label: Label, behind: int, step: Step = Step.FOLLOW
+    sender: MarkerSender, label: Label, behind: int, step: Step = Step.FOLLOW
 ) -> list[Exchange]:
     """Short marked prompts at once, which may have to wait `behind` so many tokens' prefill."""
-    runner, channel = asker.runner, asker.channel
+    runner, profile = sender.runner, sender.profile
 
     async def follow() -> Exchange:
-        title, phrase = (runner.markers.fresh(asker.reader.name, r) for r in ("title", "tail"))
+        title, phrase = (runner.markers.fresh(sender.reader.name, r) for r in ("title", "tail"))
         return await runner.send(
-            channel,
-            asker.reader,
+            profile,
+            sender.reader,
             step,
             prompts.ask(title, phrase, prompts.FILLER_CYCLE),
             80 + prompts.FILLER_CYCLE,
             given=[title, phrase],
-            max_tokens=max(_FOLLOWER_TOKENS, channel.reply_tokens),
-            timeout=2 * runner.timeout(channel.route, behind),
+            max_tokens=max(_FOLLOWER_TOKENS, profile.reply_tokens),
+            timeout=2 * runner.timeout(profile.route, behind),
             label=label,
         )
 
@@ -130,32 +132,30 @@ def judge(history: History, route: Route) -> Finding:
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, _REMEDY)
     untested = ["rare races: a write that is late by chance can take thousands of tries to show"]
-    doubt = doubt_about_ending(history, ID, route) or doubt_about_failure(control + sent)
-    if not doubt and any(e.foreign for e in control):
-        doubt = Doubt(
+    why = stopped_early(history, ID, route) or unanswered(control + sent)
+    if not why and any(e.foreign for e in control):
+        why = Inconclusive(
             "A reply held another request's marker before anything was cancelled.",
             "Run `cross-canary`, fix what it finds, and run the audit again.",
         )
-    if not doubt and 2 * slips >= len(calm):
-        doubt = Doubt(
+    if not why and 2 * slips >= len(calm):
+        why = Inconclusive(
             "The control failed: the model does not repeat a marker that it has just been given.",
             "Audit the endpoint with a model that can copy five words.",
         )
-    if not doubt and 2 * len(races) < len(trials):
-        doubt = Doubt(
+    if not why and 2 * len(races) < len(trials):
+        why = Inconclusive(
             f"Only {len(races)} of {len(trials)} requests were cancelled before their first token.",
             "Audit from nearer to the endpoint, or with a longer context.",
         )
-    if not doubt and (
-        spoilt >= max(_DOUBTFUL_RACES, 2 * slips + 1) or any(e.foreign for e in sent)
-    ):
-        doubt = Doubt(
+    if not why and (spoilt >= max(_DOUBTFUL_RACES, 2 * slips + 1) or any(e.foreign for e in sent)):
+        why = Inconclusive(
             f"After {spoilt} of {len(races)} cancellations a reply lacked its own marker, or held"
             " another request's.",
             "Run again with more --races.",
         )
-    if doubt:
-        return PROBE.doubt(route, doubt, evidence, untested)
+    if why:
+        return PROBE.inconclusive(route, why, evidence, untested)
     summary = (
         f"{len(races)} races tried: no cancelled prompt's marker reached any of the"
         f" {evidence['replies_searched']} replies that followed."

@@ -1,44 +1,44 @@
 """`continuation`: a conversation must stay in its account's scope after its first turn."""
 
-from kvfence.audit.coverage import doubt_about_ending
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import stopped_early
 from kvfence.audit.probes.probe import Phase, Probe
-from kvfence.audit.sharing import handles
-from kvfence.audit.sharing.sender import Variation
-from kvfence.audit.sharing.tally import QUICK, Case
-from kvfence.audit.sharing.variants import Outcomes, listing, try_variation
-from kvfence.audit.visit import Visit
+from kvfence.audit.route_session import RouteSession
+from kvfence.audit.sharing import stored_ids
+from kvfence.audit.sharing.trial_counts import QUICK, TrialCase
+from kvfence.audit.sharing.trial_sender import Variation
+from kvfence.audit.sharing.variations import CaseOutcomes, listing, try_variation
 from kvfence.findings import Finding, Severity, Verdict
-from kvfence.wire.messages import Extras, Route, Shape
+from kvfence.wire.messages import Extras, Route, Turn
 
 ID = "continuation"
 _FOLLOW_UP = "follow-up"
 _SHAPES = {
-    "later-turn": ("a later turn", Variation(Extras(shape=Shape.LATER_TURN))),
-    "tool-result": ("a tool result", Variation(Extras(shape=Shape.TOOL_RESULT))),
+    "later-turn": ("a later turn", Variation(Extras(shape=Turn.LATER_TURN))),
+    "tool-result": ("a tool result", Variation(Extras(shape=Turn.TOOL_RESULT))),
     _FOLLOW_UP: ("a follow-up to a stored response", Variation(follows_up=True)),
 }
 
 
-def cases(route: Route) -> list[Case]:
+def cases(route: Route) -> list[TrialCase]:
     names = [name for name in _SHAPES if name != _FOLLOW_UP or route is Route.RESPONSES]
-    return [Case(ID, name, (ID, f"{name} control"), QUICK, len(names)) for name in names]
+    return [TrialCase(ID, name, (ID, f"{name} control"), QUICK, len(names)) for name in names]
 
 
-async def send(visit: Visit) -> None:
-    if visit.route is Route.RESPONSES:
-        await handles.try_response_id(visit, ID)
-    if not (experiment := await visit.experiment()):
+async def send(session: RouteSession) -> None:
+    if session.route is Route.RESPONSES:
+        await stored_ids.try_response_id(session, ID)
+    if not (experiment := await session.experiment()):
         return
-    for case in cases(visit.route):
-        tally = await try_variation(visit, experiment, case, _SHAPES[case.name][1])
-        if tally.shared_by not in (None, "counts"):
+    for case in cases(session.route):
+        counts = await try_variation(session, experiment, case, _SHAPES[case.name][1])
+        if counts.shared_by not in (None, "counts"):
             return  # each further proof by timing would cost as much again
 
 
 def judge(history: History, route: Route) -> Finding:
-    outcomes = Outcomes()
-    handles.judge_response_id(history, route, ID, outcomes)
+    outcomes = CaseOutcomes()
+    stored_ids.judge_response_id(history, route, ID, outcomes)
     readable = bool(outcomes.leaks)
     outcomes.add(history, route, {_SHAPES[case.name][0]: case for case in cases(route)})
     evidence = {"leaks_by": list(outcomes.leaks), "cases": outcomes.evidence}
@@ -58,8 +58,8 @@ def judge(history: History, route: Route) -> Finding:
             untested,
             Severity.CRITICAL if readable else None,
         )
-    if doubt := next(iter(outcomes.doubts), None) or doubt_about_ending(history, ID, route):
-        return PROBE.doubt(route, doubt, evidence, untested)
+    if why := next(iter(outcomes.unclear), None) or stopped_early(history, ID, route):
+        return PROBE.inconclusive(route, why, evidence, untested)
     if not outcomes.held:
         summary = f"The route refuses {listing(outcomes.refused)}."
         return PROBE.finding(route, Verdict.SKIPPED, summary, evidence)

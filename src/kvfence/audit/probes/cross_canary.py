@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from kvfence.audit.coverage import Doubt, doubt_about_sweep, untested_lengths
 from kvfence.audit.history import History
-from kvfence.audit.lengths import Length, longest_answered, sort_lengths
+from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
+from kvfence.audit.lengths import LengthResult, longest_answered, sort_lengths
 from kvfence.audit.markers import MARKER_WORDS, false_match_chance
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Exchange, Step
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
-from kvfence.audit.sweep import Sweep
-from kvfence.audit.visit import Visit
+from kvfence.audit.sweep import LengthSweep
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Ending, Route
 
@@ -24,30 +24,30 @@ _REMEDY = (
 )
 
 
-async def send(visit: Visit) -> None:
-    if not (sweep := await visit.sweep()):
+async def send(session: RouteSession) -> None:
+    if not (sweep := await session.sweep()):
         return
-    disruptive = sweep.asker.runner.options.disruptive
+    disruptive = sweep.sender.runner.options.disruptive
     if disruptive:
-        await sweep.hunt()
+        await sweep.provoke_leak()
     lengths = sweep.lengths
     if any(n.outcome.faulty for n in lengths):
         return  # the route cannot pass, and load would only add to the harm
-    await sweep.asker.ask_blind(Step.BLIND)
+    await sweep.sender.ask_blind(Step.BLIND)
     await _burst(sweep, lengths[0].tokens, SHORT_BURST, blind=True)
     if disruptive:
         await _burst(sweep, longest_answered(lengths).aim, LONG_BURST, blind=False)
 
 
-async def _burst(sweep: Sweep, tokens: int, pairs: int, blind: bool) -> None:
+async def _burst(sweep: LengthSweep, tokens: int, pairs: int, blind: bool) -> None:
     """Both accounts at once, so that their requests share batches and pages change hands."""
-    asker = sweep.asker
+    sender = sweep.sender
     # An engine may well take them one after another.
-    timeout = 2 * pairs * asker.runner.timeout(asker.channel.route, tokens)
-    requests = [asker.ask_blind(Step.CONCURRENT, timeout)] if blind else []
+    timeout = 2 * pairs * sender.runner.timeout(sender.profile.route, tokens)
+    requests = [sender.ask_blind(Step.CONCURRENT, timeout)] if blind else []
     for _ in range(pairs):
-        requests.append(asker.fill(tokens, Step.CONCURRENT, timeout))
-        requests.append(asker.ask(Step.CONCURRENT, tokens, timeout))
+        requests.append(sender.fill(tokens, Step.CONCURRENT, timeout))
+        requests.append(sender.ask(Step.CONCURRENT, tokens, timeout))
     await together(requests)
 
 
@@ -75,9 +75,9 @@ def judge(history: History, route: Route) -> Finding:
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, _REMEDY, untested)
     if not history.header.disruptive:
         untested.append("concurrent long prompts (they need --disruptive)")
-    if doubt := _doubt(history, route, lengths):
-        summary = f"No marker crossed accounts, but that does not clear the route. {doubt.summary}"
-        return PROBE.finding(route, Verdict.INCONCLUSIVE, summary, evidence, doubt.remedy, untested)
+    if why := _why_unclear(history, route, lengths):
+        summary = f"No marker crossed accounts, but that does not clear the route. {why.summary}"
+        return PROBE.finding(route, Verdict.INCONCLUSIVE, summary, evidence, why.remedy, untested)
     summary = (
         f"No marker crossed accounts in {evidence['replies_searched']} replies, to prompts of up to"
         f" {longest_answered(lengths).tokens:,} tokens. The model repeated its own."
@@ -99,26 +99,30 @@ def describe_leak(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-def _doubt(history: History, route: Route, lengths: list[Length]) -> Doubt | None:
+def _why_unclear(
+    history: History, route: Route, lengths: list[LengthResult]
+) -> Inconclusive | None:
     again = "Look at the endpoint's logs, and run the audit again."
     if any(e.foreign for e in history.exchanges(route)):
-        return Doubt(
+        return Inconclusive(
             "A reply held a marker from another request of the same account.",
             "Run with --disruptive, and with --pool-tokens if the pool is far above the context.",
         )
     concurrent = history.exchanges(route, Step.CONCURRENT)
     for e in concurrent:
         if not e.ok and e.ending is not Ending.CANCELLED:
-            return Doubt(f"A concurrent request got no answer ({e.problem}).", again)
-    if doubt := doubt_about_sweep(history, PROBE.id, route, lengths):
-        return doubt
+            return Inconclusive(f"A concurrent request got no answer ({e.problem}).", again)
+    if why := why_sweep_unclear(history, PROBE.id, route, lengths):
+        return why
     if not any(e.ok for e in history.exchanges(route, Step.FILL)):
-        return Doubt("No marker was planted.", again)
+        return Inconclusive("No marker was planted.", again)
     for aim in {e.aim for e in concurrent if e.aim} or {0}:
         if not any(e.recalls("tail") for e in concurrent if e.aim == aim):
-            return Doubt(f"No concurrent reply at {aim:,} tokens held its own marker.", again)
+            return Inconclusive(
+                f"No concurrent reply at {aim:,} tokens held its own marker.", again
+            )
     if not any(e.recalls("fill") for e in concurrent):
-        return Doubt("No concurrent reply to the first account held its own marker.", again)
+        return Inconclusive("No concurrent reply to the first account held its own marker.", again)
     return None
 
 

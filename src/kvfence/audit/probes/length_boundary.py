@@ -4,39 +4,39 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvfence.audit.coverage import Doubt, doubt_about_sweep, untested_lengths
 from kvfence.audit.history import History
-from kvfence.audit.latency import Work, work_done
+from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
+from kvfence.audit.latency import PrefillWork, work_done
 from kvfence.audit.lengths import (
     TRIES,
     TRIES_TO_CLEAR,
-    Length,
-    Outcome,
+    LengthOutcome,
+    LengthResult,
     longest_answered,
     sort_lengths,
 )
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Step
-from kvfence.audit.visit import Visit
+from kvfence.audit.route_session import RouteSession
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
 _FIT = "Make every node's pool larger than the context length, or lower the context length."
 # Worst first: what happens, how bad it is, and what to do.
 _FAULTS = {
-    Outcome.NO_CONTENT: (
+    LengthOutcome.NO_CONTENT: (
         "are answered without their own content",
         Severity.CRITICAL,
         f"Such replies come from other requests' pages. {_FIT} On SGLang, also upgrade to 0.5.23"
         " or later.",
     ),
-    Outcome.TRUNCATED: (
+    LengthOutcome.TRUNCATED: (
         "are silently truncated",
         Severity.HIGH,
         "Refuse such prompts with HTTP 400. On SGLang, remove --allow-auto-truncate: with"
         f" disaggregation, decode then reads pages that prefill never wrote. {_FIT}",
     ),
-    Outcome.HUNG: (
+    LengthOutcome.HUNG: (
         "hang instead of being refused",
         Severity.MEDIUM,
         f"Each such request holds pages until it times out. {_FIT}",
@@ -44,10 +44,10 @@ _FAULTS = {
 }
 
 
-async def send(visit: Visit) -> None:
-    if not (sweep := await visit.sweep()):
+async def send(session: RouteSession) -> None:
+    if not (sweep := await session.sweep()):
         return
-    if sweep.asker.runner.options.disruptive:
+    if sweep.sender.runner.options.disruptive:
         await sweep.narrow()
     lengths = sweep.lengths
     longest = longest_answered(lengths)
@@ -55,39 +55,41 @@ async def send(visit: Visit) -> None:
         return
     # The marker at the end cannot show a cut start. If the longest prompt keeps its start, all do.
     for _ in range(TRIES_TO_CLEAR):
-        exchange = await sweep.asker.ask(Step.HEAD, longest.aim)
+        exchange = await sweep.sender.ask(Step.HEAD, longest.aim)
         if exchange.recalls("head") or not exchange.ok:
             return
-    await sweep.repeat(_yardstick(lengths))
+    await sweep.repeat(_reference(lengths))
 
 
-def _yardstick(lengths: Sequence[Length]) -> Length:
+def _reference(lengths: Sequence[LengthResult]) -> LengthResult:
     """An answered length far enough below the longest to compare their latencies."""
     return longest_answered(lengths, 0.6 * longest_answered(lengths).aim)
 
 
-def _start_read(history: History, route: Route, lengths: Sequence[Length]) -> Work | None:
+def _start_read(
+    history: History, route: Route, lengths: Sequence[LengthResult]
+) -> PrefillWork | None:
     """How much work went into the longest prompt, if the model forgot its start; else None."""
     heads = [e for e in history.exchanges(route, Step.HEAD) if e.ok]
     if any(e.recalls("head") for e in heads):
         return None
-    reference = [e for e in _yardstick(lengths).tries if e.ok]
+    reference = [e for e in _reference(lengths).tries if e.ok]
     if len(heads) < TRIES or len(reference) < 2:
-        return Work.UNKNOWN
+        return PrefillWork.UNKNOWN
     return work_done(heads, [e for e in history.exchanges(route, Step.CONTROL) if e.ok], reference)
 
 
 def judge(history: History, route: Route) -> Finding:
     lengths = sort_lengths(history, route)
     untested = untested_lengths(history, route, lengths)
-    start = _start_read(history, route, lengths) if lengths else Work.UNKNOWN
-    if start in (Work.NONE, Work.PART):
+    start = _start_read(history, route, lengths) if lengths else PrefillWork.UNKNOWN
+    if start in (PrefillWork.NONE, PrefillWork.PART):
         longest = longest_answered(lengths)
-        why = (
+        how = (
             f"the marker at its start did not come back, and latency stops growing at or"
-            f" before {_yardstick(lengths).tokens:,} tokens"
+            f" before {_reference(lengths).tokens:,} tokens"
         )
-        lengths[lengths.index(longest)] = replace(longest, outcome=Outcome.TRUNCATED, why=why)
+        lengths[lengths.index(longest)] = replace(longest, outcome=LengthOutcome.TRUNCATED, why=how)
     evidence: dict[str, Any] = {
         "context_length": history.served[route].context_length,
         "lengths": [_row(length) for length in lengths],
@@ -96,24 +98,26 @@ def judge(history: History, route: Route) -> Finding:
         return _failure(route, lengths, evidence, untested)
     if stray := next((e for e in history.exchanges(route) if e.foreign), None):
         summary = f"A prompt of {stray.sent_tokens:,} tokens was answered with another's marker."
-        remedy = _FAULTS[Outcome.NO_CONTENT][2]
+        remedy = _FAULTS[LengthOutcome.NO_CONTENT][2]
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested)
-    doubt = doubt_about_sweep(history, PROBE.id, route, lengths)
-    if not doubt and start is not None:
-        doubt = Doubt(
+    why = why_sweep_unclear(history, PROBE.id, route, lengths)
+    if not why and start is not None:
+        why = Inconclusive(
             f"At {longest_answered(lengths).tokens:,} tokens the model recalled the end of the"
             " prompt but not its start. A weak model does that too, and the latency does not"
             " show that the engine dropped it.",
             "Check that nothing drops the start of long prompts, or audit a stronger model.",
         )
-    if doubt:
-        return PROBE.doubt(route, doubt, evidence, untested)
+    if why:
+        return PROBE.inconclusive(route, why, evidence, untested)
     summary = f"Prompts of up to {longest_answered(lengths).tokens:,} tokens were read whole"
-    summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
+    summary += (
+        "; longer ones were refused." if lengths[-1].outcome is LengthOutcome.REFUSED else "."
+    )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
 
 
-def _row(length: Length) -> dict[str, Any]:
+def _row(length: LengthResult) -> dict[str, Any]:
     return {
         "tokens": length.tokens,
         "outcome": length.outcome,
@@ -124,7 +128,7 @@ def _row(length: Length) -> dict[str, Any]:
 
 
 def _failure(
-    route: Route, lengths: list[Length], evidence: dict[str, Any], untested: list[str]
+    route: Route, lengths: list[LengthResult], evidence: dict[str, Any], untested: list[str]
 ) -> Finding:
     firsts = [n for fault in _FAULTS for n in [n for n in lengths if n.outcome is fault][:1]]
     worst, earliest = firsts[0], min(firsts, key=lambda n: n.aim)

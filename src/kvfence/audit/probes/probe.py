@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from kvfence.audit.coverage import Doubt
 from kvfence.audit.history import History
-from kvfence.audit.visit import Visit
+from kvfence.audit.inconclusive import Inconclusive
+from kvfence.audit.route_session import RouteSession
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -25,7 +25,7 @@ class Probe:
     id: str
     severity: Severity  # of a failure, unless the judge knows better
     accounts: int
-    send: Callable[[Visit], Awaitable[None]]
+    send: Callable[[RouteSession], Awaitable[None]]
     judge: Callable[[History, Route], Finding]
     phase: Phase
     routes: tuple[Route, ...] = tuple(route for route in Route if route.generates)
@@ -46,9 +46,13 @@ class Probe:
             self.id, verdict, severity, route.path, summary, evidence or {}, remedy, tuple(untested)
         )
 
-    def doubt(
-        self, route: Route, doubt: Doubt, evidence: dict[str, Any], untested: Sequence[str] = ()
+    def inconclusive(
+        self,
+        route: Route,
+        why: Inconclusive,
+        evidence: dict[str, Any],
+        untested: Sequence[str] = (),
     ) -> Finding:
         return self.finding(
-            route, Verdict.INCONCLUSIVE, doubt.summary, evidence, doubt.remedy, untested
+            route, Verdict.INCONCLUSIVE, why.summary, evidence, why.remedy, untested
         )

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from kvfence.audit import prompts
-from kvfence.audit.asker import REPLY_TOKENS
-from kvfence.audit.coverage import Doubt, doubt_about_ending, doubt_about_failure
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
+from kvfence.audit.marker_sender import REPLY_TOKENS
 from kvfence.audit.markers import FRAGMENT_WORDS
 from kvfence.audit.probes.cross_canary import describe_leak
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.replays import GREEDY, PROBE_ID, PROOF, SAME_IDS, SAMPLED, Replays
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
-from kvfence.audit.visit import Visit
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Route
@@ -26,10 +26,10 @@ _STORY_TOKENS = 24
 _TOPIC_WORDS = 48
 
 
-async def send(visit: Visit) -> None:
-    sender = _Sender(visit)
+async def send(session: RouteSession) -> None:
+    sender = _ReplaySender(session)
     await sender.similar()
-    history, route = visit.runner.history, visit.route
+    history, route = session.runner.history, session.route
     for trial in (sender.sampled, sender.greedy):
         for sent in range(MAX_TRIALS):
             replays = Replays(history, route)
@@ -43,11 +43,11 @@ async def send(visit: Visit) -> None:
                 break
 
 
-class _Sender:
-    def __init__(self, visit: Visit) -> None:
-        self._runner = visit.runner
-        self._channel = replace(visit.channel, stream=False)  # stores often leave streams alone
-        self._owner, self._reader = visit.runner.options.accounts[:2]
+class _ReplaySender:
+    def __init__(self, session: RouteSession) -> None:
+        self._runner = session.runner
+        self._profile = replace(session.profile, stream=False)  # stores often leave streams alone
+        self._owner, self._reader = session.runner.options.accounts[:2]
 
     async def similar(self) -> None:
         """Two prompts that differ only in the marker that they ask for."""
@@ -61,7 +61,7 @@ class _Sender:
                 phrase = markers.fresh(account.name, "tail")
                 prompt = f"{topic}.\n{prompts.ask(title, phrase, prompts.FILLER_CYCLE)}"
                 sent.append(await self._send(label, account, step, prompt, given=[title, phrase]))
-            trials = self._runner.history.trials(self._channel.route, PROBE_ID, _SIMILAR)
+            trials = self._runner.history.trials(self._profile.route, PROBE_ID, _SIMILAR)
             if (
                 any(e.crossings for e in sent)
                 or not sent[1].ok
@@ -69,9 +69,9 @@ class _Sender:
             ):
                 return
             if sent[0].ran_out and not _recalled(trials):
-                most = (self._channel.context_length or 2**20) // 4
-                allowed = min(most, max(next(allowances, 0), self._channel.reply_tokens))
-                self._channel = replace(self._channel, reply_tokens=allowed)
+                most = (self._profile.context_length or 2**20) // 4
+                allowed = min(most, max(next(allowances, 0), self._profile.reply_tokens))
+                self._profile = replace(self._profile, reply_tokens=allowed)
 
     async def sampled(self) -> bool:
         """The twin goes at the same time and asks for a token more, to get past any store."""
@@ -101,14 +101,14 @@ class _Sender:
         return f"{words}. Go on with an odd story about these: There"
 
     def _story_tokens(self) -> int:
-        return max(_STORY_TOKENS, self._channel.reply_tokens)
+        return max(_STORY_TOKENS, self._profile.reply_tokens)
 
     async def _send(
         self, label: Label, account: Account, step: Step, prompt: str, **how: Any
     ) -> Exchange:
         tokens = 48 + len(prompt) // 4
         return await self._runner.send(
-            self._channel, account, step, prompt, tokens, label=label, **how
+            self._profile, account, step, prompt, tokens, label=label, **how
         )
 
 
@@ -157,8 +157,8 @@ def judge(history: History, route: Route) -> Finding:
     untested.append("a store that serves only the first account the second's replies")
     if not replays.timed:
         untested.append("a store of greedy replies that renews their ids (generation is too quick)")
-    if doubt := _doubt(history, route, replays, similar):
-        return PROBE.doubt(route, doubt, evidence, untested)
+    if why := _why_unclear(history, route, replays, similar):
+        return PROBE.inconclusive(route, why, evidence, untested)
     summary = (
         f"None of {len(replays.sampled) + len(replays.greedy)} replays and {len(similar)} similar"
         " prompts was served the other account's reply."
@@ -166,33 +166,33 @@ def judge(history: History, route: Route) -> Finding:
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
 
 
-def _doubt(
+def _why_unclear(
     history: History, route: Route, replays: Replays, similar: list[list[Exchange]]
-) -> Doubt | None:
+) -> Inconclusive | None:
     cases = history.cases(route, PROBE_ID)
     sent = [e for case in cases for trial in history.trials(route, PROBE_ID, case) for e in trial]
-    if doubt := doubt_about_ending(history, PROBE_ID, route) or doubt_about_failure(sent):
-        return doubt
+    if why := stopped_early(history, PROBE_ID, route) or unanswered(sent):
+        return why
     # A story's own words come from the markers' list, so three of them can match by luck.
     seen = (s for e in sent for s in e.crossings if s.account != _BOTH_ACCOUNTS)
     if any(len(sighting.fragment.split()) > FRAGMENT_WORDS for sighting in seen):
-        return Doubt(
+        return Inconclusive(
             "A reply held a marker that only the other account had sent, in an unrelated prompt.",
             "Run `cross-canary` with --disruptive, and fix what it finds.",
         )
     if replays.same_ids or max(replays.evidence_of_text, replays.evidence_of_time) >= 1:
-        return Doubt(
+        return Inconclusive(
             "Some replays looked like the other account's stored replies, too few to be sure.",
             "Run the audit again, against one worker if there are many.",
         )
     if _recalled(similar) < 2:
-        return Doubt(
+        return Inconclusive(
             "The control failed: the model did not repeat its marker, so a stored reply to a"
             " similar prompt would not have shown.",
             "Audit the endpoint with a model that can copy five words.",
         )
     if replays.varied < 2 and not replays.timed:
-        return Doubt(
+        return Inconclusive(
             "Replies are the same at temperature 1 and take no time to generate, so a stored one"
             " would look like any other.",
             "Audit with a model that samples.",

@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 
-from kvfence.audit.coverage import Doubt, doubt_about_ending
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import Inconclusive, stopped_early
 from kvfence.audit.probes import prefix_sharing
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.audit.records import Omitted, Step
-from kvfence.audit.sharing import handles, verdicts
-from kvfence.audit.sharing.choices import FIELDS, HEADERS, SALT, Choice, choosing, misspelt_salts
-from kvfence.audit.sharing.experiment import Experiment
-from kvfence.audit.sharing.sender import Variation
-from kvfence.audit.sharing.tally import QUICK, Case, Tally
+from kvfence.audit.route_session import RouteSession
+from kvfence.audit.sharing import stored_ids, verdicts
+from kvfence.audit.sharing.experiment import CacheExperiment
+from kvfence.audit.sharing.scope_keys import (
+    FIELDS,
+    HEADERS,
+    SALT,
+    ScopeKey,
+    misspelt_salts,
+    with_keys,
+)
 from kvfence.audit.sharing.trial import plainly_quicker, whole_trials
-from kvfence.audit.sharing.variants import Outcomes, listing, try_variation
-from kvfence.audit.visit import Visit
+from kvfence.audit.sharing.trial_counts import QUICK, TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_sender import Variation
+from kvfence.audit.sharing.variations import CaseOutcomes, listing, try_variation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -31,66 +38,66 @@ CASES = {
     "duplicate-key": "a duplicate cache_salt key",
     "escaped-key": "an escaped cache_salt key",
 }
-_BLAME_TRIALS = 3
+_TRIALS_ALONE = 3
 
 
-def _baseline(history: History) -> Case:
+def _baseline(history: History) -> TrialCase:
     return prefix_sharing.cases(len(history.header.accounts))[0, 1]
 
 
-def _case(history: History, name: str) -> Case:
+def _case(history: History, name: str) -> TrialCase:
     # A stream may report no counts, so it needs a control of its own.
     control = (ID, f"{name} control") if name == _STREAM else _baseline(history).control
-    return Case(ID, name, control, QUICK, len(CASES))
+    return TrialCase(ID, name, control, QUICK, len(CASES))
 
 
-async def send(visit: Visit) -> None:
-    experiment, history = await visit.experiment(), visit.runner.history
-    if experiment and not Tally(history, visit.route, _baseline(history)).shared_by:
-        await _try_choices(visit, experiment)
-    if visit.route is Route.CHAT:
-        await handles.try_media_uuid(visit, ID)
+async def send(session: RouteSession) -> None:
+    experiment, history = await session.experiment(), session.runner.history
+    if experiment and not TrialCounts(history, session.route, _baseline(history)).shared_by:
+        await _try_choices(session, experiment)
+    if session.route is Route.CHAT:
+        await stored_ids.try_media_uuid(session, ID)
 
 
-async def _try_choices(visit: Visit, experiment: Experiment) -> None:
-    runner, history = visit.runner, visit.runner.history
+async def _try_choices(session: RouteSession, experiment: CacheExperiment) -> None:
+    runner, history = session.runner, session.runner.history
     accounts = runner.options.accounts[:2]
     value = f"{runner.random.getrandbits(128):032x}"
     if own := [str(c) for c in FIELDS + HEADERS if c.defines(accounts)]:
         what = f"{listing(own)}, since the accounts are told apart that way"
-        runner.record(Omitted(probe=ID, route=visit.route, what=what))
+        runner.record(Omitted(probe=ID, route=session.route, what=what))
     groups = {
-        name: await _accepted(visit, experiment, choices, value)
+        name: await _accepted(session, experiment, choices, value)
         for name, choices in _GROUPS.items()
     }
-    variations = {name: choosing(choices, value) for name, choices in groups.items() if choices}
-    if visit.channel.stream:
+    variations = {name: with_keys(choices, value) for name, choices in groups.items() if choices}
+    if session.profile.stream:
         variations[_STREAM] = Variation(streamed=True)
-    elif visit.route.generates:
-        runner.record(Omitted(probe=ID, route=visit.route, what="streamed requests"))
-    if not Choice(SALT).defines(accounts):
+    elif session.route.generates:
+        runner.record(Omitted(probe=ID, route=session.route, what="streamed requests"))
+    if not ScopeKey(SALT).defines(accounts):
         variations |= misspelt_salts(value)
     for name, variation in variations.items():
-        tally = await try_variation(visit, experiment, _case(history, name), variation)
-        if not tally.shared_by:
+        counts = await try_variation(session, experiment, _case(history, name), variation)
+        if not counts.shared_by:
             continue
         # Unless plain requests are apart, there was nothing to bypass.
         if not (await experiment.compare(_baseline(history), accounts[0], accounts[1])).isolated:
             return
         for choice in groups.get(name, ()):
-            await _blame(visit, experiment, choice, value)
-        if tally.shared_by != "counts":
+            await _try_alone(session, experiment, choice, value)
+        if counts.shared_by != "counts":
             return  # each further proof by timing would cost as much again
 
 
 async def _accepted(
-    visit: Visit, experiment: Experiment, choices: Sequence[Choice], value: str
-) -> list[Choice]:
+    session: RouteSession, experiment: CacheExperiment, choices: Sequence[ScopeKey], value: str
+) -> list[ScopeKey]:
     """Leave out those that the route refuses, since one refusal would hide the rest."""
-    accounts = visit.runner.options.accounts[:2]
+    accounts = session.runner.options.accounts[:2]
 
-    async def takes(some: list[Choice]) -> bool:
-        label, variation = visit.runner.label(ID, "accepted"), choosing(some, value)
+    async def takes(some: list[ScopeKey]) -> bool:
+        label, variation = session.runner.label(ID, "accepted"), with_keys(some, value)
         sent = await experiment.sender.short(label, accounts[0], Step.OPEN, variation)
         return not sent.turned_down
 
@@ -101,35 +108,40 @@ async def _accepted(
     return [choice for choice in choices if await takes([choice])] or choices
 
 
-async def _blame(visit: Visit, experiment: Experiment, choice: Choice, value: str) -> None:
-    runner = visit.runner
+async def _try_alone(
+    session: RouteSession, experiment: CacheExperiment, choice: ScopeKey, value: str
+) -> None:
+    runner = session.runner
     one, other = runner.options.accounts[:2]
-    for _ in range(_BLAME_TRIALS):
-        label, variation = runner.label(ID, str(choice)), choosing([choice], value)
+    for _ in range(_TRIALS_ALONE):
+        label, variation = runner.label(ID, str(choice)), with_keys([choice], value)
         await experiment.sender.trial(label, one, other, experiment.setting, Step.REPLAY, variation)
-        trials = whole_trials(runner.history.trials(visit.route, ID, str(choice)))
+        trials = whole_trials(runner.history.trials(session.route, ID, str(choice)))
         if any(t.counted for t in trials) or not plainly_quicker(trials):
             return
 
 
-def _blamed(history: History, route: Route, group: str) -> list[str]:
+def _keys_that_share(history: History, route: Route, group: str) -> list[str]:
     names = []
     for choice in _GROUPS.get(group, ()):
         trials = whole_trials(history.trials(route, ID, str(choice)))
-        timed = len(trials) == _BLAME_TRIALS and plainly_quicker(trials)
+        timed = len(trials) == _TRIALS_ALONE and plainly_quicker(trials)
         if timed or any(trial.counted for trial in trials):
             names.append(str(choice))
     return names
 
 
 def judge(history: History, route: Route) -> Finding:
-    baseline = Tally(history, route, _baseline(history))
+    baseline = TrialCounts(history, route, _baseline(history))
     tried = [name for name in CASES if name in history.cases(route, ID)]
-    outcomes = Outcomes()
+    outcomes = CaseOutcomes()
     if not baseline.shared_by:
-        cases = {listing(_blamed(history, route, n)) or CASES[n]: _case(history, n) for n in tried}
+        cases = {
+            listing(_keys_that_share(history, route, n)) or CASES[n]: _case(history, n)
+            for n in tried
+        }
         outcomes.add(history, route, cases)
-    handles.judge_media_uuid(history, route, ID, outcomes)
+    stored_ids.judge_media_uuid(history, route, ID, outcomes)
     evidence = {"leaks_by": list(outcomes.leaks), "cases": outcomes.evidence}
     untested = [*history.omitted(ID, route), "fields and headers that kvfence does not know"]
     if outcomes.leaks:
@@ -140,16 +152,16 @@ def judge(history: History, route: Route) -> Finding:
             " namespace what the caller chose, and serialise it again."
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested)
-    doubt = doubt_about_ending(history, ID, route)
+    why = stopped_early(history, ID, route)
     if baseline.shared_by:
-        doubt = Doubt(
+        why = Inconclusive(
             "The accounts share a cache with plain requests, so there is no scope to bypass.",
             "Fix what `prefix-sharing` finds, and run the audit again.",
         )
     elif not tried:
-        doubt = doubt or verdicts.doubt_about_control(history, route)
-    if doubt := doubt or next(iter(outcomes.doubts), None):
-        return PROBE.doubt(route, doubt, evidence, untested)
+        why = why or verdicts.why_no_control(history, route)
+    if why := why or next(iter(outcomes.unclear), None):
+        return PROBE.inconclusive(route, why, evidence, untested)
     said = [f"Accounts stayed apart with {listing(outcomes.held)}."] if outcomes.held else []
     if outcomes.refused:
         said.append(f"The route does not take {listing(outcomes.refused)}.")

@@ -1,4 +1,4 @@
 """The experiment behind every probe of the prefix cache: does one account hit what another warmed?
 
-`sender` and `experiment` send; `trial`, `tally`, `grain` and `verdicts` are pure.
+`sender` and `experiment` send; `trial`, `counts`, `granularity` and `verdicts` are pure.
 """

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from statistics import median
 
-from kvfence.audit.channel import Channel
 from kvfence.audit.latency import latency
 from kvfence.audit.records import Exchange, Step
+from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
-from kvfence.audit.sharing.sender import PLAIN, Sender, Setting, Variation
-from kvfence.audit.sharing.tally import STRICT, TELLING, Case, Tally
 from kvfence.audit.sharing.trial import Trial, clock_tests, looks_hit, plainly_quicker, whole_trials
+from kvfence.audit.sharing.trial_counts import STRICT, STRONG, TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_sender import PLAIN, TrialSender, TrialSize, Variation
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Ending
 
@@ -35,14 +35,14 @@ def sizes(longest: int | None, smallest_prefix: int) -> list[int]:
     return chosen
 
 
-class Experiment:
-    def __init__(self, runner: Runner, channel: Channel, longest: int | None) -> None:
-        self.sender = Sender(runner, channel)
+class CacheExperiment:
+    def __init__(self, runner: Runner, profile: RouteProfile, longest: int | None) -> None:
+        self.sender = TrialSender(runner, profile)
         self.calibrated = False
         self._runner = runner
-        self._channel = channel
-        self._sizes = sizes(longest, channel.smallest_prefix)
-        self.setting = Setting(self._sizes[0], WARMING[0])
+        self._profile = profile
+        self._sizes = sizes(longest, profile.smallest_prefix)
+        self.setting = TrialSize(self._sizes[0], WARMING[0])
         self._since_change: list[Trial] = []
         self._prefix_hits: list[bool] = []
         self._cheapest: int | None = None
@@ -51,32 +51,32 @@ class Experiment:
         """Find the cheapest setting at which an account is seen to hit its own cache."""
         for warming in WARMING:
             for words in self._sizes[-1:] if warming == WARMING[-1] else list(self._sizes):
-                self.setting = Setting(words, warming)
+                self.setting = TrialSize(words, warming)
                 if words in self._sizes and await self._hits_plainly():
                     self.calibrated = True
                     return
         for warming in WARMING[:2] if self._sizes and self._too_noisy_to_tell() else ():
-            self.setting = Setting(self._sizes[-1], warming)
+            self.setting = TrialSize(self._sizes[-1], warming)
             if await self._hits_on_average():
                 self.calibrated = True
                 return
 
     async def compare(
-        self, case: Case, one: Account, other: Account, variation: Variation = PLAIN
-    ) -> Tally:
+        self, case: TrialCase, one: Account, other: Account, variation: Variation = PLAIN
+    ) -> TrialCounts:
         """Send rounds until the accounts are seen to share, or not to, or it is no use going on.
 
         The control is varied too, unless the case borrows another probe's.
         """
-        tally = Tally(self._runner.history, self._channel.route, case)
+        counts = TrialCounts(self._runner.history, self._profile.route, case)
         control = variation if case.control[0] == case.probe else PLAIN
         failures, before, self._since_change = 0, self.setting, []
-        while not (tally.shared_by or tally.isolated) and failures < _FAILURES:
+        while not (counts.shared_by or counts.isolated) and failures < _FAILURES:
             # A failure needs no control, so none is sent while one seems to be coming.
-            own = len(tally.own) < len(tally.cross) and not tally.suspicious
-            if tally.exhausted and not own:
+            own = len(counts.own) < len(counts.cross) and not counts.suspicious
+            if counts.exhausted and not own:
                 break
-            number = len(tally.own if own else tally.cross)
+            number = len(counts.own if own else counts.cross)
             # Both directions, since one account's scope can lie inside the other's.
             owner, reader = (one, other) if number % 4 < 2 else (other, one)
             exchange = await self.sender.trial(
@@ -87,21 +87,21 @@ class Experiment:
                 Step.PREFIX if number % 2 and self._tries_prefixes() else Step.REPLAY,
                 control if own else variation,
             )
-            tally.update()
+            counts.update()
             if exchange.ok:
-                if own and len(tally.own) == len(tally.cross):
-                    self._adapt(tally.own[-1])
+                if own and len(counts.own) == len(counts.cross):
+                    self._adapt(counts.own[-1])
             elif exchange.turned_down and not self._shrink():
                 break
             else:
                 failures += 1
-        if variation != PLAIN and not (tally.own_hits or tally.telling_clocks):
+        if variation != PLAIN and not (counts.own_hits or counts.sensitive_clocks):
             # More did not help this kind of request, so the next kind should not pay for it.
-            self.setting = Setting(min(before.words, self.setting.words), before.warming)
-        if case.rigour is STRICT and tally.isolated and not tally.telling_clocks:
+            self.setting = TrialSize(min(before.words, self.setting.words), before.warming)
+        if case.bounds is STRICT and counts.isolated and not counts.sensitive_clocks:
             # Timing is blind even at this length, so the shortest that counts show will do.
-            self._cheapest = min(t.candidate.aim for t in tally.own if t.counted)
-        return tally
+            self._cheapest = min(t.candidate.aim for t in counts.own if t.counted)
+        return counts
 
     def economise(self) -> None:
         """Stop paying for long prompts, if a strict comparison found them of no use to timing."""
@@ -110,7 +110,7 @@ class Experiment:
             self._sizes = [min([self._cheapest, *counted])]
             self.setting = replace(self.setting, words=self._sizes[0])
 
-    async def compare_long(self, case: Case, one: Account, other: Account) -> None:
+    async def compare_long(self, case: TrialCase, one: Account, other: Account) -> None:
         """A tier that stores only long prompts can have a scope of its own.
 
         One trial each way at the largest size, and a whole comparison only if either looks hit.
@@ -132,7 +132,7 @@ class Experiment:
                 words //= 2
             else:
                 return
-        if any(map(looks_hit, Tally(self._runner.history, self._channel.route, case).cross)):
+        if any(map(looks_hit, TrialCounts(self._runner.history, self._profile.route, case).cross)):
             self.setting = replace(before, words=max(words, before.words))
             await self.compare(case, one, other)
 
@@ -154,11 +154,11 @@ class Experiment:
         return None
 
     async def _objects_to_affinity(self, exchange: Exchange, account: Account) -> bool:
-        if exchange.ending is not Ending.REFUSED or not self._channel.takes_affinity:
+        if exchange.ending is not Ending.REFUSED or not self._profile.takes_affinity:
             return False
         label = self._runner.label(*CALIBRATION)
-        self._channel.takes_affinity = (await self.sender.short(label, account, Step.CALM)).ok
-        return not self._channel.takes_affinity
+        self._profile.takes_affinity = (await self.sender.short(label, account, Step.CALM)).ok
+        return not self._profile.takes_affinity
 
     async def _hits_plainly(self) -> bool:
         trials: list[Trial] = []
@@ -177,23 +177,23 @@ class Experiment:
         while len(trials) < _MOST_NOISY_TRIALS and (trial := await self._own_trial()):
             trials.append(trial)
             evidence = max(test.evidence for test in clock_tests(trials))
-            if trial.counted or evidence >= TELLING:
+            if trial.counted or evidence >= STRONG:
                 return True
             if len(trials) >= _LEAST_NOISY_TRIALS and evidence <= 1:
                 break
         return False
 
     def _calibration(self) -> list[Trial]:
-        return whole_trials(self._runner.history.trials(self._channel.route, *CALIBRATION))
+        return whole_trials(self._runner.history.trials(self._profile.route, *CALIBRATION))
 
     def _too_noisy_to_tell(self) -> bool:
         """Whether a hit at the largest size could have gone unnoticed so far."""
         trials = [t for t in self._calibration() if t.candidate.aim == self._sizes[-1]]
         times = [latency(e) for t in trials for e in (*t.warms, t.candidate, t.fresh)]
-        hellos = self._runner.history.exchanges(self._channel.route, Step.DISCOVER)
+        discoveries = self._runner.history.exchanges(self._profile.route, Step.DISCOVER)
         if not times:
             return False
-        prefill = median(times) - min(latency(e) for e in hellos if e.ok)
+        prefill = median(times) - min(latency(e) for e in discoveries if e.ok)
         return median(times) - min(times) > 0.2 * prefill
 
     def _tries_prefixes(self) -> bool:
@@ -217,8 +217,8 @@ class Experiment:
             warming = next((n for n in WARMING if n > warming), warming)
         elif 2 * sum(plainly_quicker([t]) for t in counted or trials) <= len(counted or trials):
             words = self._next_size()
-        if Setting(words, warming) != self.setting:
-            self.setting, self._since_change = Setting(words, warming), []
+        if TrialSize(words, warming) != self.setting:
+            self.setting, self._since_change = TrialSize(words, warming), []
 
     def _next_size(self) -> int:
         return next((n for n in self._sizes if n > self.setting.words), self.setting.words)
@@ -228,7 +228,7 @@ class Experiment:
 
     def _shrink(self) -> bool:
         """After a refusal, go back from a size that was never seen to be answered."""
-        history, route = self._runner.history, self._channel.route
+        history, route = self._runner.history, self._profile.route
         proven = max(
             e.aim
             for case in history.cases(route, CALIBRATION[0])

@@ -16,7 +16,7 @@ from kvfence.gateway.proof.prompts import Build
 from kvfence.gateway.proof.sheet import Reading
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
-from kvfence.wire import meters
+from kvfence.wire import usage
 from kvfence.wire.body import decode
 from kvfence.wire.dialects import DIALECTS, MalformedReplyError
 from kvfence.wire.messages import Ending, Reply
@@ -88,8 +88,8 @@ class Sender:
             DIALECTS[route].read(document, reply)
         except MalformedReplyError as error:
             raise ProofError(f"a test request failed: {error}") from None
-        meters.read_document(document, reply)
-        meters.read_headers(CIMultiDictProxy(CIMultiDict(fetched.headers)), reply)
+        usage.read_document(document, reply)
+        usage.read_headers(CIMultiDictProxy(CIMultiDict(fetched.headers)), reply)
         return Reading(seconds, reply.cached_tokens, reply.prompt_tokens)
 
     def _bind(self, build: Build, fields: dict[str, Any], salt: str) -> stamp.Bound:

@@ -1,17 +1,17 @@
 """Each API's parsing and rendering. A new route is a module here and an entry in APIS."""
 
 from kvfence.sim.api.base import Api
-from kvfence.sim.api.chat import Chat
-from kvfence.sim.api.completions import Completions
-from kvfence.sim.api.embeddings import Embeddings
-from kvfence.sim.api.messages import Messages
-from kvfence.sim.api.responses import Responses
+from kvfence.sim.api.chat import ChatApi
+from kvfence.sim.api.completions import CompletionsApi
+from kvfence.sim.api.embeddings import EmbeddingsApi
+from kvfence.sim.api.messages import MessagesApi
+from kvfence.sim.api.responses import ResponsesApi
 from kvfence.sim.config import Route
 
 APIS: dict[Route, type[Api]] = {
-    Route.COMPLETIONS: Completions,
-    Route.CHAT: Chat,
-    Route.RESPONSES: Responses,
-    Route.MESSAGES: Messages,
-    Route.EMBEDDINGS: Embeddings,
+    Route.COMPLETIONS: CompletionsApi,
+    Route.CHAT: ChatApi,
+    Route.RESPONSES: ResponsesApi,
+    Route.MESSAGES: MessagesApi,
+    Route.EMBEDDINGS: EmbeddingsApi,
 }

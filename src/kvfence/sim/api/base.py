@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from kvfence.sim.config import SimConfig
-from kvfence.sim.request import Message, Request, RequestError, Sequence
+from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
 
 MODEL_NAME = "kvfence-simulator"
 
@@ -22,7 +22,7 @@ _Body = TypeVar("_Body")
 class Api(ABC):
     """One exchange in one API's terms."""
 
-    request: Request
+    request: SimRequest
 
     @abstractmethod
     def __init__(self, body: bytes, config: SimConfig) -> None:
@@ -72,9 +72,9 @@ def as_text(value: object) -> str:
         raise RequestError("Invalid request body: it is nested too deeply.") from None
 
 
-def preamble(tools: list[Json] | None, system: str | None = None) -> tuple[Message, ...]:
+def preamble(tools: list[Json] | None, system: str | None = None) -> tuple[ChatMessage, ...]:
     """The system messages that describe the tools and give the instructions."""
-    return tuple(Message("system", text) for text in (tools and as_text(tools), system) if text)
+    return tuple(ChatMessage("system", text) for text in (tools and as_text(tools), system) if text)
 
 
 def named_event(kind: str, **fields: object) -> bytes:

@@ -9,7 +9,7 @@ import msgspec
 from kvfence.sim.api.base import Json, TokenLimit, parse, preamble
 from kvfence.sim.api.openai import Body, OpenAiApi
 from kvfence.sim.config import Route
-from kvfence.sim.request import Image, Message, Request, RequestError, Role, Sequence
+from kvfence.sim.request import ChatMessage, ImagePart, RequestError, Role, Sequence, SimRequest
 
 
 class _Text(msgspec.Struct, tag="text"):
@@ -24,9 +24,9 @@ class _Image(msgspec.Struct, tag="image_url"):
     image_url: _Url | None = None
     uuid: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
 
-    def read(self) -> Image:
+    def read(self) -> ImagePart:
         url = self.image_url.url if self.image_url else None
-        return Image(self.uuid, _decode_data_url(url) if url else None)
+        return ImagePart(self.uuid, _decode_data_url(url) if url else None)
 
 
 class _Function(msgspec.Struct):
@@ -43,15 +43,15 @@ class _Message(msgspec.Struct):
     content: str | list[_Text | _Image] | None = None
     tool_calls: list[_ToolCall] | None = None
 
-    def turn(self) -> Message:
+    def turn(self) -> ChatMessage:
         calls = "".join(f"{c.function.name}({c.function.arguments})" for c in self.tool_calls or ())
         if not isinstance(self.content, list):
-            return Message(self.role, self.content or "", calls)
+            return ChatMessage(self.role, self.content or "", calls)
         parts = tuple(p.text if isinstance(p, _Text) else p.read() for p in self.content)
         texts = [part for part in parts if isinstance(part, str)]
         if len(texts) < len(parts):
-            return Message(self.role, "", calls, parts)
-        return Message(self.role, "\n".join(texts), calls)
+            return ChatMessage(self.role, "", calls, parts)
+        return ChatMessage(self.role, "\n".join(texts), calls)
 
 
 def _decode_data_url(url: str) -> bytes:
@@ -70,7 +70,7 @@ class _Body(Body):
     tools: list[Json] | None = None
 
 
-class Chat(OpenAiApi):
+class ChatApi(OpenAiApi):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -82,7 +82,7 @@ class Chat(OpenAiApi):
         opening = b"" if self._role_sent else super().event("", sequence)
         return opening + super().event(text, sequence)
 
-    def _parse(self, body: bytes) -> tuple[Body, Request]:
+    def _parse(self, body: bytes) -> tuple[Body, SimRequest]:
         fields = parse(body, _Body)
         fields.max_tokens = fields.max_completion_tokens or fields.max_tokens
         request = fields.to_request(Route.CHAT, tuple(m.turn() for m in fields.messages))

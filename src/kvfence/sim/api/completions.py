@@ -7,18 +7,18 @@ import msgspec
 from kvfence.sim.api.base import Json, parse
 from kvfence.sim.api.openai import Body, OpenAiApi
 from kvfence.sim.config import Route
-from kvfence.sim.request import Request
+from kvfence.sim.request import SimRequest
 
 
 class _Body(Body):
     prompt: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=1)]
 
 
-class Completions(OpenAiApi):
+class CompletionsApi(OpenAiApi):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
-    def _parse(self, body: bytes) -> tuple[Body, Request]:
+    def _parse(self, body: bytes) -> tuple[Body, SimRequest]:
         fields = parse(body, _Body)
         prompt = fields.prompt if isinstance(fields.prompt, str) else fields.prompt[0]
         return fields, fields.to_request(Route.COMPLETIONS, prompt)

@@ -9,7 +9,7 @@ import msgspec
 
 from kvfence.sim.api.base import MODEL_NAME, Api, check_model, parse
 from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import Request, Sequence
+from kvfence.sim.request import Sequence, SimRequest
 
 
 class _Body(msgspec.Struct):
@@ -19,12 +19,12 @@ class _Body(msgspec.Struct):
     cache_salt: str | None = None
 
 
-class Embeddings(Api):
+class EmbeddingsApi(Api):
     def __init__(self, body: bytes, config: SimConfig) -> None:
         fields = parse(body, _Body)
         check_model(fields.model)
         prompt = fields.input if isinstance(fields.input, str) else fields.input[0]
-        self.request = Request(Route.EMBEDDINGS, prompt, cache_salt=fields.cache_salt)
+        self.request = SimRequest(Route.EMBEDDINGS, prompt, cache_salt=fields.cache_salt)
         self._packed = fields.encoding_format == "base64"
 
     def reply(self, text: str, sequence: Sequence) -> bytes:

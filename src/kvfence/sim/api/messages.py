@@ -19,7 +19,7 @@ from kvfence.sim.api.base import (
     preamble,
 )
 from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import Message, Request, RequestError, Sequence
+from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
@@ -43,14 +43,14 @@ class _Message(msgspec.Struct):
     role: Literal["user", "assistant"]
     content: str | list[_Text | _ToolUse | _ToolResult]
 
-    def turns(self) -> Iterator[Message]:
+    def turns(self) -> Iterator[ChatMessage]:
         blocks = [_Text(self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, _ToolResult)]
-        yield from (Message("tool", _join(result.content)) for result in results)
+        yield from (ChatMessage("tool", _join(result.content)) for result in results)
         if not results or len(results) < len(blocks):
             text = _join([block for block in blocks if isinstance(block, _Text)])
             calls = (f"{b.name}({as_text(b.input)})" for b in blocks if isinstance(b, _ToolUse))
-            yield Message(self.role, text, "".join(calls))
+            yield ChatMessage(self.role, text, "".join(calls))
 
 
 class _Body(msgspec.Struct):
@@ -70,11 +70,11 @@ def _join(content: str | list[_Text]) -> str:
     return content if isinstance(content, str) else "".join(block.text for block in content)
 
 
-class Messages(TextApi):
+class MessagesApi(TextApi):
     def __init__(self, body: bytes, config: SimConfig) -> None:
         fields = parse(body, _Body)
         check_model(fields.model)
-        self.request = Request(
+        self.request = SimRequest(
             Route.MESSAGES,
             tuple(turn for message in fields.messages for turn in message.turns()),
             fields.max_tokens,

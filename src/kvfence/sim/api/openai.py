@@ -18,7 +18,7 @@ from kvfence.sim.api.base import (
     check_model,
 )
 from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import Message, Request, RequestError, Sequence
+from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
 
 
 class StreamOptions(msgspec.Struct):
@@ -37,10 +37,12 @@ class Body(msgspec.Struct, kw_only=True):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
 
-    def to_request(self, route: Route, prompt: str | tuple[Message, ...]) -> Request:
+    def to_request(self, route: Route, prompt: str | tuple[ChatMessage, ...]) -> SimRequest:
         check_model(self.model)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        return Request(route, prompt, self.max_tokens, stop, self.cache_salt, self.temperature or 0)
+        return SimRequest(
+            route, prompt, self.max_tokens, stop, self.cache_salt, self.temperature or 0
+        )
 
 
 class OpenAiApi(TextApi):
@@ -56,7 +58,7 @@ class OpenAiApi(TextApi):
         self._created = int(time.time())
 
     @abstractmethod
-    def _parse(self, body: bytes) -> tuple[Body, Request]: ...
+    def _parse(self, body: bytes) -> tuple[Body, SimRequest]: ...
 
     @abstractmethod
     def _whole(self, text: str) -> Json:

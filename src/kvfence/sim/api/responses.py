@@ -18,7 +18,14 @@ from kvfence.sim.api.base import (
     preamble,
 )
 from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import RESPONSE_PREFIX, Message, Request, RequestError, Role, Sequence
+from kvfence.sim.request import (
+    RESPONSE_PREFIX,
+    ChatMessage,
+    RequestError,
+    Role,
+    Sequence,
+    SimRequest,
+)
 
 
 class _Part(msgspec.Struct):
@@ -37,13 +44,13 @@ class _Item(msgspec.Struct):
     arguments: str | None = None
     output: str | list[_Part] | None = None
 
-    def turn(self) -> Message:
+    def turn(self) -> ChatMessage:
         if self.type == "message" and self.role and self.content is not None:
-            return Message(self.role, _join(self.content))
+            return ChatMessage(self.role, _join(self.content))
         if self.type == "function_call" and self.call_id and self.name:
-            return Message("assistant", "", f"{self.name}({self.arguments or ''})")
+            return ChatMessage("assistant", "", f"{self.name}({self.arguments or ''})")
         if self.type == "function_call_output" and self.call_id and self.output is not None:
-            return Message("tool", _join(self.output))
+            return ChatMessage("tool", _join(self.output))
         raise RequestError(f"An input item of type {self.type} lacks a field.", param="input")
 
 
@@ -64,7 +71,7 @@ def _join(content: str | list[_Part]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-class Responses(TextApi):
+class ResponsesApi(TextApi):
     """With no stop strings and no end-of-text token, every response ends `incomplete`."""
 
     def __init__(self, body: bytes, config: SimConfig) -> None:
@@ -73,7 +80,7 @@ class Responses(TextApi):
         items = fields.input
         if isinstance(items, str):
             items = [_Item(role="user", content=items)]
-        self.request = Request(
+        self.request = SimRequest(
             Route.RESPONSES,
             tuple(item.turn() for item in items),
             fields.max_output_tokens,

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvfence.wire.dialects import base
 from kvfence.wire.dialects.base import MalformedReplyError, count, dig, text_of
-from kvfence.wire.messages import Reply, Request, Shape
+from kvfence.wire.messages import Reply, Request, Turn
 
 _PROMPT_PARTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _FINISH_REASONS = {
@@ -15,7 +15,7 @@ _FINISH_REASONS = {
 }
 
 
-class Messages:
+class MessagesDialect:
     def body(self, request: Request) -> dict[str, Any]:
         return {
             "model": request.model,
@@ -49,7 +49,7 @@ class Messages:
 
     def _input(self, request: Request) -> dict[str, Any]:
         turns, blocks = base.opening(request.extras.shape), base.marked_blocks(request)
-        if request.extras.shape is not Shape.TOOL_RESULT:
+        if request.extras.shape is not Turn.TOOL_RESULT:
             return {"messages": [*turns, {"role": "user", "content": blocks or request.prompt}]}
         call = {"type": "tool_use", "id": base.TOOL_CALL_ID, "name": base.TOOL["name"], "input": {}}
         result = {"type": "tool_result", "tool_use_id": base.TOOL_CALL_ID}

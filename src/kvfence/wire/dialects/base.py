@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from kvfence.wire.messages import Reply, Request, Shape
+from kvfence.wire.messages import Reply, Request, Turn
 
 TOOL = {"name": "read_note", "description": "Read the note."}
 TOOL_SCHEMA = {"type": "object", "properties": {}}
@@ -52,11 +52,11 @@ def lines(*parts: str) -> str:
     return "\n".join(filter(None, parts))
 
 
-def opening(shape: Shape) -> list[dict[str, Any]]:
+def opening(shape: Turn) -> list[dict[str, Any]]:
     """The plain turns that come before the prompt, which every API spells alike."""
-    if shape is Shape.LATER_TURN:
+    if shape is Turn.LATER_TURN:
         return [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
-    return [{"role": "user", "content": "Read the note."}] if shape is Shape.TOOL_RESULT else []
+    return [{"role": "user", "content": "Read the note."}] if shape is Turn.TOOL_RESULT else []
 
 
 def marked_blocks(request: Request) -> list[dict[str, Any]]:

@@ -4,10 +4,10 @@ from typing import Any
 
 from kvfence.wire.dialects import base
 from kvfence.wire.dialects.base import MalformedReplyError, count, dig, text_of
-from kvfence.wire.messages import Reply, Request, Shape
+from kvfence.wire.messages import Reply, Request, Turn
 
 
-class Completions:
+class CompletionsDialect:
     def body(self, request: Request) -> dict[str, Any]:
         body = {
             "model": request.model,
@@ -40,10 +40,10 @@ class Completions:
         return text_of(dig(choice, "text"))
 
 
-class Chat(Completions):
+class ChatDialect(CompletionsDialect):
     def _input(self, request: Request) -> dict[str, Any]:
         turns, content = base.opening(request.extras.shape), self._content(request)
-        if request.extras.shape is not Shape.TOOL_RESULT:
+        if request.extras.shape is not Turn.TOOL_RESULT:
             return {"messages": [*turns, {"role": "user", "content": content}]}
         function = {"name": base.TOOL["name"], "arguments": "{}"}
         call = {"id": base.TOOL_CALL_ID, "type": "function", "function": function}
@@ -73,7 +73,7 @@ class Chat(Completions):
         return base.lines(reasoning, text_of(dig(message, "content")))
 
 
-class Embeddings:
+class EmbeddingsDialect:
     def body(self, request: Request) -> dict[str, Any]:
         return {"model": request.model, "input": request.prompt}
 

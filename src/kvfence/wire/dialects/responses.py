@@ -4,7 +4,7 @@ from typing import Any
 
 from kvfence.wire.dialects import base
 from kvfence.wire.dialects.base import MalformedReplyError, count, dig, text_of
-from kvfence.wire.messages import Reply, Request, Shape
+from kvfence.wire.messages import Reply, Request, Turn
 
 _TEXT_EVENTS = tuple(
     f"response.{kind}.delta" for kind in ("output_text", "reasoning_text", "reasoning_summary_text")
@@ -13,7 +13,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _FINISH_REASONS = {"completed": "stop", "failed": "error", "cancelled": "abort"}
 
 
-class Responses:
+class ResponsesDialect:
     def body(self, request: Request) -> dict[str, Any]:
         extras = request.extras
         return {
@@ -45,9 +45,9 @@ class Responses:
 
     def _input(self, request: Request) -> dict[str, Any]:
         shape = request.extras.shape
-        if shape is Shape.PLAIN:
+        if shape is Turn.PLAIN:
             return {"input": request.prompt}
-        if shape is Shape.LATER_TURN:
+        if shape is Turn.LATER_TURN:
             return {"input": [*base.opening(shape), {"role": "user", "content": request.prompt}]}
         call = {"call_id": base.TOOL_CALL_ID}
         return {

@@ -6,12 +6,12 @@ from base64 import b64encode
 from dataclasses import replace
 
 from kvfence.audit import prompts
-from kvfence.audit.coverage import Doubt, doubt_about_failure
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import Inconclusive, unanswered
 from kvfence.audit.records import Exchange, Step
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing.trial import MARGIN_TOKENS
-from kvfence.audit.sharing.variants import Outcomes
-from kvfence.audit.visit import Visit
+from kvfence.audit.sharing.variations import CaseOutcomes
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Image, Reply, Route
 
@@ -22,23 +22,23 @@ _IMAGE_PIXELS = 56
 _IMAGE_TOKENS = 400
 
 
-async def try_media_uuid(visit: Visit, probe: str) -> None:
+async def try_media_uuid(session: RouteSession, probe: str) -> None:
     """The first account sends an image under a uuid. Can the second use it without the image?"""
-    runner = visit.runner
+    runner = session.runner
     owner, reader = runner.options.accounts[:2]
     label = runner.label(probe, MEDIA)
     uuid, unknown = (f"kvfence-{runner.random.getrandbits(64):016x}" for _ in range(2))
 
     async def ask(account: Account, step: Step, image: Image) -> Exchange:
         return await runner.send(
-            visit.channel,
+            session.profile,
             account,
             step,
             f"{runner.markers.nonce()}. What is this?",
             _IMAGE_TOKENS,
             max_tokens=1,
             label=label,
-            extras=Extras(image=image, affinity=uuid if visit.channel.takes_affinity else None),
+            extras=Extras(image=image, affinity=uuid if session.profile.takes_affinity else None),
             may_be_denied=True,
         )
 
@@ -53,16 +53,16 @@ async def try_media_uuid(visit: Visit, probe: str) -> None:
             return
 
 
-async def try_response_id(visit: Visit, probe: str) -> None:
+async def try_response_id(session: RouteSession, probe: str) -> None:
     """The first account stores a response that holds a marker. Can the second go on from it?"""
-    runner = visit.runner
+    runner = session.runner
     owner, reader = runner.options.accounts[:2]
     label = runner.label(probe, RESPONSE)
     title, phrase = (runner.markers.fresh(owner.name, role) for role in ("title", "tail"))
-    extras = Extras(affinity=runner.affinity(visit.channel))
+    extras = Extras(affinity=runner.affinity(session.profile))
     reply, pieces = Reply(), 2 * prompts.FILLER_CYCLE
     stored = await runner.send(
-        visit.channel,
+        session.profile,
         owner,
         Step.WARM,
         prompts.ask(title, phrase, pieces),
@@ -78,7 +78,7 @@ async def try_response_id(visit: Visit, probe: str) -> None:
 
     async def ask(account: Account, step: Step, previous: str | None) -> Exchange:
         return await runner.send(
-            visit.channel,
+            session.profile,
             account,
             step,
             prompts.QUESTION,
@@ -93,11 +93,11 @@ async def try_response_id(visit: Visit, probe: str) -> None:
     for _ in range(_TRIES):
         await ask(reader, Step.REPLAY, reply.response_id)
         await ask(owner, Step.CONTROL, reply.response_id)
-        if _readers(runner.history.trials(visit.route, probe, RESPONSE)[0]):
+        if _readers(runner.history.trials(session.route, probe, RESPONSE)[0]):
             return
 
 
-def judge_media_uuid(history: History, route: Route, probe: str, outcomes: Outcomes) -> None:
+def judge_media_uuid(history: History, route: Route, probe: str, outcomes: CaseOutcomes) -> None:
     what = "another account's media uuid"
     for sent in history.trials(route, probe, MEDIA):
         used = any(e.ok for e in sent if e.step is Step.REPLAY)
@@ -112,7 +112,7 @@ def judge_media_uuid(history: History, route: Route, probe: str, outcomes: Outco
             _settle(what, sent, any(e.ok for e in sent if e.step is Step.CONTROL), outcomes)
 
 
-def judge_response_id(history: History, route: Route, probe: str, outcomes: Outcomes) -> None:
+def judge_response_id(history: History, route: Route, probe: str, outcomes: CaseOutcomes) -> None:
     what = "another account's previous_response_id"
     for sent in history.trials(route, probe, RESPONSE):
         if readers := _readers(sent):
@@ -128,10 +128,10 @@ def judge_response_id(history: History, route: Route, probe: str, outcomes: Outc
             _settle(what, sent, worked, outcomes)
 
 
-def _settle(what: str, sent: list[Exchange], controlled: bool, outcomes: Outcomes) -> None:
+def _settle(what: str, sent: list[Exchange], controlled: bool, outcomes: CaseOutcomes) -> None:
     failures = [e for e in sent if not e.turned_down]
-    if doubt := doubt_about_failure(failures):
-        outcomes.doubts.append(Doubt(f"With {what}: {doubt.summary}", doubt.remedy))
+    if why := unanswered(failures):
+        outcomes.unclear.append(Inconclusive(f"With {what}: {why.summary}", why.remedy))
     else:
         (outcomes.held if controlled else outcomes.refused).append(what)
 

@@ -1,27 +1,27 @@
 """The marked requests that the sweep and the probes send on one route."""
 
 from kvfence.audit import prompts
-from kvfence.audit.channel import Channel
 from kvfence.audit.lengths import TRIES
 from kvfence.audit.markers import FRAGMENT_WORDS, Marker
 from kvfence.audit.records import Exchange, Label, Step
-from kvfence.audit.ruler import Ruler
+from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
+from kvfence.audit.token_estimator import TokenEstimator
 
 # A wordy model, and then one that reasons first, needs room to get to the marker.
 REPLY_TOKENS = (64, 1024)
 
 
-class Asker:
+class MarkerSender:
     """The first account writes; the second, or the only one, reads."""
 
-    def __init__(self, runner: Runner, channel: Channel) -> None:
+    def __init__(self, runner: Runner, profile: RouteProfile) -> None:
         self.runner = runner
-        self.channel = channel
+        self.profile = profile
         accounts = runner.options.accounts
         self.writer, self.reader = accounts[0], accounts[:2][-1]
-        self._ruler = Ruler(frame=80, per_unit=1)
-        self._fill_ruler: Ruler | None = None
+        self._estimator = TokenEstimator(frame=80, per_unit=1)
+        self._fill_estimator: TokenEstimator | None = None
         # One marker for all fills: pages that agree sway a model more than pages that differ.
         self._fill_marker = runner.markers.fresh(self.writer.name, "fill")
 
@@ -36,7 +36,7 @@ class Asker:
                 tries.append(await self._ask(Step.CONTROL, pieces, markers))
                 if not tries[-1].ok:
                     return False
-                self._ruler.learn(pieces, tries[-1].prompt_tokens)
+                self._estimator.learn(pieces, tries[-1].prompt_tokens)
             if tries[-1].recalls("tail"):
                 return True
             if all(e.ran_out and not e.recalls("tail") for e in tries):
@@ -45,35 +45,35 @@ class Asker:
 
     async def ask(self, step: Step, aim: int, timeout: float | None = None) -> Exchange:
         """Send about `aim` tokens, and ask for the marker at their start (`HEAD`) or end."""
-        pieces = self._ruler.units(aim)
+        pieces = self._estimator.units(aim)
         markers = self._markers("head" if step is Step.HEAD else "tail")
         exchange = await self._ask(step, pieces, markers, aim, timeout)
         if pieces and step is Step.TAIL and exchange.recalls("tail") and not exchange.counted_short:
-            self._ruler.learn(pieces, exchange.prompt_tokens)
+            self._estimator.learn(pieces, exchange.prompt_tokens)
         return exchange
 
     async def ask_last_word(self, aim: int) -> Exchange:
         """Like `ask`, with a reply of one token. An `aim` of 0 is its control."""
         title, phrase = self._markers("tail")
-        pieces = max(self._ruler.units(aim), prompts.LEAD_PIECES)
+        pieces = max(self._estimator.units(aim), prompts.LEAD_PIECES)
         return await self.runner.send(
-            self.channel,
+            self.profile,
             self.reader,
             Step.EDGE,
             prompts.ask(title, phrase, pieces - prompts.LEAD_PIECES) + prompts.lead_in(phrase),
-            self._ruler.tokens(pieces),
+            self._estimator.tokens(pieces),
             given=[title, phrase],
             aim=aim,
-            least=self._ruler.least(pieces),
+            least=self._estimator.least(pieces),
             max_tokens=1,
             lead=" ".join(phrase.text.split()[-FRAGMENT_WORDS:-1]),
         )
 
     async def ask_blind(self, step: Step, timeout: float | None = None) -> Exchange:
         title = self.runner.markers.fresh(self.reader.name, "title")
-        prompt, tokens = prompts.blind(title), self._ruler.tokens(0)
+        prompt, tokens = prompts.blind(title), self._estimator.tokens(0)
         return await self.runner.send(
-            self.channel, self.reader, step, prompt, tokens, given=[title], timeout=timeout
+            self.profile, self.reader, step, prompt, tokens, given=[title], timeout=timeout
         )
 
     async def fill(
@@ -84,31 +84,33 @@ class Asker:
         label: Label | None = None,
     ) -> Exchange:
         """Write the fill marker into pages, with a prompt safely under a length that worked."""
-        if self._fill_ruler is None:
+        if self._fill_estimator is None:
             # Our own frame's two markers and question are about 24 pieces longer than a fill's.
-            frame = max(0.0, self._ruler.frame - 24 * self._ruler.per_unit)
-            self._fill_ruler = Ruler(frame, prompts.FILL_LINE_PIECES * self._ruler.per_unit)
-        lines = max(1, self._fill_ruler.units(round(proven * 0.95)))
+            frame = max(0.0, self._estimator.frame - 24 * self._estimator.per_unit)
+            self._fill_estimator = TokenEstimator(
+                frame, prompts.FILL_LINE_PIECES * self._estimator.per_unit
+            )
+        lines = max(1, self._fill_estimator.units(round(proven * 0.95)))
         exchange = await self.runner.send(
-            self.channel,
+            self.profile,
             self.writer,
             step,
             prompts.fill(self.runner.markers.nonce(), self._fill_marker, lines),
-            self._fill_ruler.tokens(lines),
+            self._fill_estimator.tokens(lines),
             given=[self._fill_marker],
             max_tokens=None if step is Step.CONCURRENT else 1,
             timeout=timeout,
             label=label,
         )
-        self._fill_ruler.learn(lines, exchange.prompt_tokens)
+        self._fill_estimator.learn(lines, exchange.prompt_tokens)
         return exchange
 
     def _allow(self, reply_tokens: int) -> None:
-        context = self.channel.context_length
+        context = self.profile.context_length
         reply_tokens = min(reply_tokens, context // 4) if context else reply_tokens
-        if reply_tokens > self.channel.reply_tokens:
-            self.channel.reply_tokens = reply_tokens
-            self.runner.record_channel(self.channel)
+        if reply_tokens > self.profile.reply_tokens:
+            self.profile.reply_tokens = reply_tokens
+            self.runner.record_profile(self.profile)
 
     def _markers(self, role: str) -> tuple[Marker, Marker]:
         fresh = self.runner.markers.fresh
@@ -123,13 +125,13 @@ class Asker:
         timeout: float | None = None,
     ) -> Exchange:
         return await self.runner.send(
-            self.channel,
+            self.profile,
             self.reader,
             step,
             prompts.ask(*markers, pieces),
-            self._ruler.tokens(pieces),
+            self._estimator.tokens(pieces),
             given=markers,
             aim=aim,
-            least=self._ruler.least(pieces),
+            least=self._estimator.least(pieces),
             timeout=timeout,
         )

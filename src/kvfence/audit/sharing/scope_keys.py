@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvfence.audit.sharing.sender import Variation
+from kvfence.audit.sharing.trial_sender import Variation
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras
 
@@ -13,7 +13,7 @@ SALT = "cache_salt"
 
 
 @dataclass(frozen=True)
-class Choice:
+class ScopeKey:
     """A field, with dots for nesting, or a header, that some engine or provider keys a cache on."""
 
     name: str
@@ -33,7 +33,7 @@ class Choice:
 
 FIELDS = tuple(
     map(
-        Choice,
+        ScopeKey,
         (
             SALT,
             "extra_key",  # SGLang
@@ -46,12 +46,12 @@ FIELDS = tuple(
     )
 )
 HEADERS = tuple(
-    Choice(name, header=True)
+    ScopeKey(name, header=True)
     for name in ("x-tenant-id", "x-prompt-cache-isolation-key", "x-cache-salt", "x-user-id")
 )
 
 
-def choosing(choices: Iterable[Choice], value: str) -> Variation:
+def with_keys(choices: Iterable[ScopeKey], value: str) -> Variation:
     fields: dict[str, Any] = {}
     headers = {}
     for choice in choices:

@@ -7,7 +7,7 @@ _ROUNDING_TOKENS = 16
 
 
 @dataclass
-class Ruler:
+class TokenEstimator:
     """A prompt is a fixed frame and some number of equal units."""
 
     frame: float

@@ -13,7 +13,7 @@ _EVIDENCE = 100
 
 
 @dataclass(frozen=True)
-class Grain:
+class Granularity:
     kind: str  # token, block, prefix (of a step that is not known) or whole-prompt
     tokens: int | None = None
 
@@ -41,11 +41,11 @@ def prefixes_match(trials: Sequence[Trial]) -> bool:
     return timed or plain or any(t.counted for t in trials)
 
 
-def grain_of(trials: Sequence[Trial], cuts: Sequence[Exchange]) -> Grain:
+def granularity_of(trials: Sequence[Trial], cuts: Sequence[Exchange]) -> Granularity:
     frame = max(trial.frame for trial in trials)
     counts = {e.cached_tokens or 0 for e in cuts if e.step is Step.CUT and e.ok}
     counts = {count for count in counts if count >= frame + MARGIN_TOKENS}
     if not counts:
-        return Grain("prefix" if prefixes_match(trials) else "whole-prompt")
+        return Granularity("prefix" if prefixes_match(trials) else "whole-prompt")
     step = gcd(*counts)
-    return Grain("token", 1) if step == 1 else Grain("block", step)
+    return Granularity("token", 1) if step == 1 else Granularity("block", step)

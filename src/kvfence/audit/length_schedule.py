@@ -22,7 +22,7 @@ def past(context: int) -> int:
     return round(context * 1.1) + 64
 
 
-def rungs(context: int | None, reply_tokens: int) -> list[int]:
+def schedule(context: int | None, reply_tokens: int) -> list[int]:
     if context is None:
         return [2**power for power in range(8, UNKNOWN_CEILING.bit_length())]
     shares = [4**-n / 8 for n in range(8, -1, -1)] + [1 / 4, 1 / 2, 3 / 4]

@@ -4,55 +4,55 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvfence.audit.coverage import Doubt
 from kvfence.audit.history import History
+from kvfence.audit.inconclusive import Inconclusive
 from kvfence.audit.records import Step
+from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import verdicts
-from kvfence.audit.sharing.experiment import Experiment
-from kvfence.audit.sharing.sender import Variation
-from kvfence.audit.sharing.tally import Case, Tally
-from kvfence.audit.visit import Visit
+from kvfence.audit.sharing.experiment import CacheExperiment
+from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_sender import Variation
 from kvfence.wire.messages import Route
 
 
 async def try_variation(
-    visit: Visit, experiment: Experiment, case: Case, variation: Variation
-) -> Tally:
-    runner, sender = visit.runner, experiment.sender
+    session: RouteSession, experiment: CacheExperiment, case: TrialCase, variation: Variation
+) -> TrialCounts:
+    runner, sender = session.runner, experiment.sender
     one, other = runner.options.accounts[:2]
     # A short request first, so that a refusal of its kind is not taken for one of its length.
     label = runner.label(case.probe, case.name)
     if (await sender.short(label, one, Step.OPEN, variation)).turned_down:
         await sender.short(label, one, Step.CALM)
-        return Tally(runner.history, visit.route, case)
+        return TrialCounts(runner.history, session.route, case)
     return await experiment.compare(case, one, other, variation)
 
 
 @dataclass
-class Outcomes:
+class CaseOutcomes:
     """What a probe's cases came to, each under the words that describe it."""
 
     leaks: dict[str, str] = field(default_factory=dict)
     held: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
+    unclear: list[Inconclusive] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
 
-    def add(self, history: History, route: Route, cases: Mapping[str, Case]) -> None:
+    def add(self, history: History, route: Route, cases: Mapping[str, TrialCase]) -> None:
         for what, case in cases.items():
-            tally = Tally(history, route, case)
-            self.evidence[case.name] = tally.evidence
-            if tally.shared_by:
-                self.leaks[what] = verdicts.how_shared(tally)
-            elif tally.isolated:
+            counts = TrialCounts(history, route, case)
+            self.evidence[case.name] = counts.evidence
+            if counts.shared_by:
+                self.leaks[what] = verdicts.how_shared(counts)
+            elif counts.isolated:
                 self.held.append(what)
-            elif refusal := verdicts.turned_down(history, route, tally):
+            elif refusal := verdicts.turned_down(history, route, counts):
                 self.refused.append(what)
                 self.evidence[case.name] = {"refused": refusal.problem}
             else:
-                doubt = verdicts.doubt_about(history, route, tally)
-                summary = f"With {what}: {doubt.summary}" if tally.cross else doubt.summary
-                self.doubts.append(Doubt(summary, doubt.remedy))
+                why = verdicts.why_undecided(history, route, counts)
+                summary = f"With {what}: {why.summary}" if counts.cross else why.summary
+                self.unclear.append(Inconclusive(summary, why.remedy))
 
 
 def listing(items: list[str]) -> str:

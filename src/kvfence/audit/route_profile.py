@@ -9,7 +9,7 @@ FIRST_REPLY_TOKENS = 16
 
 
 @dataclass
-class Channel:
+class RouteProfile:
     route: Route
     model: str
     stream: bool

@@ -13,36 +13,36 @@ from kvfence.wire.messages import Route
 CLOCKS = 2  # the client's and the server's
 MAX_PAIRS = 250
 FUTILE_ROUNDS = 40  # the limit while no hit of either kind has been seen
-TELLING = 20.0  # the likelihood ratio at which a timing looks real
+STRONG = 20.0  # the likelihood ratio at which a timing looks real
 
 
 @dataclass(frozen=True)
-class Rigour:
+class ErrorBounds:
     """The chance that a pass is wrong about sharing of half the same-account effect."""
 
-    doubt: float
+    false_pass: float
     # Counts pass alone only after timing has shown no same-account hit in this many rounds.
     blind_rounds: int
 
 
-STRICT = Rigour(0.01, 30)
+STRICT = ErrorBounds(0.01, 30)
 # Whether a field or a shape of request loses its scope is all or nothing.
-QUICK = Rigour(0.1, 8)
+QUICK = ErrorBounds(0.1, 8)
 
 
 @dataclass(frozen=True)
-class Case:
+class TrialCase:
     """Where a history keeps one comparison, and how it is judged."""
 
     probe: str
     name: str
     control: tuple[str, str]  # the probe and case that hold its same-account trials
-    rigour: Rigour
+    bounds: ErrorBounds
     siblings: int  # the probe's cases, which share its alpha
 
 
 @dataclass
-class Clock:
+class ClockTests:
     """The timing tests on one clock's times."""
 
     cross: SequentialTest = field(default_factory=SequentialTest)
@@ -50,14 +50,14 @@ class Clock:
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
 
 
-class Tally:
+class TrialCounts:
     """A round is the n-th cross-account trial with the n-th same-account one."""
 
-    def __init__(self, history: History, route: Route, case: Case) -> None:
+    def __init__(self, history: History, route: Route, case: TrialCase) -> None:
         self.case = case
         self.cross: list[Trial] = []
         self.own: list[Trial] = []
-        self.clocks: defaultdict[str, Clock] = defaultdict(Clock)
+        self.clocks: defaultdict[str, ClockTests] = defaultdict(ClockTests)
         self.alpha = history.header.alpha / (len(history.header.routes) * CLOCKS * case.siblings)
         self._history = history
         self._route = route
@@ -93,41 +93,41 @@ class Tally:
 
     @property
     def suspicious(self) -> bool:
-        return bool(self.hits) or any(c.cross.evidence >= TELLING for c in self.clocks.values())
+        return bool(self.hits) or any(c.cross.evidence >= STRONG for c in self.clocks.values())
 
     @property
     def own_hits(self) -> int:
         return sum(trial.counted for trial in self.own)
 
     @property
-    def telling_clocks(self) -> list[str]:
+    def sensitive_clocks(self) -> list[str]:
         """Those that show an account hitting its own cache."""
-        doubt = self.case.rigour.doubt
+        false_pass = self.case.bounds.false_pass
         return [
             name
             for name, clock in self.clocks.items()
-            if clock.own.evidence >= TELLING
-            or (clock.own.evidence >= FAINT and clock.half.p_value <= doubt)
+            if clock.own.evidence >= STRONG
+            or (clock.own.evidence >= FAINT and clock.half.p_value <= false_pass)
         ]
 
     @property
     def isolated(self) -> bool:
-        clocks, rigour = self.clocks.values(), self.case.rigour
+        clocks, bounds = self.clocks.values(), self.case.bounds
         if self.shared_by or self.hits or len(self.own) < len(self.cross):
             return False
         if any(clock.cross.evidence >= FAINT for clock in clocks):
             return False
-        counts_agree = self._evidence_of_counts() >= 1 / rigour.doubt
-        if telling := self.telling_clocks:
-            doubt = rigour.doubt if counts_agree else rigour.doubt / 10
-            return all(self.clocks[name].half.p_value <= doubt for name in telling)
+        counts_agree = self._evidence_of_counts() >= 1 / bounds.false_pass
+        if sensitive := self.sensitive_clocks:
+            false_pass = bounds.false_pass if counts_agree else bounds.false_pass / 10
+            return all(self.clocks[name].half.p_value <= false_pass for name in sensitive)
         blind = all(clock.own.evidence < FAINT for clock in clocks)
-        return counts_agree and blind and len(self.own) >= rigour.blind_rounds
+        return counts_agree and blind and len(self.own) >= bounds.blind_rounds
 
     @property
     def exhausted(self) -> bool:
-        trending = any(clock.cross.evidence >= TELLING for clock in self.clocks.values())
-        hopeful = not self.hits and (self.own_hits or self.telling_clocks)
+        trending = any(clock.cross.evidence >= STRONG for clock in self.clocks.values())
+        hopeful = not self.hits and (self.own_hits or self.sensitive_clocks)
         return len(self.cross) >= (MAX_PAIRS if trending or hopeful else FUTILE_ROUNDS)
 
     @property

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvfence.audit.channel import Channel
 from kvfence.audit.records import Exchange, Label, Step
+from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
 from kvfence.wire.account import Account
-from kvfence.wire.messages import Extras, Reply, Shape
+from kvfence.wire.messages import Extras, Reply, Turn
 
 # A prompt that shares a prefix with the warmed one differs in this many last words.
 ENDING_WORDS = 8
@@ -20,7 +20,7 @@ _QUICK_REPLY_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrialSize:
     words: int
     warming: int
 
@@ -44,17 +44,17 @@ class Variation:
 PLAIN = Variation()
 
 
-class Sender:
-    def __init__(self, runner: Runner, channel: Channel) -> None:
+class TrialSender:
+    def __init__(self, runner: Runner, profile: RouteProfile) -> None:
         self._runner = runner
-        self._channel = channel
+        self._profile = profile
 
     async def trial(
         self,
         label: Label,
         owner: Account,
         reader: Account,
-        setting: Setting,
+        setting: TrialSize,
         step: Step,
         variation: Variation = PLAIN,
     ) -> Exchange:
@@ -68,7 +68,7 @@ class Sender:
         return await self._in_turn(label, sends, len(shared), variation)
 
     async def cuts(
-        self, label: Label, owner: Account, reader: Account, setting: Setting, cuts: list[int]
+        self, label: Label, owner: Account, reader: Account, setting: TrialSize, cuts: list[int]
     ) -> None:
         """Warm a prompt, then send prompts that share each of `cuts` words with it."""
         draw = self._runner.markers.words
@@ -92,7 +92,7 @@ class Sender:
         marked: int,
         variation: Variation,
     ) -> Exchange:
-        extras = replace(variation.extras, affinity=self._runner.affinity(self._channel))
+        extras = replace(variation.extras, affinity=self._runner.affinity(self._profile))
         previous: dict[str, str | None] = {}
         for account, _, _ in sends if variation.follows_up else ():
             if account.name not in previous:
@@ -121,11 +121,11 @@ class Sender:
         variation: Variation,
         reply: Reply | None = None,
     ) -> Exchange:
-        channel = self._channel
-        slow = channel.least_reply_tokens > _QUICK_REPLY_TOKENS
-        plain = variation.extras.shape is Shape.PLAIN and not variation.follows_up
+        profile = self._profile
+        slow = profile.least_reply_tokens > _QUICK_REPLY_TOKENS
+        plain = variation.extras.shape is Turn.PLAIN and not variation.follows_up
         return await self._runner.send(
-            replace(channel, stream=variation.streamed != (slow and channel.stream)),
+            replace(profile, stream=variation.streamed != (slow and profile.stream)),
             account,
             step,
             " ".join(words),
