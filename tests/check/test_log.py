@@ -5,7 +5,7 @@ import io
 import pytest
 
 from kvfence.check.facts import EventKind, Node, Position, Program, Reading, Role, Unresolved
-from kvfence.check.sources.log import history, read_log
+from kvfence.check.sources.log import node_log, read_log
 from kvfence.errors import InputError
 from tests.check.captures import capture
 
@@ -158,13 +158,13 @@ def test_a_crash_loop_keeps_old_roles_and_has_a_limit(monkeypatch):
     text = log(START, REJECT.format("a")) * 40
     oldest = only(text).earlier_runs[0]
     assert (oldest.role.value, oldest.all_flags, len(oldest.events)) == (Role.PREFILL, False, 1)
-    monkeypatch.setattr(history, "MAX_RUNS", 5)
+    monkeypatch.setattr(node_log, "MAX_RUNS", 5)
     with pytest.raises(InputError, match="restarts"):
         read(text)
 
 
 def test_a_flood_is_counted_and_hides_no_other_kind(monkeypatch):
-    monkeypatch.setattr(history, "MAX_EVENTS", 20)
+    monkeypatch.setattr(node_log, "MAX_EVENTS", 20)
     node = only(log(*map(REJECT.format, map(str, range(50))), TRUNCATE.format(600)))
     assert len(node.events) <= 20
     assert len(node.events) + node.events_left_out == 51

@@ -6,8 +6,8 @@ from kvfence.check.facts import Fact, Position, Program, Role, Unresolved
 from kvfence.check.sources import yaml_tree
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.env_dump import read_env
-from kvfence.check.sources.launch import read_command
 from kvfence.check.sources.shell import read_script
+from kvfence.check.sources.shell.run import read_command
 
 AT = Position("pod.yaml")
 DYNAMO_MODE = "DYN_VLLM_DISAGGREGATION_MODE=prefill"

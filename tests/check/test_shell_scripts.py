@@ -148,7 +148,7 @@ def test_bombs_are_refused(bomb):
 
 
 def test_a_parse_that_runs_long_is_refused(monkeypatch):
-    monkeypatch.setattr("kvfence.check.sources.shell_scope.MAX_PARSE_SECONDS", 0)
+    monkeypatch.setattr("kvfence.check.sources.shell.scope.MAX_PARSE_SECONDS", 0)
     with pytest.raises(InputError, match="CPU time"):
         read("a@" * 20_000)
 

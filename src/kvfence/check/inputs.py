@@ -18,8 +18,8 @@ from kvfence.check.sources.manifest import read_manifests
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
-from kvfence.check.sources.shell_words import Files
-from kvfence.check.streams import BLOCK_BYTES, Blocks, as_stream
+from kvfence.check.sources.words import Files
+from kvfence.check.streams import BLOCK_BYTES, InputBlocks, as_stream
 from kvfence.errors import InputError
 
 STDIN = "<stdin>"
@@ -110,7 +110,7 @@ class _Reader:
         expected = named or bool(_ABOUT_A_NODE.search(Path(name).name))
         try:
             with nullcontext(sys.stdin.buffer) if name == STDIN else Path(name).open("rb") as raw:
-                blocks = Blocks(name, raw)
+                blocks = InputBlocks(name, raw)
                 text = self._log_or_text(name, iter(blocks))
             if blocks.damage:
                 self._mark_unread(name, f"{name}: {blocks.damage}.", "Copy the file again.")
@@ -200,7 +200,7 @@ class _Reader:
                 try:
                     if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
                         with path.open("rb") as raw:
-                            data = _up_to(BLOCK_BYTES + 1, iter(Blocks(str(path), raw)))
+                            data = _up_to(BLOCK_BYTES + 1, iter(InputBlocks(str(path), raw)))
                         if len(data) <= BLOCK_BYTES:
                             self._included.add(os.path.realpath(path))
                             return str(path), data.decode(errors="replace")

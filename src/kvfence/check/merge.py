@@ -44,7 +44,7 @@ def merge(
     views = [node for view in views for node in split_by_role(view)]
     declared = [view for view in views if view.origins == {Origin.DECLARED}]
     running = _by_place([view for view in views if view.origins != {Origin.DECLARED}])
-    fronts = [n for n in running + declared if n.program and not n.program.is_engine]
+    proxies = [n for n in running + declared if n.program and not n.program.is_engine]
     running = [n for n in running if not n.program or n.program.is_engine]
     declared = [n for n in declared if not n.program or n.program.is_engine]
     notes = [node for node in running if node.origins <= _SIDE_NOTES]
@@ -63,10 +63,10 @@ def merge(
         given = versions.get(node.program) or versions.get(None)
         node.version = node.version or given
         date_earlier_runs(node, given)
-    for node in fronts:
+    for node in proxies:
         node.version = node.version or versions.get(node.program)
-    _name_apart(engines + fronts)
-    return Inventory(_deployments(engines, fronts), unread, salted)
+    _name_apart(engines + proxies)
+    return Inventory(_deployments(engines, proxies), unread, salted)
 
 
 def _grouped(nodes: Iterable[Node], key: Callable[[Node], _Key]) -> dict[_Key, list[Node]]:
@@ -205,7 +205,7 @@ def _name_apart(nodes: list[Node]) -> None:
             node.name = f"{node.name} ({node.at.file}:{node.at.line})"
 
 
-def _deployments(engines: list[Node], fronts: list[Node]) -> list[Deployment]:
+def _deployments(engines: list[Node], proxies: list[Node]) -> list[Deployment]:
     groups = []
     for same_engine in _grouped(engines, lambda n: n.program).values():
         by_model = _grouped(same_engine, _model)
@@ -214,25 +214,25 @@ def _deployments(engines: list[Node], fronts: list[Node]) -> list[Deployment]:
         strays = [node for model in loose for node in by_model.pop(model)]
         whole = list(by_model.values())
         groups += [whole[0] + strays] if len(whole) == 1 else [*whole, *filter(None, [strays])]
-    gateways = [node for node in fronts if node.program is Program.GATEWAY]
-    routers = [node for node in fronts if node.program is not Program.GATEWAY]
+    gateways = [node for node in proxies if node.program is Program.GATEWAY]
+    routers = [node for node in proxies if node.program is not Program.GATEWAY]
     deployments = [
         Deployment(
             next((n.model.value for n in group if n.model), None),
             group,
             [r for r in routers if _ROUTES_TO.get(r.program, group[0].program) is group[0].program],  # type: ignore[arg-type]
-            [g for g in gateways if len(groups) == 1 or _fronts(g, group)],
+            [g for g in gateways if len(groups) == 1 or _forwards_to(g, group)],
         )
         for group in groups
     ]
-    return deployments or ([Deployment(None, [], routers, gateways)] if fronts else [])
+    return deployments or ([Deployment(None, [], routers, gateways)] if proxies else [])
 
 
 def _is_half(nodes: list[Node]) -> bool:
     return len(set(map(_role, nodes)) & {Role.PREFILL, Role.DECODE}) == 1
 
 
-def _fronts(gateway: Node, engines: list[Node]) -> bool:
+def _forwards_to(gateway: Node, engines: list[Node]) -> bool:
     upstreams = gateway.flags.get("upstreams")
     urls = upstreams.value if upstreams and isinstance(upstreams.value, list) else []
     return any(n.url in urls or any(f"//{n.name}:" in f"{url}:" for url in urls) for n in engines)

@@ -20,7 +20,7 @@ _OTHER_ARCHIVES = {
 }
 
 
-class Blocks:
+class InputBlocks:
     """Iterates over an input once. Afterwards, `damage` says why it ended early, if it did."""
 
     def __init__(self, name: str, raw: BinaryIO) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvfence.catalog import engines
 from kvfence.check.facts import Disputed, Fact, Node, Origin, Program, Role
-from kvfence.check.sources.shell_words import Env, names_secret
+from kvfence.check.sources.words import Env, names_secret
 
 _SCALARS = (
     "program",

@@ -29,7 +29,7 @@ class Waiver:
         return name == self.subject or fnmatchcase(name, self.subject)
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _WaiverEntry(msgspec.Struct, forbid_unknown_fields=True):
     id: str
     reason: str
     expires: object
@@ -38,7 +38,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: int = VERSION
-    waiver: list[_Entry] = []
+    waiver: list[_WaiverEntry] = []
 
 
 def read_waivers(path: Path, known_ids: Collection[str]) -> tuple[Waiver, ...]:

@@ -13,10 +13,10 @@ from kvfence.check.sources.container import (
     resolve,
     split,
 )
-from kvfence.check.sources.kubernetes.credentials import credentials
-from kvfence.check.sources.kubernetes.templates import RENDER, UNKNOWN, is_templated, mask_value
-from kvfence.check.sources.shell_words import Env, Files
+from kvfence.check.sources.manifest_secrets import credentials
 from kvfence.check.sources.source import Source
+from kvfence.check.sources.templates import RENDER, UNKNOWN, is_templated, mask_value
+from kvfence.check.sources.words import Env, Files
 from kvfence.check.sources.yaml_tree import Tree, load
 from kvfence.errors import InputError
 

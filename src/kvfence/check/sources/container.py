@@ -15,9 +15,10 @@ from kvfence.check.facts import (
     UnreadInput,
     Unresolved,
 )
-from kvfence.check.sources.kubernetes.templates import UNKNOWN
-from kvfence.check.sources.launch import read_command, unreadable
-from kvfence.check.sources.shell_words import HOLE, Env, Files, Word, text_of, word_at
+from kvfence.check.sources.shell.launch import unreadable
+from kvfence.check.sources.shell.run import read_command
+from kvfence.check.sources.templates import UNKNOWN
+from kvfence.check.sources.words import HOLE, Env, Files, Word, text_of, word_at
 from kvfence.check.sources.yaml_tree import narrow
 from kvfence.errors import InputError
 

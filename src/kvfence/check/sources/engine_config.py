@@ -6,7 +6,7 @@ from kvfence.catalog.flags import Kind
 from kvfence.check.facts import Fact, Node, Origin, Program, Reading
 from kvfence.check.sources import yaml_tree
 from kvfence.check.sources.flags import describe, parse_flags, table_for
-from kvfence.check.sources.shell_words import Word, secrets_in, vocabulary
+from kvfence.check.sources.words import Word, secrets_in, vocabulary
 from kvfence.check.sources.yaml_tree import Tree
 from kvfence.errors import InputError
 

@@ -3,7 +3,7 @@
 import re
 
 from kvfence.check.facts import Node, Origin, Position, Reading
-from kvfence.check.sources.shell_words import HOLE, Env, secrets_in, word_at
+from kvfence.check.sources.words import HOLE, Env, secrets_in, word_at
 
 _ENTRY = re.compile(r"\s*(?:export |declare -x )?\s*(([A-Za-z_]\w*)=(.*))", re.DOTALL)
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(?:#.*)?""")

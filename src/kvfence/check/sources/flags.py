@@ -9,7 +9,7 @@ from typing import Any
 
 from kvfence.catalog.flags import FlagTable, Kind, flag_table
 from kvfence.check.facts import ROLES, Fact, Node, Program, Role, Unresolved
-from kvfence.check.sources.shell_words import (
+from kvfence.check.sources.words import (
     HOLE,
     SPREAD,
     Word,
@@ -31,7 +31,7 @@ _LONE_VARIABLE = rf"{SPREAD}(?::[\d{SPREAD}]+)?"
 
 
 @dataclass
-class Parsed:
+class ParsedFlags:
     flags: dict[str, Fact[Any]] = field(default_factory=dict)
     complete: bool = True  # false if a word could have been any flag
     stray: list[Word] = field(default_factory=list)  # neither a flag nor a flag's value
@@ -43,9 +43,9 @@ def table_for(program: Program) -> FlagTable:
     return flag_table("gateway" if program is Program.GATEWAY else "router")
 
 
-def parse_flags(words: Sequence[Word], table: FlagTable) -> Parsed:
+def parse_flags(words: Sequence[Word], table: FlagTable) -> ParsedFlags:
     texts = [text_of(word) for word in words]
-    parsed = Parsed()
+    parsed = ParsedFlags()
     spreads = sum(SPREAD in text for text in texts)
     end = 0
     while end < len(words):

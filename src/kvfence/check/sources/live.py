@@ -137,10 +137,10 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
         known = (
             n for nodes in views.values() for n in nodes if n.program and not n.program.is_engine
         )
-        front = next(known, None) or router(name, Position(url), Origin.SERVER_INFO)
+        proxy = next(known, None) or router(name, Position(url), Origin.SERVER_INFO)
         if owner := _ROUTER_OWNER.search(answers[MODELS].text):
-            front.program = _ROUTER_OWNERS[owner[1]]
-        views = {path: [replace(front, open_routes=[])] for path in views or [INFO]}
+            proxy.program = _ROUTER_OWNERS[owner[1]]
+        views = {path: [replace(proxy, open_routes=[])] for path in views or [INFO]}
     programs = {node.program for nodes in views.values() for node in nodes if node.program}
     for path, nodes in views.items():
         for node in nodes:

@@ -9,11 +9,11 @@ from kvfence.check.sources.compose import is_compose, overlay, read_compose
 from kvfence.check.sources.container import is_engine
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.kubernetes.cluster import read_objects
-from kvfence.check.sources.kubernetes.credentials import credentials
 from kvfence.check.sources.kubernetes.kustomize import build
 from kvfence.check.sources.kubernetes.objects import unlisted
-from kvfence.check.sources.kubernetes.templates import load_template
-from kvfence.check.sources.shell_words import Files, vocabulary
+from kvfence.check.sources.manifest_secrets import credentials
+from kvfence.check.sources.templates import load_template
+from kvfence.check.sources.words import Files, vocabulary
 from kvfence.check.sources.yaml_tree import Tree
 
 _SUPPORTING = vocabulary(

@@ -102,7 +102,7 @@ def load(name: str, text: str, shown: str | None = None) -> list[Tree]:
     """
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{name}: larger than the {MAX_CHARACTERS >> 20} MiB allowed for YAML")
-    builder = _Builder(Source(name, text.removeprefix("\ufeff")))
+    builder = _TreeBuilder(Source(name, text.removeprefix("\ufeff")))
     if _is_json(builder.source):
         builder.read_json()
     else:
@@ -175,7 +175,7 @@ class _Open:
     height: int = 0
 
 
-class _Builder:
+class _TreeBuilder:
     """Builds without recursion, and counts an alias as all that it stands for."""
 
     def __init__(self, source: Source) -> None:

@@ -9,7 +9,7 @@ from kvfence.check.sources.kubernetes.helm import charted
 from kvfence.check.sources.kubernetes.kinds import LWS, workloads
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.pod import read_workload
-from kvfence.check.sources.shell_words import vocabulary
+from kvfence.check.sources.words import vocabulary
 
 MAX_OWNERS = 10
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.container import count
-from kvfence.check.sources.kubernetes.implied import option, pod_of, variable, words
+from kvfence.check.sources.kubernetes.builders import option, pod_of, variable, words
 from kvfence.check.sources.kubernetes.patch import put
 from kvfence.check.sources.kubernetes.pod import Workload
 from kvfence.check.sources.yaml_tree import Tree

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from kvfence.check.sources.container import count, hinted_role
 from kvfence.check.sources.kubernetes import helm, kserve
-from kvfence.check.sources.kubernetes.implied import pod_of, words
+from kvfence.check.sources.kubernetes.builders import pod_of, words
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload

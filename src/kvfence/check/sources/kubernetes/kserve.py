@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.container import count
-from kvfence.check.sources.kubernetes.implied import line, option, words
+from kvfence.check.sources.kubernetes.builders import line, option, words
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload

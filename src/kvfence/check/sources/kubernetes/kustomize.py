@@ -21,7 +21,7 @@ _NOT_FOLLOWED = ("replacements", "helmCharts", "transformers", "generators")
 
 def build(documents: dict[str, list[Tree]], readings: dict[str, Reading]) -> list[list[Object]]:
     """Sets of objects that are applied together: the loose files', then each overlay's."""
-    builder = _Builder(documents, readings)
+    builder = _Overlays(documents, readings)
     layers = builder.layers
     used = {
         found
@@ -78,7 +78,7 @@ def _fold_patches(objects: list[Object], readings: dict[str, Reading]) -> list[O
     return [item for item in objects if item not in folded]
 
 
-class _Builder:
+class _Overlays:
     def __init__(self, documents: dict[str, list[Tree]], readings: dict[str, Reading]) -> None:
         self.documents = documents
         self.readings = readings

@@ -17,12 +17,12 @@ from kvfence.check.sources.container import (
     resolve,
     split,
 )
-from kvfence.check.sources.kubernetes.credentials import decoded
-from kvfence.check.sources.kubernetes.implied import LINE
+from kvfence.check.sources.kubernetes.builders import LINE
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
-from kvfence.check.sources.kubernetes.templates import RENDER, UNKNOWN, is_templated, mask_value
-from kvfence.check.sources.shell_words import Env
+from kvfence.check.sources.manifest_secrets import decoded
 from kvfence.check.sources.source import Source
+from kvfence.check.sources.templates import RENDER, UNKNOWN, is_templated, mask_value
+from kvfence.check.sources.words import Env
 from kvfence.check.sources.yaml_tree import Tree, narrow
 
 MAX_EXPANSION = 1 << 20

@@ -27,7 +27,7 @@ class Arguments:
     """Offsets count from the start of `text`, which is the message without its prefix."""
 
     text: str
-    fields: dict[str, reprs.Field]
+    fields: dict[str, reprs.ReprField]
     complete: bool
 
     @classmethod

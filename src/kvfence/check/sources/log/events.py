@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from kvfence.check.facts import Event, EventKind, Program
-from kvfence.check.sources.log.header import Message
-from kvfence.check.sources.log.history import History
+from kvfence.check.sources.log.header import LogMessage
+from kvfence.check.sources.log.node_log import NodeLog
 
 _MAX_ID = 256
 _MAX_SHOWN = 600
@@ -41,21 +41,21 @@ _BROKEN_ID = re.compile(rf"{_OVER}(?P<tokens>{_N}) > (?P<last>{_N})$")
 _DATA_PARALLEL = re.compile(r" DP ?\d+")
 
 
-def read_event(history: History, message: Message, *, trusted: bool) -> bool:
+def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
     """Record the message if it is an event. Bad news counts even on a line that is not trusted."""
     for kind, pattern in _EVENTS:
         if found := pattern.match(message.text):
             if kind is EventKind.GUARD_ACTIVE:
                 # The guard writes it before any caller can, and SGLang logs a caller's id raw.
-                forgeable = Program.SGLANG in (message.program, history.run.node.program)
-                trusted = history.run.is_starting or (trusted and not forgeable)
+                forgeable = Program.SGLANG in (message.program, log.run.node.program)
+                trusted = log.run.is_starting or (trusted and not forgeable)
             if trusted or kind not in _GOOD_NEWS:
-                _record(history, message, kind, found)
+                _record(log, message, kind, found)
             return True
     # SGLang writes this rid unescaped, so a line break in it moves the rest to another line.
     if _OVER in message.text and (found := _BROKEN_ID.search(message.text)):
-        _record(history, message, EventKind.REJECTED, found)
-        history.mark_unread(
+        _record(log, message, EventKind.REJECTED, found)
+        log.mark_unread(
             message.line.number,
             "a rejection does not start its line: a request's id may hold line breaks",
             "Read the lines before it, which a caller may have written, and remove any such.",
@@ -64,7 +64,7 @@ def read_event(history: History, message: Message, *, trusted: bool) -> bool:
     return False
 
 
-def _record(history: History, message: Message, kind: EventKind, found: re.Match[str]) -> None:
+def _record(log: NodeLog, message: LogMessage, kind: EventKind, found: re.Match[str]) -> None:
     parts = found.groupdict()
     tokens = _number(parts.get("tokens"))
     limit = _number(parts.get("limit") or (parts.get("last") if message.line.whole else None))
@@ -76,14 +76,14 @@ def _record(history: History, message: Message, kind: EventKind, found: re.Match
         start, end = min(at.start, _MAX_SHOWN), min(at.end, _MAX_SHOWN)
         at = replace(at, text=at.text[:_MAX_SHOWN], start=start, end=end)
     if program := message.program if kind in _GUARD else Program.SGLANG:
-        history.identify(program, at)
+        log.identify(program, at)
     if kind is EventKind.TRUNCATED and tokens and limit and tokens <= limit:
         return  # logged at the limit too, where nothing is cut
     # Data-parallel ranks serve different requests; all other ranks share theirs.
     group = _DATA_PARALLEL.search(message.rank)
     key = (kind, request, parts.get("room"), parts.get("mode"), tokens, group and group[0])
-    if not history.is_echo(key, message.rank):
-        history.record(Event(kind, at, message.time, request, tokens, limit))
+    if not log.is_echo(key, message.rank):
+        log.record(Event(kind, at, message.time, request, tokens, limit))
 
 
 def _number(digits: str | None) -> int | None:

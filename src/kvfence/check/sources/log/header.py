@@ -23,7 +23,7 @@ _AFTER_BAR = re.compile(rf"(?:\r|(?:/s|s/it)[^\]\r]{{0,80}}\] *)(?={_LAUNCHER}{{
 
 
 @dataclass(slots=True)
-class Message:
+class LogMessage:
     file: str
     line: Line
     header: re.Match[str]
@@ -49,10 +49,10 @@ class Message:
         return Position(self.file, self.line.number, text, shift + start, shift + end)
 
 
-def split(file: str, line: Line) -> Message:
+def split(file: str, line: Line) -> LogMessage:
     header = _HEADER.match(line.text)
     assert header  # every part is optional
     if header.end() == header.end("launcher") and (bar := _AFTER_BAR.search(line.text)):
         header = _HEADER.match(line.text, bar.end()) or header
     time = header["sglang"] or header["vllm"] or header["router"]
-    return Message(file, line, header, line.text[header.end() :], time)
+    return LogMessage(file, line, header, line.text[header.end() :], time)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from kvfence.check.facts import Fact, Program, Role
 from kvfence.check.sources.log.events import read_event
-from kvfence.check.sources.log.header import Message, split
-from kvfence.check.sources.log.history import History
+from kvfence.check.sources.log.header import LogMessage, split
+from kvfence.check.sources.log.node_log import NodeLog
 from kvfence.check.sources.log.wrappers import Line
 
 Found = re.Match[str]
@@ -24,54 +24,54 @@ _STRAY = re.compile(
 )
 
 
-def read_line(history: History, line: Line) -> None:
-    message = split(history.file, line)
+def read_line(log: NodeLog, line: Line) -> None:
+    message = split(log.file, line)
     # Where a program prefixes its messages, a line with no prefix may be part of a prompt.
-    trusted = bool(message.time or message.header["launcher"]) or not history.stamped
-    history.stamped |= message.time is not None
-    if not read_event(history, message, trusted=trusted) and trusted:
+    trusted = bool(message.time or message.header["launcher"]) or not log.stamped
+    log.stamped |= message.time is not None
+    if not read_event(log, message, trusted=trusted) and trusted:
         for pattern, handle in _MESSAGES:
             if found := pattern.match(message.text):
-                handle(history, message, found)
+                handle(log, message, found)
                 break
         else:
-            if not history.stamped and _STRAY.search(message.text):
-                history.mark_unread(
+            if not log.stamped and _STRAY.search(message.text):
+                log.mark_unread(
                     line.number,
                     "an engine's message follows a prefix of an unknown kind",
                     "Give the log as the engine, kubectl, Docker or journalctl writes it.",
                 )
     if message.time:
-        node = history.run.node
+        node = log.run.node
         # Ranks write slightly out of order. vLLM gives no year, so its times do not compare.
         late = message.program is Program.SGLANG and message.time < (node.last_seen or "")
         if not late:
             node.last_seen = message.time
 
 
-def _server_args(history: History, message: Message, found: Found) -> None:
-    arguments = history.parse(message.text, found.end())
+def _server_args(log: NodeLog, message: LogMessage, found: Found) -> None:
+    arguments = log.parse(message.text, found.end())
     at = message.at(0, len("server_args"))
-    if history.run.arguments and not history.run.pool:
-        earlier, rank = history.run.arguments[0].get("node_rank"), arguments.get("node_rank")
+    if log.run.arguments and not log.run.pool:
+        earlier, rank = log.run.arguments[0].get("node_rank"), arguments.get("node_rank")
         if isinstance(rank, int) and isinstance(earlier, int) and rank != earlier:
             # Another host of the same node, in a shared log. The first host serves requests.
             if rank < earlier:
-                history.run.arguments = arguments, at
+                log.run.arguments = arguments, at
             return
-    history.restart(Program.SGLANG, at, message.time)
-    history.run.arguments = arguments, at
+    log.restart(Program.SGLANG, at, message.time)
+    log.run.arguments = arguments, at
 
 
-def _smaller(known: Fact[int] | None, message: Message, found: Found) -> Fact[int]:
+def _smaller(known: Fact[int] | None, message: LogMessage, found: Found) -> Fact[int]:
     size = int(found["size"].replace(",", ""))
     if known and known.value <= size:
         return known
     return Fact(size, message.at(*found.span("shown")))
 
 
-def _sglang_pool(history: History, message: Message, found: Found) -> None:
-    run, node = history.run, history.identify(Program.SGLANG, message.at(*found.span()))
+def _sglang_pool(log: NodeLog, message: LogMessage, found: Found) -> None:
+    run, node = log.run, log.identify(Program.SGLANG, message.at(*found.span()))
     if found[0].startswith("KV pool holds"):
         run.pool_held = _smaller(run.pool_held, message, found)
     elif found.end("size") < len(message.text) or message.line.whole:
@@ -85,44 +85,44 @@ def _sglang_pool(history: History, message: Message, found: Found) -> None:
         node.device = Fact("cpu", message.at(start, start + len("available_cpu_mem")))
 
 
-def _batch(history: History, message: Message, found: Found) -> None:
-    node = history.identify(Program.SGLANG, message.at(*found.span()))
+def _batch(log: NodeLog, message: LogMessage, found: Found) -> None:
+    node = log.identify(Program.SGLANG, message.at(*found.span()))
     if node.role:
         return
     role, sign = (Role.PREFILL, _PREFILL) if found[1] == "Prefill" else (Role.DECODE, _DECODE)
     if evidence := sign.search(message.text):
         node.role = Fact(role, message.at(*evidence.span()))
     elif message.line.whole:
-        history.run.plain_batches.add(found[1])
-        if len(history.run.plain_batches) == 2:
+        log.run.plain_batches.add(found[1])
+        if len(log.run.plain_batches) == 2:
             node.role = Fact(Role.SINGLE, message.at(*found.span()))
 
 
-def _traffic(history: History, message: Message, found: Found) -> None:
+def _traffic(log: NodeLog, message: LogMessage, found: Found) -> None:
     if message.program:
-        history.identify(message.program, message.at(*found.span()))
+        log.identify(message.program, message.at(*found.span()))
 
 
-def _ready(history: History, message: Message, found: Found) -> None:
-    history.run.serving = True
+def _ready(log: NodeLog, message: LogMessage, found: Found) -> None:
+    log.run.serving = True
 
 
-def _vllm_banner(history: History, message: Message, found: Found) -> None:
-    history.restart(Program.VLLM, message.at(*found.span()), message.time)
+def _vllm_banner(log: NodeLog, message: LogMessage, found: Found) -> None:
+    log.restart(Program.VLLM, message.at(*found.span()), message.time)
     if found.end() < len(message.text) or message.line.whole:
-        history.run.node.version = Fact(found["version"], message.at(*found.span("version")))
+        log.run.node.version = Fact(found["version"], message.at(*found.span("version")))
 
 
-def _vllm_args(history: History, message: Message, found: Found) -> None:
-    run, at = history.run, message.at(0, len("non-default args"))
+def _vllm_args(log: NodeLog, message: LogMessage, found: Found) -> None:
+    run, at = log.run, message.at(0, len("non-default args"))
     after_banner = run.node.program is Program.VLLM and run.node.started
     if run.arguments or run.pool or not after_banner:
-        history.restart(Program.VLLM, at, message.time)
-    history.run.arguments = history.parse(message.text, found.end()), at
+        log.restart(Program.VLLM, at, message.time)
+    log.run.arguments = log.parse(message.text, found.end()), at
 
 
-def _vllm_engine(history: History, message: Message, found: Found) -> None:
-    node = history.identify(Program.VLLM, message.at(*found.span()))
+def _vllm_engine(log: NodeLog, message: LogMessage, found: Found) -> None:
+    node = log.identify(Program.VLLM, message.at(*found.span()))
     node.version = node.version or Fact(found["version"], message.at(*found.span("version")))
     if device := _DEVICE.search(message.text):
         node.device = Fact(device[1], message.at(*device.span(1)))
@@ -130,17 +130,17 @@ def _vllm_engine(history: History, message: Message, found: Found) -> None:
         node.model = Fact(model[1], message.at(*model.span(1)))
 
 
-def _vllm_context(history: History, message: Message, found: Found) -> None:
+def _vllm_context(log: NodeLog, message: LogMessage, found: Found) -> None:
     at = message.at(*found.span())
-    node = history.identify(Program.VLLM, at)
+    node = log.identify(Program.VLLM, at)
     # A draft model logs its own length after the served model's.
     if message.line.whole and not node.context_length:
         node.context_length = Fact(int(found[1]), at)
 
 
-def _vllm_pool(history: History, message: Message, found: Found) -> None:
-    node = history.identify(Program.VLLM, message.at(*found.span()))
-    history.run.pool = _smaller(history.run.pool, message, found)
+def _vllm_pool(log: NodeLog, message: LogMessage, found: Found) -> None:
+    node = log.identify(Program.VLLM, message.at(*found.span()))
+    log.run.pool = _smaller(log.run.pool, message, found)
     if not node.device and found["device"] == "CPU":
         node.device = Fact("cpu", message.at(*found.span("device")))
     # This has the last word, as the length may have been fitted to the pool.
@@ -151,14 +151,14 @@ def _vllm_pool(history: History, message: Message, found: Found) -> None:
             node.context_length = Fact(value, at)
 
 
-def _dev_mode(history: History, message: Message, found: Found) -> None:
+def _dev_mode(log: NodeLog, message: LogMessage, found: Found) -> None:
     at = message.at(*found.span())
-    node = history.identify(Program.VLLM, at)
+    node = log.identify(Program.VLLM, at)
     node.env["VLLM_SERVER_DEV_MODE"] = Fact("1", at)
     node.shown_env = frozenset(node.env)
 
 
-def _router(history: History, message: Message, found: Found) -> None:
+def _router(log: NodeLog, message: LogMessage, found: Found) -> None:
     crate, path = message.header["crate"], message.header["path"] or ""
     # sglang-router 0.3 and smg share a crate's name; only the path of their build differs.
     if crate == "sglang_router_rs" or (crate == "smg" and "/sglang/" in path):
@@ -170,8 +170,8 @@ def _router(history: History, message: Message, found: Found) -> None:
     else:
         return
     at = message.at(*found.span())
-    history.restart(program, at, message.time)
-    node = history.run.node
+    log.restart(program, at, message.time)
+    node = log.run.node
     node.role = Fact(Role.ROUTER, at)
     node.flags["host"] = Fact(found["host"], message.at(*found.span("host")))
     node.flags["port"] = Fact(int(found["port"]), message.at(*found.span("port")))
@@ -179,7 +179,7 @@ def _router(history: History, message: Message, found: Found) -> None:
     node.flags[flag] = Fact("PrefillDecode" in found["mode"], message.at(*found.span("mode")))
 
 
-_HANDLERS: dict[str, Callable[[History, Message, Found], None]] = {
+_HANDLERS: dict[str, Callable[[NodeLog, LogMessage, Found], None]] = {
     r"(Prefill|Decode) batch\b": _batch,
     r"server_args=(?:\{|ServerArgs\()": _server_args,
     rf"(?P<shown>max_total_num_tokens=(?P<size>{_N}))(?:,|$)": _sglang_pool,

@@ -19,21 +19,23 @@ _CONSTANTS = {"None": None, "True": True, "False": False}
 _OPAQUE = Unresolved("the log does not spell it out")
 
 
-class Field(NamedTuple):
+class ReprField(NamedTuple):
     name: str
     value: Any
     start: int
     end: int
 
 
-def fields(text: str, start: int, depth: int = 0) -> tuple[list[Field], bool]:
+def fields(text: str, start: int, depth: int = 0) -> tuple[list[ReprField], bool]:
     """The named items after the bracket that ends at `start`, and whether that is all of them."""
     spans, complete = _split(text, start)
     found = []
     for begin, end in spans:
         if name := _NAME.match(text, begin, end):
             value = _value(text[name.end() : end], depth)
-            found.append(Field(name[2] or name[3], value, end - len(text[begin:end].lstrip()), end))
+            found.append(
+                ReprField(name[2] or name[3], value, end - len(text[begin:end].lstrip()), end)
+            )
         else:
             complete = False
     return found, complete

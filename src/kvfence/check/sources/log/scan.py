@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
 from kvfence.check.sources.log import wrappers
-from kvfence.check.sources.log.wrappers import MAX_LINE, Line, Source, Unwrapper
+from kvfence.check.sources.log.wrappers import MAX_LINE, Emitter, Line, Unwrapper
 
 BLOCK = 1 << 18  # stays in the CPU's cache while it is searched many times
 
@@ -52,7 +52,7 @@ _STAMP = re.compile(rb"\[\d{4}-\d\d-\d\d \d\d:|[A-Z] \d\d-\d\d \d\d:|:\d\d  ?[A-
 
 
 class Scanner:
-    def __init__(self, unwrapper: Unwrapper, has_role: Callable[[Source], bool]) -> None:
+    def __init__(self, unwrapper: Unwrapper, has_role: Callable[[Emitter], bool]) -> None:
         self._unwrapper = unwrapper
         self._has_role = has_role
         self._searches: Counter[bytes] = Counter()
@@ -113,7 +113,7 @@ class Scanner:
             label
             for label in labels
             if self._searches[label] < _TRAFFIC_BLOCKS
-            and not self._has_role(wrappers.source_of(label.decode(errors="replace")))
+            and not self._has_role(wrappers.emitter_of(label.decode(errors="replace")))
         }
         if not wanted:
             return

@@ -26,7 +26,7 @@ _PREFIX = re.compile(
 _CUT_JSON = re.compile(r'"(?:log|MESSAGE)" ?: ?"((?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)')
 
 
-class Source(NamedTuple):
+class Emitter(NamedTuple):
     """Whose line it is, as far as its prefix says."""
 
     pod: str = ""
@@ -34,23 +34,23 @@ class Source(NamedTuple):
 
 
 class Line(NamedTuple):
-    source: Source
+    emitter: Emitter
     number: int
     text: str
     whole: bool  # False if its end may be missing
 
 
-def source_of(label: str) -> Source:
+def emitter_of(label: str) -> Emitter:
     if label.startswith("[pod/"):
-        return Source(*label[5:-2].split("/", 1))
-    return Source(label.rstrip("| "))
+        return Emitter(*label[5:-2].split("/", 1))
+    return Emitter(label.rstrip("| "))
 
 
 class Unwrapper:
     """Takes a file's lines in order. While `pending`, it must be given every one."""
 
     def __init__(self) -> None:
-        self.pending: dict[tuple[Source, str], Line] = {}
+        self.pending: dict[tuple[Emitter, str], Line] = {}
         self.formats: set[str] = set()
         self.withheld = 0  # the first line whose message journalctl left out
 
@@ -58,14 +58,14 @@ class Unwrapper:
         text = raw.decode(errors="replace").rstrip("\r").removeprefix("\ufeff")
         prefix = _PREFIX.match(text)
         assert prefix  # every part is optional
-        source, stream, partial = Source(), "", False
+        emitter, stream, partial = Emitter(), "", False
         if prefix.end():
             text = text[prefix.end() :]
             if prefix["label"]:
                 self.formats.add("label")
-                source = source_of(prefix["label"])
+                emitter = emitter_of(prefix["label"])
             elif prefix["host"]:
-                source = Source("", prefix["host"])
+                emitter = Emitter("", prefix["host"])
             if prefix["stream"]:
                 self.formats.add("cri")
                 stream, partial = prefix["stream"], prefix["tag"] == "P"
@@ -80,16 +80,16 @@ class Unwrapper:
                 whole, partial = True, not text.endswith("\n")
             elif "MESSAGE" in record:
                 self.formats.add("journal")
-                source = Source("", str(record.get("_HOSTNAME", "")))
+                emitter = Emitter("", str(record.get("_HOSTNAME", "")))
                 text, whole = self._journal_text(number, record["MESSAGE"]), True
-        if self.pending and (head := self.pending.pop((source, stream), None)):
+        if self.pending and (head := self.pending.pop((emitter, stream), None)):
             number, text = head.number, head.text + text
             if len(text) > MAX_LINE:
                 text = text[: MAX_LINE // 2] + ELISION + text[-MAX_LINE // 4 :]
         if partial:
-            self.pending[source, stream] = Line(source, number, text, False)
+            self.pending[emitter, stream] = Line(emitter, number, text, False)
             return None
-        return Line(source, number, _plain(text), whole)
+        return Line(emitter, number, _plain(text), whole)
 
     def flush(self) -> Iterator[Line]:
         """The split lines whose last piece never came."""
@@ -114,11 +114,11 @@ class Unwrapper:
         except ValueError:
             return None
         host = re.search(r'"_HOSTNAME" ?: ?"([\w.-]+)"', record)
-        source = Source("", host[1] if host else "")
+        emitter = Emitter("", host[1] if host else "")
         if self.pending:
             _, head = self.pending.popitem()
             number, text = head.number, head.text + text
-        return Line(source, number, _plain(text), text.endswith("\n"))
+        return Line(emitter, number, _plain(text), text.endswith("\n"))
 
 
 def _plain(text: str) -> str:

@@ -4,10 +4,10 @@ import json
 import re
 
 from kvfence.check.facts import Fact, Reading
-from kvfence.check.sources.launch import read_command
-from kvfence.check.sources.shell_programs import pinned
-from kvfence.check.sources.shell_words import HOLE, Env, Files, Word, text_of, word_at
+from kvfence.check.sources.programs import pinned
+from kvfence.check.sources.shell.run import read_command
 from kvfence.check.sources.source import Source
+from kvfence.check.sources.words import HOLE, Env, Files, Word, text_of, word_at
 
 _INSTRUCTION = re.compile(r"^[ \t]*([A-Za-z]+)[ \t]+((?:\\\n|[^\n])*)", re.M)
 _STRING = r'"(?:[^"\\]|\\.)*+"'

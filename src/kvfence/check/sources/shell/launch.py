@@ -1,14 +1,13 @@
 """One launch command, through its wrappers and container, to the node that it starts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, UnreadInput
 from kvfence.check.sources.engine_config import config_words
 from kvfence.check.sources.flags import describe, parse_flags, table_for
-from kvfence.check.sources.shell_docker import is_loopback, read_docker_run
-from kvfence.check.sources.shell_programs import (
+from kvfence.check.sources.programs import (
     base_name,
     dynamo_defaults,
     entry_point,
@@ -16,7 +15,9 @@ from kvfence.check.sources.shell_programs import (
     image_version,
     is_engine_image,
 )
-from kvfence.check.sources.shell_words import (
+from kvfence.check.sources.shell.docker import is_loopback, read_docker_run
+from kvfence.check.sources.shell.scope import Budget
+from kvfence.check.sources.words import (
     ASSIGNMENT,
     HOLE,
     SPREAD,
@@ -24,7 +25,6 @@ from kvfence.check.sources.shell_words import (
     Files,
     Word,
     known,
-    no_files,
     secrets_in,
     span,
     text_of,
@@ -35,7 +35,6 @@ from kvfence.errors import InputError
 
 MAX_NESTING = 16
 MAX_WORDS = 10_000
-MAX_STEPS = 100_000
 LAUNCH = re.compile(
     r"launch_(?:server|router)|\b(?:vllm|sglang)\s+serve\b|vllm\.entrypoints\S{0,20}api_server"
     r"|dynamo\.(?:sglang|vllm)"
@@ -50,24 +49,14 @@ _MENTIONS = vocabulary(
 )
 
 
-@dataclass
-class Budget:
-    """Shared by all that one input nests, so that no loop or variable bomb can run long."""
-
-    name: str
-    steps: int = MAX_STEPS
-
-    def spend(self, steps: int = 1) -> None:
-        self.steps -= steps
-        if self.steps < 0:
-            raise InputError(f"{self.name}: the script takes over {MAX_STEPS:,} steps to follow")
-
-
 @dataclass(frozen=True)
 class Context:
+    """Where a command runs. Commands and scripts hold each other, so `run_script` is passed in."""
+
     name: str
     files: Files
     budget: Budget
+    run_script: Callable[[Word, Sequence[Word], Env, "Context", bool], Reading]
     image: Fact[str] | None = None
     depth: int = 0
 
@@ -77,22 +66,7 @@ class Context:
         return replace(self, depth=self.depth + 1)
 
 
-def read_command(
-    words: Sequence[Word],
-    env: Env,
-    *,
-    name: str,
-    image: Fact[str] | None = None,
-    files: Files = no_files,
-) -> Reading:
-    """Read an argument vector, or bare arguments to the entry point of `image`."""
-    context = Context(name, files, Budget(name), image)
-    reading = _enter(words, env, context)
-    reading.secrets |= secrets_in(words, env)
-    return reading
-
-
-def _enter(words: Sequence[Word], env: Env, context: Context) -> Reading:
+def enter(words: Sequence[Word], env: Env, context: Context) -> Reading:
     """Read what a container is given, which its entry point may precede."""
     image = context.image
     reading = follow(words, env, context)
@@ -177,11 +151,9 @@ def _shell(words: Sequence[Word], env: Env, context: Context) -> Reading | None:
 def _script(
     script: Word, arguments: Sequence[Word], env: Env, context: Context, *, whole: bool = False
 ) -> Reading:
-    from kvfence.check.sources.shell import run_script  # scripts and commands hold each other
-
     if text_of(script) in (HOLE, SPREAD):
         return Reading(unread=[unreadable(script.at)] if is_engine_image(context.image) else [])
-    return run_script(script, arguments, env, context.deeper(), whole=whole)
+    return context.run_script(script, arguments, env, context.deeper(), whole)
 
 
 def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
@@ -198,7 +170,7 @@ def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
     if box.entrypoint and text_of(box.entrypoint):
         reading = follow([box.entrypoint, *box.words], box.env, inside)
     else:
-        reading = _enter(box.words, box.env, inside)
+        reading = enter(box.words, box.env, inside)
         if not reading.nodes and entry_point(inside.image) is Program.VLLM and box.words:
             # Nothing replaced the entry point, so a bare first word is a model's folder.
             reading = _node(Program.VLLM, box.words, box.env, box.image.at, inside)

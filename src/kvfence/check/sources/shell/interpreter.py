@@ -6,20 +6,19 @@ from dataclasses import replace
 from tree_sitter import Node
 
 from kvfence.check.facts import Fact, Reading, UnreadInput
-from kvfence.check.sources import launch
-from kvfence.check.sources.launch import LAUNCH, Context, unreadable
-from kvfence.check.sources.shell_expand import integer
-from kvfence.check.sources.shell_flow import Flow, Status
-from kvfence.check.sources.shell_programs import pinned
-from kvfence.check.sources.shell_scope import Field, Scope, Script
-from kvfence.check.sources.shell_words import ASSIGNMENT, HOLE, SPREAD, known, secrets_in, word_at
+from kvfence.check.sources.programs import pinned
+from kvfence.check.sources.shell.expand import integer
+from kvfence.check.sources.shell.flow import Flow, Status
+from kvfence.check.sources.shell.launch import LAUNCH, Context, follow, unreadable
+from kvfence.check.sources.shell.scope import Field, Script, ShellScope
 from kvfence.check.sources.source import Source
+from kvfence.check.sources.words import ASSIGNMENT, HOLE, SPREAD, known, secrets_in, word_at
 
 _FED = re.compile(r"(?:^|[\s/|])(?:(?:ba|da|z)?sh|ssh)(?:\s|$)")
 
 
-class Runner(Flow):
-    def __init__(self, script: Script, scope: Scope, context: Context) -> None:
+class Interpreter(Flow):
+    def __init__(self, script: Script, scope: ShellScope, context: Context) -> None:
         super().__init__(script, scope, context.budget)
         self.context = replace(context, files=self._file)
         self.files = context.files
@@ -230,9 +229,9 @@ class Runner(Flow):
         self.resume(since, "return")
         self.context = context
 
-    def _launch(self, words: list[Field], scope: Scope) -> None:
+    def _launch(self, words: list[Field], scope: ShellScope) -> None:
         self.budget.spend(len(scope.exported) // 10)
-        found = launch.follow([word_at(w.value, w.at) for w in words], scope.env(), self.context)
+        found = follow([word_at(w.value, w.at) for w in words], scope.env(), self.context)
         for node in found.nodes:
             if node.image == self.context.image:  # not in a container of its own
                 node.all_env &= scope.all_env

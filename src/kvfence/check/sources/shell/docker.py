@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.env_dump import variables
-from kvfence.check.sources.shell_words import (
+from kvfence.check.sources.words import (
     HOLE,
     SPREAD,
     Env,

@@ -7,20 +7,21 @@ from fnmatch import fnmatchcase
 from tree_sitter import Node
 
 from kvfence.check.facts import Fact
-from kvfence.check.sources.launch import Budget
-from kvfence.check.sources.shell_expand import Expander, integer
-from kvfence.check.sources.shell_scope import Field, Scope, Script, join
-from kvfence.check.sources.shell_words import HOLE, known
+from kvfence.check.sources.shell.expand import Expander, integer
+from kvfence.check.sources.shell.scope import Budget, Field, Script, ShellScope, join
+from kvfence.check.sources.words import HOLE, known
 
 Status = bool | None  # whether a command succeeds, if that can be told
 _COMPARE = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 class Flow(ABC):
-    def __init__(self, script: Script, scope: Scope, budget: Budget) -> None:
+    def __init__(self, script: Script, scope: ShellScope, budget: Budget) -> None:
         self.script, self.scope, self.budget = script, scope, budget
         self.functions: dict[str, tuple[Script, Node]] = {}
-        self.parked: list[Scope] = []  # paths that left early, until their loop or function ends
+        self.parked: list[
+            ShellScope
+        ] = []  # paths that left early, until their loop or function ends
 
     @abstractmethod
     def simple(self, node: Node) -> Status:
@@ -80,18 +81,18 @@ class Flow(ABC):
             path.stopped = None if path.stopped in reasons else path.stopped
         self._settle(list(paths))
 
-    def _fork(self, scope: Scope) -> Scope:
+    def _fork(self, scope: ShellScope) -> ShellScope:
         self.budget.spend(len(scope.values) // 10)
         return scope.copy()
 
-    def _going(self, scopes: list[Scope | None]) -> Scope | None:
+    def _going(self, scopes: list[ShellScope | None]) -> ShellScope | None:
         self.parked += [s for s in scopes if s and s.stopped not in (None, "exit")]
         return join(s for s in scopes if s and not s.stopped)
 
-    def _settle(self, scopes: list[Scope | None]) -> None:
-        self.scope = self._going(scopes) or Scope(stopped="exit")
+    def _settle(self, scopes: list[ShellScope | None]) -> None:
+        self.scope = self._going(scopes) or ShellScope(stopped="exit")
 
-    def _split(self, status: Status) -> tuple[Scope | None, Scope | None]:
+    def _split(self, status: Status) -> tuple[ShellScope | None, ShellScope | None]:
         """Return the paths on which the last command succeeded and failed."""
         if status is None and not self.scope.stopped:
             return self.scope, self._fork(self.scope)
@@ -118,8 +119,8 @@ class Flow(ABC):
 
     def _if(self, node: Node) -> None:
         clauses = [child for child in node.children if child.type.endswith("_clause")]
-        ends: list[Scope | None] = []
-        rest: Scope | None = self.scope
+        ends: list[ShellScope | None] = []
+        rest: ShellScope | None = self.scope
         for clause in [node, *clauses]:
             if rest is None:
                 break
@@ -135,7 +136,7 @@ class Flow(ABC):
 
     def _case(self, node: Node) -> None:
         value = self.expand.text(node.child_by_field_name("value"))
-        before, ends = self.scope, list[Scope | None]()
+        before, ends = self.scope, list[ShellScope | None]()
         for item in (child for child in node.children if child.type == "case_item"):
             self.scope = self._fork(before)
             labels = item.children_by_field_name("value")

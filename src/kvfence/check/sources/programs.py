@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kvfence.check.facts import Fact, Program
-from kvfence.check.sources.shell_words import Env, Word, known, text_of
+from kvfence.check.sources.words import Env, Word, known, text_of
 
 _MODULES = {
     "sglang.launch_server": Program.SGLANG,

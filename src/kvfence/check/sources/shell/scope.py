@@ -1,4 +1,4 @@
-"""A script's text and variables."""
+"""A script's parsed text, its variables, and the limits on following it."""
 
 import re
 import time
@@ -10,13 +10,27 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from kvfence.check.facts import Fact, Position
-from kvfence.check.sources.shell_words import HOLE, SPREAD, Env, word_at
+from kvfence.check.sources.words import HOLE, SPREAD, Env, word_at
 from kvfence.errors import InputError
 
 MAX_SCRIPT = 1 << 20
 MAX_PARSE_SECONDS = 2
+MAX_STEPS = 100_000
 Field = Fact[str]  # a word whose unknown parts are HOLE or SPREAD
 _BASH = Language(tree_sitter_bash.language())
+
+
+@dataclass
+class Budget:
+    """The steps left for one input and all that it nests, so that no loop can run long."""
+
+    name: str
+    steps: int = MAX_STEPS
+
+    def spend(self, steps: int = 1) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise InputError(f"{self.name}: the script takes over {MAX_STEPS:,} steps to follow")
 
 
 def check_size(name: str, text: str) -> None:
@@ -56,7 +70,7 @@ class Script:
 
 
 @dataclass
-class Scope:
+class ShellScope:
     """The variables on one path. A scalar is a list of one, and `@` holds the arguments."""
 
     values: dict[str, list[Field]] = field(default_factory=dict)
@@ -65,7 +79,7 @@ class Scope:
     all_env: bool = True
     stopped: str | None = None  # exit, return, break or continue
 
-    def copy(self) -> "Scope":
+    def copy(self) -> "ShellScope":
         return replace(self, values=dict(self.values), exported=set(self.exported))
 
     def env(self) -> Env:
@@ -73,12 +87,12 @@ class Scope:
         return {name: word_at(first.value, first.at) for name, first in sorted(firsts.items())}
 
 
-def join(scopes: Iterable[Scope | None]) -> Scope | None:
+def join(scopes: Iterable[ShellScope | None]) -> ShellScope | None:
     """Return what is sure whichever of these paths was taken."""
     paths = [scope for scope in scopes if scope]
     if len(paths) < 2:
         return paths[0] if paths else None
-    joined = Scope(all_env=all(p.all_env for p in paths), export_all=paths[0].export_all)
+    joined = ShellScope(all_env=all(p.all_env for p in paths), export_all=paths[0].export_all)
     joined.exported = set().union(*(p.exported for p in paths))
     for name in set().union(*(p.values for p in paths)):
         options = [p.values.get(name) for p in paths]

@@ -9,9 +9,8 @@ from fnmatch import fnmatchcase
 from tree_sitter import Node
 
 from kvfence.check.facts import Fact, Position
-from kvfence.check.sources.launch import Budget
-from kvfence.check.sources.shell_scope import Field, Scope, Script
-from kvfence.check.sources.shell_words import HOLE, SPREAD, known
+from kvfence.check.sources.shell.scope import Budget, Field, Script, ShellScope
+from kvfence.check.sources.words import HOLE, SPREAD, known
 
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*#])(?:\[([@*]|\d{1,6})\])?(:?[-=+?]|##?|%%?|,,|\^\^|\}?\Z)")
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -29,7 +28,7 @@ def integer(text: str) -> int | None:
 
 
 class Expander:
-    def __init__(self, script: Script, scope: Scope, budget: Budget) -> None:
+    def __init__(self, script: Script, scope: ShellScope, budget: Budget) -> None:
         self.script, self.scope, self.budget = script, scope, budget
 
     def text(self, node: Node | None) -> str:

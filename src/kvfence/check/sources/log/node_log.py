@@ -25,7 +25,7 @@ _KINDS = len(EventKind)
 
 
 @dataclass
-class Run:
+class ProcessRun:
     node: Node
     arguments: tuple[Arguments, Position] | None = None
     # Sizes by the line that gave them, each the smallest over the ranks.
@@ -49,13 +49,13 @@ class Run:
         return self.node
 
 
-class History:
+class NodeLog:
     def __init__(self, file: str, reading: Reading) -> None:
         self.file = file
         self.run = self._new_run(Position(file))
         self.stamped = False  # whether any line had an engine's own prefix
         self._reading = reading
-        self._recent: deque[Run] = deque()
+        self._recent: deque[ProcessRun] = deque()
         self._old: list[Node] = []
         self._kept = 0
         self._ranks: OrderedDict[object, dict[str, int]] = OrderedDict()
@@ -127,5 +127,5 @@ class History:
         return node
 
     @staticmethod
-    def _new_run(at: Position) -> Run:
-        return Run(Node("", at, {Origin.LOG}))
+    def _new_run(at: Position) -> ProcessRun:
+        return ProcessRun(Node("", at, {Origin.LOG}))
