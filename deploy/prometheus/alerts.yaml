@@ -1,4 +1,4 @@
-# Scrape targets need the label kvfence="guard", "gateway" or "watch": see docs/deploy.md.
+# Scrape targets need the label kvfence="guard", "gateway" or "watch": see docs/guides/deploy.md.
 #
 # `increase` misses a counter that is already above 0 when it is first scraped, so the rules on
 # counters also take the whole value of a series that is new: `X unless X offset 15m`.

@@ -163,5 +163,5 @@ def tables():
 
 @pytest.mark.parametrize("rows", tables(), ids=["addresses", "caches"])
 def test_the_docs_keep_in_step(rows):
-    page = (Path(__file__).parents[2] / "docs" / "providers.md").read_text(encoding="utf-8")
-    assert f"|\n{rows}\n" in page, f"docs/providers.md should have these rows:\n{rows}"
+    page = (Path(__file__).parents[2] / "docs/reference/providers.md").read_text(encoding="utf-8")
+    assert f"|\n{rows}\n" in page, f"the page should have these rows:\n{rows}"

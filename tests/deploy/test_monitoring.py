@@ -113,7 +113,8 @@ def test_each_alert_has_series_where_it_fires_and_where_it_does_not():
 
 
 def test_the_manual_lists_each_alert():
-    assert set(re.findall(r"`(Kvfence\w+)`", (ROOT / "docs/deploy.md").read_text())) == ALERTS
+    page = (ROOT / "docs/guides/deploy.md").read_text()
+    assert set(re.findall(r"`(Kvfence\w+)`", page)) == ALERTS
 
 
 @needs("promtool")

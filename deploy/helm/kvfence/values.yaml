@@ -12,7 +12,7 @@ gateway:
   previousSecret: {} # {name, key}: the one before it, during a rotation
   tlsSecret: "" # a Secret of type kubernetes.io/tls. If set, the gateway serves HTTPS
   secretEnv: {} # VARIABLE: {name, key}, for an upstream's key_env
-  # The settings of docs/gateway-config.md, as YAML. The chart sets the addresses, the workers,
+  # The settings of docs/reference/gateway-settings.md, as YAML. The chart sets the addresses, the workers,
   # the secrets and TLS.
   config: {}
   service: {type: ClusterIP, port: 8080}
