@@ -1,12 +1,12 @@
-"""What a reference page takes for granted: an endpoint, a deployment's files, saved results.
+"""What a page takes for granted: an endpoint, a deployment's files, saved results.
 
-The guides get nothing, since they must name every step.
+The quickstart and the audit's guide get nothing, since they must name every step.
 """
 
 import shutil
 import sys
 
-from tests.check.captures import capture
+from tests.check.captures import FOLDER, capture
 from tests.docs.pages import ROOT
 from tests.docs.rules import UNTIMED
 
@@ -41,6 +41,11 @@ def files(shell):
             path.write_text(capture(f"sglang-0.5.19/{name}"), encoding="utf-8")
 
 
+def captures(shell):
+    """Real engines' output, where a clone has it."""
+    shutil.copytree(FOLDER, shell.folder / FOLDER.relative_to(ROOT))
+
+
 def last_release(shell):
     given(shell, "kvfence check manifests/ --format json --output old.json", 1)
 
@@ -59,17 +64,9 @@ def clone(shell):
 
 SETUPS = {
     "CONTRIBUTING.md": [clone],
-    "README.md": [endpoint],
-    "docs/audit.md": [endpoint],
-    "docs/check.md": [files, nodes],
-    "docs/deploy.md": [clone],
-    "docs/diff.md": [files, last_release],
-    "docs/documents.md": [nodes, results],
-    "docs/gate.md": [nodes],
-    "docs/output.md": [files],
-    "docs/report.md": [files],
-    "docs/watch.md": [endpoint],
-    "docs/guides/audit.md": [endpoint],
+    "README.md": [endpoint, captures],
+    "docs/reference/providers.md": [endpoint],
+    "docs/guides/reports.md": [files, last_release, nodes, results],
     "docs/guides/check.md": [files, nodes],
     "docs/guides/deploy.md": [clone],
     "docs/guides/gateway.md": [nodes],

@@ -8,9 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.docs.pages import PAGES, blocks, commands, name
+from tests.docs.pages import PAGES, ROOT, blocks, commands, name
 from tests.docs.rules import is_skipped, rewrite
-from tests.docs.setups import PYTHON, SETUPS
+from tests.docs.setups import PYTHON, SETUPS, captures
 from tests.docs.shell import PATIENCE, RefusedError, Shell
 
 DATA = ("json", "mermaid", "text", "toml", "yaml")
@@ -69,6 +69,15 @@ def test_the_page_can_be_followed(shell, page):
     for set_up in SETUPS.get(name(page), []):
         set_up(shell)
     follow(shell, page.read_text(encoding="utf-8"), PYTHON.get(name(page), ("", "")))
+
+
+def test_the_readme_shows_a_finding_as_it_is_printed(shell):
+    block = dict(blocks((ROOT / "README.md").read_text(encoding="utf-8")))["console"]
+    [command] = commands("console", block)
+    captures(shell)
+    shell.run("export COLUMNS=100")
+    _, output = shell.run(command.line)
+    assert block.partition("\n")[2] in output
 
 
 @pytest.mark.parametrize(

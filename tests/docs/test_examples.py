@@ -17,12 +17,12 @@ from tests.docs.pages import PAGES, ROOT, blocks, commands, name
 from tests.docs.rules import is_skipped
 
 LOADERS = {
-    ("docs/audit.md", "json"): saved.load,
-    ("docs/audit.md", "toml"): lambda path: load_accounts(config=path),
-    ("docs/providers.md", "toml"): lambda path: load_accounts(config=path),
+    ("docs/guides/reports.md", "json"): saved.load,
+    ("docs/guides/audit.md", "toml"): lambda path: load_accounts(config=path),
+    ("docs/reference/providers.md", "toml"): lambda path: load_accounts(config=path),
     ("docs/gateway-config.md", "toml"): config.load,
     ("docs/guard-vllm.md", "json"): read_declarations,
-    ("docs/output.md", "toml"): lambda path: read_waivers(path, RULES),
+    ("docs/guides/reports.md", "toml"): lambda path: read_waivers(path, RULES),
 }
 BLOCKS = [
     (name(page), *each) for page in PAGES for each in blocks(page.read_text(encoding="utf-8"))
