@@ -44,14 +44,17 @@ verify: $(VENV)/.installed-dev
 	$(BIN)/kvfence verify
 
 demo-sglang: $(VENV)/.installed
+	$(BIN)/python -m lab fetch
 	$(BIN)/python -m lab install sglang 0.5.19
 	$(BIN)/python -m lab isolated -- $(BIN)/python -m demos.sglang
 
 test-engines: $(VENV)/.installed-dev
 	$(BIN)/python -m lab install $(ENGINES)
-	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -s -m engine -k "$(CASES)" tests/engines
+	$(BIN)/python -m lab fetch || echo "Tests that need that model cannot run."
+	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -s -rsfE -m engine -k "$(CASES)" tests/engines
 
 matrix: $(VENV)/.installed
+	$(BIN)/python -m lab fetch
 	$(BIN)/python -m lab install $(GUARD_ENGINES)
 	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/reference/results.md \
 	  $(addprefix --only=,$(ONLY))

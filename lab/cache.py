@@ -20,10 +20,13 @@ def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvfence-lab"
 
 
+def has(name: str, recipe: object) -> bool:
+    return (_folder(name, recipe) / STAMP).exists()
+
+
 def cached(name: str, recipe: object, build: Callable[[Path], None]) -> Path:
     """Return the folder for `recipe` (any JSON value), having `build` fill it if need be."""
-    text = json.dumps(recipe, sort_keys=True, indent=1)
-    folder = root() / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    folder = _folder(name, recipe)
     if (folder / STAMP).exists():
         return folder
     try:
@@ -38,7 +41,15 @@ def cached(name: str, recipe: object, build: Callable[[Path], None]) -> Path:
                     shutil.rmtree(folder)
                 folder.mkdir()
                 build(folder)
-                (folder / STAMP).write_text(text)
+                (folder / STAMP).write_text(_text(recipe))
     except OSError as error:
         raise LabError(f"cannot install {name} into {folder}: {error}") from error
     return folder
+
+
+def _folder(name: str, recipe: object) -> Path:
+    return root() / f"{name}-{hashlib.sha256(_text(recipe).encode()).hexdigest()[:12]}"
+
+
+def _text(recipe: object) -> str:
+    return json.dumps(recipe, sort_keys=True, indent=1)

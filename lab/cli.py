@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lab import foreground, namespace, plugins
+from lab import foreground, models, namespace, plugins
 from lab.deployment import log_folder
 from lab.engines import ENGINES, Layout, choices, releases
 from lab.errors import LabError
@@ -25,6 +25,8 @@ def main(argv: list[str]) -> int:
     try:
         if options.action == "install":
             return _install(options.words, command)
+        if options.action == "fetch":
+            return _fetch(options.model, command)
         foreground.check(command)
         if options.action == "run":
             return _run(options, command)
@@ -45,6 +47,13 @@ def _install(words: list[str], command: list[str]) -> int:
     return 0
 
 
+def _fetch(model: str | None, command: list[str]) -> int:
+    if command:
+        raise LabError("fetch takes no command")
+    print(models.fetch(model).folder)
+    return 0
+
+
 def _run(options: argparse.Namespace, command: list[str]) -> int:
     engine = ENGINES[options.engine]
     version = [options.version] if engine.versions else []
@@ -57,9 +66,12 @@ def _run(options: argparse.Namespace, command: list[str]) -> int:
         variables, mine = plugins.environment(guard), given.get("env", {})
         paths = filter(None, (variables["PYTHONPATH"], mine.get("PYTHONPATH")))
         given["env"] = {**variables, **mine, "PYTHONPATH": os.pathsep.join(paths)}
-    engine.install(*version)  # while there is still a network
+    # Both while there is still a network.
+    model = models.fetch(given.get("model"))
+    engine.install(*version)
     namespace.enter()
-    print(f"lab: starting {' '.join([engine.title, *version])}; logs in {logs}", file=sys.stderr)
+    title = " ".join([engine.title, *version])
+    print(f"lab: starting {title} on {model.folder}; logs in {logs}", file=sys.stderr)
     with options.start(*version, **given) as deployment:
         print(f"lab: ready at {deployment.url}", file=sys.stderr)
         return foreground.run(
@@ -82,9 +94,12 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 TOKENS = {"type": _positive, "metavar": "TOKENS"}
+MODEL = {"metavar": "MODEL", "help": f"{models.CHOICES}. Default: ${models.VARIABLE}, or the first"}
 
 # By the layout parameter that each sets. A layout offers those that are in its signature.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "model": ("--model", MODEL),
+    "fork": ("--fork", {"action": "store_true", "help": "start sooner: fork, do not spawn"}),
     "context": ("--context", TOKENS),
     "pool": ("--pool", TOKENS),
     "prefill_pool": ("--prefill-pool", TOKENS),
@@ -111,6 +126,9 @@ def _parser() -> argparse.ArgumentParser:
 
     install = actions.add_parser("install", help="install engines into the cache")
     install.add_argument("words", nargs="+", metavar="ENGINE [VERSION...]", help=choices())
+
+    fetch = actions.add_parser("fetch", help="download or build a model into the cache")
+    fetch.add_argument("model", nargs="?", metavar="MODEL", help=MODEL["help"])
 
     actions.add_parser(
         "isolated",

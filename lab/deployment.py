@@ -15,6 +15,8 @@ class Deployment:
     """Each engine node's own URL, by role."""
     logs: Path
     """A folder with a `NAME.log` for each process. It outlives the set-up."""
+    model: str
+    """The model's name in requests."""
 
 
 def log_folder(wanted: Path | str | None) -> Path:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from lab.errors import LabError
 from lab.loopback import answers
@@ -34,9 +33,7 @@ def inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.lower() not in PROXIES}
 
 
-def torch_environment(
-    models: Path, engine: Mapping[str, str], extra: Mapping[str, str] | None
-) -> dict[str, str]:
+def torch_environment(engine: Mapping[str, str], extra: Mapping[str, str] | None) -> dict[str, str]:
     """The variables of an engine built on torch. The caller's `extra` overrides all others."""
     for name in extra or {}:
         if not name or "=" in name:
@@ -46,7 +43,6 @@ def torch_environment(
         **inherited(),
         # Without saved bytecode, each of an engine's processes compiles its imports afresh.
         "PYTHONDONTWRITEBYTECODE": "",
-        "HF_HUB_CACHE": str(models),
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",  # a CUDA build of torch must take the CPU path too
         "GLOO_SOCKET_IFNAME": "lo",

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import aiohttp
@@ -16,7 +15,7 @@ import uvloop
 from benchmarks.gateway import peers, rig
 from benchmarks.gateway.client import MIXED, PROSE, TIMEOUT, Client, Lost, Request, Wrong
 from benchmarks.gateway.rig import Proxy, Rig
-from lab import model
+from lab import models
 from lab.errors import LabError
 from lab.loopback import HOST, url
 
@@ -146,7 +145,7 @@ def _compare(meter: Meter) -> bool:
 
 def _counting(meter: Meter) -> None:
     """A limit of half the body's bytes: its size proves nothing, and its tokens fit."""
-    tokenizer = str(model.snapshot(model.download(Path(sys.prefix), peers.COMMAND)))
+    tokenizer = str(models.fetch(models.TRAINED).folder)
     by_size = meter.rig.kvfence("fits by size")
     # Python's own manual: one repeated paragraph would flatter a tokenizer's cache of words.
     varied = "".join(topics.values()).encode("ascii", "ignore").decode()
@@ -187,7 +186,12 @@ def main() -> int:
             _stacks(meter)
             return 0
         met = options.counting or _compare(meter)
-        _counting(meter)
+        try:
+            _counting(meter)
+        except models.NoTrainedModel as missing:
+            if options.counting:
+                raise
+            print(f"\nCounting tokens is skipped, since it needs a real tokenizer: {missing}")
     return int(not met)
 
 

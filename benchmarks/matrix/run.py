@@ -12,7 +12,7 @@ from kvfence.demo.gateway import gateway_before
 from kvfence.text import printable
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Route
-from lab import model, plugins
+from lab import models, plugins
 from lab.deployment import Deployment, log_folder
 from lab.faults.mailbox import Mailbox
 
@@ -52,7 +52,7 @@ async def _behind_gateway(
 async def _column(
     defence: Defence, url: str, accounts: tuple[Account, ...], faults: Mailbox, folder: Path
 ) -> Column:
-    target = Target(url, model.NAME, accounts, faults, log_folder(folder / defence.lower()))
+    target = Target(url, models.default(), accounts, faults, log_folder(folder / defence.lower()))
     cells: dict[str, Cell] = {}
     for name, case in CASES.items():
         start = time.monotonic()

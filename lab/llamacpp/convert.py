@@ -1,4 +1,4 @@
-"""Writes SmolLM2's safetensors as a float32 GGUF: `convert.py SNAPSHOT OUTPUT`.
+"""Writes a Llama model's safetensors as a float32 GGUF: `convert.py FOLDER OUTPUT`.
 
 A script for an environment of its own; the lab never imports it.
 """

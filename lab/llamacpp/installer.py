@@ -1,10 +1,10 @@
-"""Installs conda-forge's llama.cpp, and converts the lab's model for it."""
+"""Installs conda-forge's llama.cpp, and converts models for it."""
 
 import hashlib
 import shutil
 from pathlib import Path
 
-from lab import model, namespace
+from lab import namespace
 from lab.cache import cached
 from lab.errors import LabError
 from lab.supervisor import run_step
@@ -14,16 +14,27 @@ COMMAND = "python -m lab install llamacpp"
 PACKAGE = "llama.cpp=9222=cpu*"
 
 CONVERTER = Path(__file__).with_name("convert.py")
-CONVERTER_NEEDS = ("gguf", "huggingface-hub", "ml-dtypes", "safetensors")
+CONVERTER_NEEDS = ("gguf", "ml-dtypes", "safetensors")
 
 
 def install() -> Path:
     """Return the prefix that holds `bin/llama-server`, installing whatever is missing."""
-    return install_with_model()[0]
+    prefix = cached("llamacpp", PACKAGE, _create) / "prefix"
+    _converter_tools()  # now, so that converting a model needs no network
+    return prefix
 
 
-def install_with_model() -> tuple[Path, Path]:
-    return cached("llamacpp", PACKAGE, _create) / "prefix", _weights()
+def to_gguf(model: Path) -> Path:
+    """Return the Llama model in that folder as a GGUF file."""
+
+    def convert(folder: Path) -> None:
+        argv = (_converter_tools().python, "-I", CONVERTER, model, folder / "model.gguf")
+        run_step("convert", argv, folder)
+
+    # A user's folder can change in place.
+    files = {str(path): path.stat().st_mtime_ns for path in model.iterdir() if path.is_file()}
+    recipe = [files, CONVERTER_NEEDS, hashlib.sha256(CONVERTER.read_bytes()).hexdigest()]
+    return cached("gguf", recipe, convert) / "model.gguf"
 
 
 def _create(folder: Path) -> None:
@@ -34,16 +45,8 @@ def _create(folder: Path) -> None:
     run_step("create", [*argv, "--override-channels", "--channel=conda-forge", PACKAGE], folder)
 
 
-def _weights() -> Path:
-    def convert(folder: Path) -> None:
-        tools = cached_venv("gguf-tools", CONVERTER_NEEDS, _install_tools, COMMAND)
-        source = model.snapshot(model.download(tools, COMMAND))
-        argv = (Venv(tools).python, "-I", CONVERTER, source, folder / "model.gguf")
-        run_step("convert", argv, folder)
+def _converter_tools() -> Venv:
+    def build(venv: Venv) -> None:
+        venv.create(CONVERTER_NEEDS)
 
-    recipe = [model.NAME, CONVERTER_NEEDS, hashlib.sha256(CONVERTER.read_bytes()).hexdigest()]
-    return cached("gguf", recipe, convert) / "model.gguf"
-
-
-def _install_tools(venv: Venv) -> None:
-    venv.create(CONVERTER_NEEDS)
+    return Venv(cached_venv("gguf-tools", CONVERTER_NEEDS, build, COMMAND))

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from lab import model, system
+from lab import system
 from lab.errors import LabError
 from lab.sglang.recipe import LIBRARIES, Recipe, recipe_for
 from lab.venv import Venv, cached_venv
@@ -13,18 +13,13 @@ from lab.venv import Venv, cached_venv
 
 def install(version: str) -> Path:
     """Return the virtual environment of SGLang `version`, installing whatever is missing."""
-    return install_with_model(version)[0]
-
-
-def install_with_model(version: str) -> tuple[Path, Path]:
     recipe = recipe_for(version)
     command = f"python -m lab install sglang {version}"
     if sys.platform != "linux":
         raise LabError("SGLang's wheels need Linux")
     # Checked every time: a cache can be restored on a machine that lacks them.
     system.provide(LIBRARIES, command)
-    environment = cached_venv(f"sglang-{version}", asdict(recipe), partial(_build, recipe), command)
-    return environment, model.download(environment, command)
+    return cached_venv(f"sglang-{version}", asdict(recipe), partial(_build, recipe), command)
 
 
 def _build(recipe: Recipe, venv: Venv) -> None:

@@ -9,16 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from lab import model, namespace
+from lab import models, namespace
 from lab.deployment import Deployment, log_folder
 from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
-from lab.sglang.installer import install_with_model
+from lab.sglang.installer import install
 from lab.supervisor import Node, Supervisor
 
 # Logged after the warm-up request. Polling /health instead would put requests through the pool.
 WARMED_UP = "fired up"
 
+LAUNCHER = ("-m", "sglang.launch_server")
+# -P keeps this folder's modules off the engine's path.
+FORKING_LAUNCHER = ("-P", str(Path(__file__).with_name("forking.py")))
 ON_A_CPU = (
     "--device=cpu",
     "--attention-backend=torch_native",
@@ -70,6 +73,8 @@ def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContex
     def layout(
         version: str,
         *,
+        model: str | None = None,
+        fork: bool = False,
         context: int = 2048,
         pool: int = 8192,
         flags: Sequence[str] = (),
@@ -80,13 +85,14 @@ def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContex
     ) -> Iterator[Cluster]:
         """Run one node. Sizes are in tokens; `flags` and `env` override the lab's."""
         check(flags, context=context, pool=pool)
-        python, variables = _prepare(version, env)
+        python, served, variables = _prepare(version, model, env)
         front, metrics, port = free_ports(3)
-        node = [*_node(python, port, context, pool, cache_report), *flags]
+        node = [*_node(python, served, fork, port, context, pool, cache_report), *flags]
         router = [*_router(python, front, metrics), "--worker-urls", url(port)]
         yield from _run(
             {"engine": (port, node)},
             (front, router) if behind_router else None,
+            served,
             variables,
             log_folder(logs),
             timeout,
@@ -104,6 +110,8 @@ routed = _one_node("routed", behind_router=True)
 def pair(
     version: str,
     *,
+    model: str | None = None,
+    fork: bool = False,
     context: int = 2048,
     prefill_pool: int = 512,
     decode_pool: int = 2048,
@@ -120,7 +128,7 @@ def pair(
     check(flags, context=context, prefill_pool=prefill_pool, decode_pool=decode_pool)
     check(prefill_flags)
     check(decode_flags)
-    python, variables = _prepare(version, env)
+    python, served, variables = _prepare(version, model, env)
     front, metrics, *ports = free_ports(8)
     router = [*_router(python, front, metrics), "--pd-disaggregation"]
     nodes: dict[str, Server] = {}
@@ -132,14 +140,15 @@ def pair(
         else:
             pool, own = prefill_pool, [*PREFILL, *flags, *prefill_flags]
             router += ["--prefill", url(port), str(bootstrap)]
-        argv = _node(python, port, context, pool, cache_report)
+        argv = _node(python, served, fork, port, context, pool, cache_report)
         nodes[name] = port, [*argv, f"--disaggregation-bootstrap-port={bootstrap}", *own]
-    yield from _run(nodes, (front, router), variables, log_folder(logs), timeout)
+    yield from _run(nodes, (front, router), served, variables, log_folder(logs), timeout)
 
 
 def _run(
     nodes: Mapping[str, Server],
     router: Server | None,
+    model: models.Model,
     variables: Mapping[str, str],
     logs: Path,
     timeout: float,
@@ -153,13 +162,15 @@ def _run(
             front, argv = router
             started["router"] = supervisor.start("router", argv)
             wait_http(supervisor, started["router"], front, "/readiness", timeout)
-        yield Cluster(url(front) if router else urls["engine"], urls, logs, started)
+        yield Cluster(url(front) if router else urls["engine"], urls, logs, model.name, started)
 
 
-def _prepare(version: str, extra: Mapping[str, str] | None) -> tuple[str, dict[str, str]]:
+def _prepare(
+    version: str, model: str | None, extra: Mapping[str, str] | None
+) -> tuple[str, models.Model, dict[str, str]]:
     namespace.require_isolation()
-    environment, models = install_with_model(version)
-    return str(environment / "bin/python"), torch_environment(models, VARIABLES, extra)
+    served = models.fetch(model)
+    return str(install(version) / "bin/python"), served, torch_environment(VARIABLES, extra)
 
 
 def _router(python: str, port: int, metrics: int) -> list[str]:
@@ -169,9 +180,18 @@ def _router(python: str, port: int, metrics: int) -> list[str]:
     ]
 
 
-def _node(python: str, port: int, context: int, pool: int, cache_report: bool) -> list[str]:
+def _node(
+    python: str,
+    model: models.Model,
+    fork: bool,
+    port: int,
+    context: int,
+    pool: int,
+    cache_report: bool,
+) -> list[str]:
     return [
-        *(python, "-m", "sglang.launch_server", "--model-path", model.NAME, *ON_A_CPU),
+        *(python, *(FORKING_LAUNCHER if fork else LAUNCHER), *ON_A_CPU),
+        *("--model-path", str(model.folder), "--served-model-name", model.name),
         *("--host", HOST, "--port", str(port)),
         *("--context-length", str(context), "--max-total-tokens", str(pool)),
         "--enable-metrics",

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from lab import model, system
+from lab import system
 from lab.errors import LabError
 from lab.supervisor import run_step
 from lab.venv import Venv, cached_venv
@@ -18,10 +18,6 @@ from lab.vllm.recipe import BUILD_LIBRARIES, LIBRARIES, Recipe, recipe_for
 
 def install(version: str) -> Path:
     """Return the virtual environment of vLLM `version`, installing whatever is missing."""
-    return install_with_model(version)[0]
-
-
-def install_with_model(version: str) -> tuple[Path, Path]:
     recipe = recipe_for(version)
     command = f"python -m lab install vllm {version}"
     if sys.platform != "linux":
@@ -29,8 +25,7 @@ def install_with_model(version: str) -> tuple[Path, Path]:
     # Checked every time: a cache can be restored on a machine that lacks them.
     system.provide(LIBRARIES, command)
     build = partial(_build, recipe, command)
-    environment = cached_venv(f"vllm-{version}", asdict(recipe), build, command)
-    return environment, model.download(environment, command)
+    return cached_venv(f"vllm-{version}", asdict(recipe), build, command)
 
 
 def _build(recipe: Recipe, command: str, venv: Venv) -> None:

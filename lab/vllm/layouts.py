@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from lab import model, namespace
+from lab import models, namespace
 from lab.deployment import Deployment, log_folder
 from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
 from lab.supervisor import Supervisor
-from lab.vllm.installer import install_with_model
+from lab.vllm.installer import install
 
 ON_A_CPU = (
     "--dtype=float32",
@@ -38,6 +38,7 @@ NIXL_OVER_TCP = {
 def single(
     version: str,
     *,
+    model: str | None = None,
     context: int = 2048,
     cache_report: bool = True,
     keys: Sequence[str] = (),
@@ -48,19 +49,20 @@ def single(
 ) -> Iterator[Deployment]:
     """Run one node that accepts any of `keys`. `flags` and `env` override the lab's."""
     check(flags, keys, context=context)
-    programs, variables = _prepare(version, VARIABLES, env)
+    programs, served, variables = _prepare(version, model, VARIABLES, env)
     folder = log_folder(logs)
     (port,) = free_ports(1)
     with Supervisor(folder, variables) as supervisor:
-        argv = _node(programs, port, context, cache_report, keys)
+        argv = _node(programs, served, port, context, cache_report, keys)
         wait_http(supervisor, supervisor.start("engine", [*argv, *flags]), port, "/health", timeout)
-        yield Deployment(url(port), {"engine": url(port)}, folder)
+        yield Deployment(url(port), {"engine": url(port)}, folder, served.name)
 
 
 @contextmanager
 def pair(
     version: str,
     *,
+    model: str | None = None,
     context: int = 2048,
     cache_report: bool = True,
     flags: Sequence[str] = (),
@@ -70,7 +72,7 @@ def pair(
 ) -> Iterator[Deployment]:
     """Run a pair, with `flags` on both nodes. No keys: the router does not pass them on."""
     check(flags, context=context)
-    programs, variables = _prepare(version, VARIABLES | NIXL_OVER_TCP, env)
+    programs, served, variables = _prepare(version, model, VARIABLES | NIXL_OVER_TCP, env)
     folder = log_folder(logs)
     front, metrics, prefill, decode, prefill_channel, decode_channel = free_ports(6)
     router = [
@@ -86,27 +88,34 @@ def pair(
             ("decode", "kv_consumer", decode, decode_channel),
         ):
             argv = ["env", f"VLLM_NIXL_SIDE_CHANNEL_PORT={channel}"]
-            argv += _node(programs, port, context, cache_report, keys=())
+            argv += _node(programs, served, port, context, cache_report, keys=())
             loading[port] = supervisor.start(name, [*argv, _transfer(role), *flags])
         for port, node in loading.items():
             wait_http(supervisor, node, port, "/health", timeout)
         wait_http(supervisor, supervisor.start("router", router), front, "/health", timeout)
-        yield Deployment(url(front), {"prefill": url(prefill), "decode": url(decode)}, folder)
+        yield Deployment(
+            url(front), {"prefill": url(prefill), "decode": url(decode)}, folder, served.name
+        )
 
 
 def _prepare(
-    version: str, variables: Mapping[str, str], extra: Mapping[str, str] | None
-) -> tuple[Path, dict[str, str]]:
+    version: str, model: str | None, variables: Mapping[str, str], extra: Mapping[str, str] | None
+) -> tuple[Path, models.Model, dict[str, str]]:
     namespace.require_isolation()
-    environment, models = install_with_model(version)
-    return environment / "bin", torch_environment(models, variables, extra)
+    served = models.fetch(model)
+    return install(version) / "bin", served, torch_environment(variables, extra)
 
 
 def _node(
-    programs: Path, port: int, context: int, cache_report: bool, keys: Sequence[str]
+    programs: Path,
+    model: models.Model,
+    port: int,
+    context: int,
+    cache_report: bool,
+    keys: Sequence[str],
 ) -> list[str]:
     return [
-        *(str(programs / "vllm"), "serve", model.NAME),
+        *(str(programs / "vllm"), "serve", str(model.folder), "--served-model-name", model.name),
         *(["--api-key", *keys] if keys else []),
         *("--host", HOST, "--port", str(port), "--max-model-len", str(context), *ON_A_CPU),
         "--enable-prefix-caching",

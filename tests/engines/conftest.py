@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from lab import models
+
 # The figures in docs/reference/results.md come from KVFENCE_ENGINE_RUNS=5.
 RUNS = int(os.environ.get("KVFENCE_ENGINE_RUNS", "1"))
 
@@ -12,6 +14,18 @@ RUNS = int(os.environ.get("KVFENCE_ENGINE_RUNS", "1"))
 def pytest_generate_tests(metafunc):
     if "run" in metafunc.fixturenames:
         metafunc.parametrize("run", range(RUNS))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    """Whichever fixture or test starts an engine, it skips if the trained model cannot be had."""
+    try:
+        return (yield)
+    except models.NoTrainedModel as missing:
+        pytest.skip(str(missing))
+
+
+pytest_runtest_call = pytest_runtest_setup
 
 
 @pytest.fixture

@@ -1,5 +1,12 @@
 import pytest
 
+from lab import models, tiny
+
+needs_training = pytest.mark.skipif(
+    models.default() in tiny.FAMILIES,
+    reason=f"it needs a trained model, and {models.VARIABLE} names a tiny one",
+)
+
 
 def running(layout, *arguments, **settings):
     """A fixture that keeps one of the lab's layouts running for a class of tests."""

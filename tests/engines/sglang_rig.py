@@ -13,6 +13,8 @@ from lab.faults.mailbox import Mailbox
 from lab.loopback import HOST
 from tests.engines.calls import PATIENCE, Reply, call, figure
 
+TOKEN_IDS = range(20, 256)  # ordinary tokens, in the tiny models and in SmolLM2
+
 
 def rigged(layout, version=None, guard=None, settings=None, env=None, **options):
     """A fixture that runs a layout with the faults for a class, by default on its `version`."""
@@ -74,7 +76,7 @@ class Rig:
         words = random.Random(rid)
         body = {
             "rid": rid,
-            "input_ids": [words.randrange(1000, 30000) for _ in range(prompt)],
+            "input_ids": [words.choice(TOKEN_IDS) for _ in range(prompt)],
             "cache_salt": rid,
             "sampling_params": {"max_new_tokens": new, "temperature": 0, "ignore_eos": True},
         }

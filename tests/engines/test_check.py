@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from lab import model, sglang
+from lab import models, sglang
 from tests.engines.calls import call
 from tests.engines.setups import running
 from tests.engines.sglang_rig import rigged
@@ -34,7 +34,7 @@ def failed(findings):
 
 
 def complete(pair, tokens, timeout):
-    body = {"model": model.NAME, "prompt": " a" * tokens, "max_tokens": 2}
+    body = {"model": models.default(), "prompt": " a" * tokens, "max_tokens": 2}
     return call(f"{pair.url}/v1/completions", body, timeout)
 
 

@@ -8,8 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from lab import sglang, vllm
-from lab.model import NAME
+from lab import models, sglang, vllm
 from tests.engines import calls
 from tests.engines.setups import running
 from tests.gateway.rig import CHAT, COMPLETIONS, KEYS, UNPROVEN, configuration
@@ -17,6 +16,7 @@ from tests.gateway.running import call, gateway_process
 
 pytestmark = pytest.mark.engine
 
+MODEL = models.default()
 ENV = {name.upper(): key for name, key in KEYS.items()}
 TENANTS = [word for name in ENV for word in ("--key-env", name)]
 PROBES = [f"--probe={name}" for name in ("cross-canary", "length-boundary", "prefix-sharing")]
@@ -42,11 +42,13 @@ def gateway(tmp_path):
 
 
 def complete(url, prompt, tenant="acme"):
-    return call(url + COMPLETIONS, {"model": NAME, "prompt": prompt, "max_tokens": 1}, KEYS[tenant])
+    return call(
+        url + COMPLETIONS, {"model": MODEL, "prompt": prompt, "max_tokens": 1}, KEYS[tenant]
+    )
 
 
 def chat(url, prompt, tenant="acme"):
-    body = {"model": NAME, "messages": [{"role": "user", "content": prompt}], "max_tokens": 1}
+    body = {"model": MODEL, "messages": [{"role": "user", "content": prompt}], "max_tokens": 1}
     return call(url + CHAT, body, KEYS[tenant])
 
 
@@ -101,7 +103,7 @@ class TestNewestPair:
 
     def test_a_reply_that_prefill_would_refuse_is_refused_first(self, pair, gateway):
         def ask(url, reply, **options):
-            body = {"model": NAME, "prompt": " a" * 100, "max_tokens": reply}
+            body = {"model": MODEL, "prompt": " a" * 100, "max_tokens": reply}
             return calls.call(url + COMPLETIONS, body, **options).status
 
         nodes = json.dumps(list(pair.nodes.values()))
@@ -144,21 +146,21 @@ class TestOfficialClients:
             {"role": "tool", "tool_call_id": use.id, "content": "Yes"},
         ]
         assert client.chat.completions.create(messages=turn, tools=tools, **ask).choices
-        ask = {"model": NAME, "input": "Say hello.", "max_output_tokens": 16}
+        ask = {"model": MODEL, "input": "Say hello.", "max_output_tokens": 16}
         last = list(client.responses.create(stream=True, **ask))[-1].response
         assert client.responses.create(previous_response_id=last.id, **ask).output_text
         other = client.with_options(api_key=KEYS["globex"])
         with pytest.raises(openai.NotFoundError):
             other.responses.create(previous_response_id=last.id, **ask)
         with pytest.raises(openai.BadRequestError):
-            client.completions.create(model=NAME, prompt=" a" * 3000)
+            client.completions.create(model=MODEL, prompt=" a" * 3000)
 
     def use_anthropic(self, client):
         turn = [{"role": "user", "content": "Is Paris big?"}]
-        with client.messages.stream(model=NAME, max_tokens=12, messages=turn) as stream:
+        with client.messages.stream(model=MODEL, max_tokens=12, messages=turn) as stream:
             assert "".join(stream.text_stream)
         ask = {
-            "model": NAME,
+            "model": MODEL,
             "max_tokens": 50,
             "tools": [{"name": "size", "input_schema": SCHEMA, "strict": True}],
         }

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import model, sglang
+from lab import models, sglang
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call
 from tests.engines.sglang_rig import assert_refused, rigged
@@ -29,7 +29,7 @@ class Admission:
 
     def test_refusals_leave_the_breaker_closed(self, rig):
         def complete(tokens):
-            body = {"model": model.NAME, "prompt": " a" * tokens, "max_tokens": 2}
+            body = {"model": models.default(), "prompt": " a" * tokens, "max_tokens": 2}
             return call(f"{rig.cluster.url}/v1/completions", body).status
 
         assert [complete(600) for _ in range(12)] == [400] * 12

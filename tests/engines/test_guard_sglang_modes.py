@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import model, sglang, workload
+from lab import models, sglang, workload
 from lab.sglang import layouts
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call, until
@@ -63,7 +63,7 @@ class AnyPair(AnyMode):
             assert_refused(half.result(), Reason.TOO_LONG)
 
     def test_refused_stream_gets_its_status_through_the_router(self, rig):
-        body = {"model": model.NAME, "prompt": "Hi", "max_tokens": 2, "stream": True}
+        body = {"model": models.default(), "prompt": "Hi", "max_tokens": 2, "stream": True}
         url = f"{rig.cluster.url}/v1/completions"
         assert call(url, body).status == 400
         assert call(url, {**body, "cache_salt": "tenant"}).status == 200

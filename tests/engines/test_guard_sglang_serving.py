@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import LabError, model, plugins, sglang, workload
+from lab import LabError, models, plugins, sglang, workload
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import until
 from tests.engines.sglang_rig import assert_refused, rigged
@@ -24,7 +24,11 @@ PAIR = {
     "prefill_flags": CHUNKED,
     "decode_flags": ["--num-reserved-decode-tokens=1"],  # so that it runs out, and retracts
 }
-MESSAGE = {"model": model.NAME, "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
+MESSAGE = {
+    "model": models.default(),
+    "max_tokens": 2,
+    "messages": [{"role": "user", "content": "Hi"}],
+}
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import model, vllm
+from lab import models, vllm
 from lab.errors import LabError
 from lab.workload import greedy, mixed
 from tests.engines.calls import call
@@ -48,7 +48,7 @@ def hits(rig):
     def chat(salt):
         user = {"role": "user", "content": words("question", 2 * BLOCK)}
         body = {"messages": [{"role": "system", "content": SYSTEM}, user], "max_tokens": 1}
-        return call(rig.url + CHAT, {"model": model.NAME, "cache_salt": salt, **body}).cached
+        return call(rig.url + CHAT, {"model": models.default(), "cache_salt": salt, **body}).cached
 
     def each(prompt, *salts):
         return [complete(rig.url, prompt, salt, 1).cached for salt in salts]
@@ -64,7 +64,7 @@ def hits(rig):
 
 def unsalted(rig):
     return {
-        (path, stream): call(rig.url + path, {"model": model.NAME, "stream": stream, **body})
+        (path, stream): call(rig.url + path, {"model": models.default(), "stream": stream, **body})
         for path, body in ROUTES.items()
         for stream in (False, True)
     }
@@ -207,7 +207,7 @@ class TestStrictAndAsynchronous:
         print(f"\n{ {key: answer.status for key, answer in answers.items()} }")
         assert all(answer.refused(Reason.NO_SALT) for answer in answers.values())
         for path, body in ROUTES.items():
-            salted = {"model": model.NAME, "cache_salt": "a", "stream": True, **body}
+            salted = {"model": models.default(), "cache_salt": "a", "stream": True, **body}
             assert call(rig.url + path, salted).status == 200
 
     def test_no_token_computed_from_a_changed_byte_is_sent(self, rig):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lab import model, plugins
+from lab import models, plugins
 from lab.faults.mailbox import Mailbox
 from lab.workload import WORDS
 from tests.engines.calls import call, figure, until
@@ -54,7 +54,7 @@ def started(layout, folders, guard, *, flags=(), env=None, **settings):
 
 
 def complete(url, prompt, salt, tokens=4, timeout=60, **more):
-    body = {"model": model.NAME, "prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
+    body = {"model": models.default(), "prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
     body |= {"temperature": 0, "ignore_eos": True, "logprobs": 0, **more}
     return call(url + COMPLETIONS, body, timeout)
 

@@ -2,11 +2,13 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from lab import llamacpp, namespace, sglang, vllm
+from lab.engines import ENGINES
 
 STAND_IN = """
 import http.server, os, sys
@@ -31,6 +33,7 @@ server.serve_forever()
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("KVFENCE_LAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("KVFENCE_LAB_MODEL", raising=False)
     monkeypatch.delenv("KVFENCE_LAB_NO_ISOLATION", raising=False)
     monkeypatch.delenv("KVFENCE_LAB_ENTERED", raising=False)
     # The lab is not installed: child processes import it from the repository's root.
@@ -63,8 +66,11 @@ def stand_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{tmp_path}/engine.py" "$@"\n')
         program.chmod(0o755)
     for engine in (sglang, vllm, llamacpp):
-        for module in (engine.installer, engine.layouts):
-            monkeypatch.setattr(module, "install_with_model", lambda *_: (tmp_path, tmp_path))
+        monkeypatch.setattr(engine.layouts, "install", lambda *_: tmp_path)
+    for name, entry in ENGINES.items():
+        monkeypatch.setitem(ENGINES, name, replace(entry, install=lambda *_: tmp_path))
+    monkeypatch.setattr(llamacpp.layouts, "to_gguf", lambda folder: folder / "model.gguf")
+    monkeypatch.setenv("KVFENCE_LAB_MODEL", "tiny-llama")
     monkeypatch.setattr(namespace, "is_isolated", lambda: True)
     handler = signal.getsignal(signal.SIGTERM)
     yield

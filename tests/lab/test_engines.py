@@ -1,7 +1,5 @@
 """What all engines share."""
 
-from pathlib import Path
-
 import pytest
 
 from lab import LabError, launch, namespace
@@ -50,7 +48,7 @@ def test_a_key_that_an_engine_would_misread_is_refused_unquoted(keys: list[str])
 def test_the_callers_variables_win_and_proxies_go(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
     monkeypatch.setenv("A", "inherited")
-    env = launch.torch_environment(Path("models"), {"A": "lab", "B": "lab"}, {"B": "caller"})
+    env = launch.torch_environment({"A": "lab", "B": "lab"}, {"B": "caller"})
     assert (env["A"], env["B"], env.get("HTTP_PROXY")) == ("lab", "caller", None)
     with pytest.raises(LabError, match="name cannot be"):
-        launch.torch_environment(Path("models"), {}, {"A=B": ""})
+        launch.torch_environment({}, {"A=B": ""})

@@ -92,3 +92,12 @@ def test_missing_libraries_are_named(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     with pytest.raises(LabError, match="apt-get install libabsent1"):
         system.install_packages(system.missing_packages({"libabsent.so.1": "libabsent1"}))
+
+
+@pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize("fork", [True, False])
+def test_sglangs_own_launcher_is_the_default(tmp_path: Path, fork: bool) -> None:
+    options = [f"--logs={tmp_path}", *(["--fork"] if fork else [])]
+    assert cli.main(["run", "sglang", "0.5.19", "single", *options, "--", "true"]) == 0
+    log = (tmp_path / "engine.log").read_text()
+    assert ("forking.py" in log, "-m sglang.launch_server" in log) == (fork, not fork)

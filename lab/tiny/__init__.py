@@ -1,0 +1,27 @@
+"""Tiny models with seeded weights, written here with no download.
+
+Their replies mean nothing, but depend on the KV cache, which an engine's dummy weights do not.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+from lab.cache import cached
+from lab.tiny import tokenizer, weights
+from lab.tiny.families import FAMILIES
+
+__all__ = ["FAMILIES", "build"]
+
+
+def build(name: str) -> Path:
+    """Return a folder in the hub's format that holds the tiny model `name`."""
+    family = FAMILIES[name]
+
+    def write(folder: Path) -> None:
+        for file, content in {"config.json": family.config, **tokenizer.files()}.items():
+            (folder / file).write_text(json.dumps(content, indent=1))
+        weights.write(folder / "model.safetensors", family.tensors(family.config))
+
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return cached(name, [hashlib.sha256(source).hexdigest(), tokenizer.TOKENS], write)
