@@ -14,7 +14,7 @@ from kvfence.audit.accounts import load_accounts
 from kvfence.audit.options import AuditOptions
 from kvfence.check.rules import release_timeouts
 from kvfence.gateway.metrics import Counts, Metrics, Status
-from kvfence.gateway.proof import State
+from kvfence.gateway.proof import RouteState
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
 from kvfence.watch.metrics import WatchCollector
@@ -35,7 +35,7 @@ TARGET_LABELS = {"job", "instance"}
 def gateway_text():
     counts = Counts()
     counts.request("chat", "forwarded", 1)
-    prover = SimpleNamespace(states=lambda: [("model", "chat", "text", State.OPEN)])
+    prover = SimpleNamespace(states=lambda: [("model", "chat", "text", RouteState.OPEN)])
     backend = SimpleNamespace(
         name="router", not_ready="", admission=SimpleNamespace(limit=1), prover=prover
     )

@@ -10,8 +10,8 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
+from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import load
-from kvfence.gateway.journal import Journal
 from kvfence.gateway.worker import Worker
 from kvfence.sim import SimConfig, running
 from kvfence.sim.api.base import MODEL_NAME
@@ -102,13 +102,13 @@ async def gateway(folder, *upstreams, head="", tenant="", middlewares=(), ready=
         path = folder / "kvfence.toml"
         lines = {sim.url: more for sim, (_, more) in zip(sims, upstreams, strict=True)}
         path.write_text(configuration(lines, head, tenant))
-        journal = Journal(stack.enter_context((folder / "log").open("w")).fileno())
-        stack.callback(journal.close)
-        worker = Worker(path, load(path), journal)
+        log = AccessLog(stack.enter_context((folder / "log").open("w")).fileno())
+        stack.callback(log.close)
+        worker = Worker(path, load(path), log)
         sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
         urls = [f"http://127.0.0.1:{each.getsockname()[1]}" for each in sockets]
         await stack.enter_async_context(worker.serving(*sockets))
         http = await stack.enter_async_context(aiohttp.ClientSession())
-        backends = worker.pipeline.generation.fleet.backends
+        backends = worker.pipeline.snapshot.fleet.backends
         await until(lambda: not ready or not any(backend.not_ready for backend in backends))
         yield Rig(*urls, worker, folder, http, sims, seen)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvfence.gateway.admission import Admission, sizes
-from kvfence.gateway.admission.survey import same_host
-from kvfence.gateway.http import Pool
+from kvfence.gateway.admission.node_limits import same_host
+from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.sim import SimConfig, running
@@ -85,7 +85,7 @@ def mock(stack):
 @pytest.fixture
 def learn(stack):
     async def start(url, **upstream):
-        pool = Pool(url)
+        pool = HttpPool(url)
         admission = Admission(Upstream(url=url, **upstream), pool, None)
         stack.callback(pool.retire)
         stack.callback(admission.close)
@@ -172,7 +172,7 @@ async def test_the_reason_that_tenants_are_given_holds_no_address_or_path(mock, 
     assert ("tokenizer.json" in missing, str(tmp_path) in missing) == (True, False)
 
 
-async def test_pages_in_place_of_json_end_no_survey_and_count_nothing(mock, learn):
+async def test_pages_in_place_of_json_teach_no_limit_and_count_nothing(mock, learn):
     pages = dict.fromkeys(("/v1/models", "/workers", "/server_info", "/tokenize"), b"<html>")
     admission = await learn(await mock(pages), max_input_tokens=9)
     assert (await refusal(admission, text("a" * 20))).code == "length_unknown"

@@ -48,7 +48,7 @@ def test_version_1_opens_whole_and_a_newer_one_is_refused(path):
 def test_salts_and_response_ids_stay_what_they_were(path):
     tenants = Tenants(load(path))
     acme, globex = (tenants.authenticate({"x-api-key": key}, "") for key in ("key-a", "key-b"))
-    assert [tenants.salt(caller, caller.care, 1e9)[:16] for caller in (acme, globex)] == [
+    assert [tenants.salt(caller, caller.policy, 1e9)[:16] for caller in (acme, globex)] == [
         "b7b7a6628d36498e",
         "4ac8d2b9d649d7d2",
     ]

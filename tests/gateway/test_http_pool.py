@@ -5,7 +5,7 @@ import ssl
 import pytest
 
 from kvfence.errors import InputError
-from kvfence.gateway.http import Outcome, Pool, UpstreamError
+from kvfence.gateway.http import HttpOutcome, HttpPool, UpstreamError
 from tests.gateway.certificates import certify
 from tests.gateway.sockets import CHUNKED, LAST, chunk, ok, on_each_loop, serving, until, upstream
 
@@ -25,7 +25,7 @@ async def test_requests_carry_our_key_and_framing_on_one_connection():
             await peer.dribble(b"HTTP/1.1 103 X\r\nearly: 1\r\n\r\n" + ok(body))
 
     async with upstream(script) as (url, peers):
-        pool = Pool(url + "/base/v1/", key="k")
+        pool = HttpPool(url + "/base/v1/", key="k")
         given = [("Authorization", "x"), ("Accept-Encoding", "gzip"), ("X-A", "1")]
         for body in (b"a", b"b"):
             reply = await pool.fetch("POST", "/v1/p", body, headers=given, timeout=5)
@@ -55,7 +55,7 @@ async def test_a_connection_with_anything_left_over_is_not_reused(extra, late):
         await peer.message()
 
     async with upstream(script) as (url, peers):
-        pool = Pool(url)
+        pool = HttpPool(url)
         assert await get(pool) == b"mine"
         if late:
             peers[0].send(extra)
@@ -70,7 +70,7 @@ async def test_a_connection_is_not_reused_after_a_refusal():
             peer.send(ok(b"no", status=404))
 
     async with upstream(script) as (url, peers):
-        pool = Pool(url)
+        pool = HttpPool(url)
         assert [await get(pool), await get(pool)] == [b"no", b"no"]
     assert len(peers) == 2
 
@@ -85,7 +85,7 @@ async def test_only_a_reused_connection_that_died_silent_is_retried(said, connec
         peer.send(said)
 
     async with upstream(script) as (url, peers):
-        pool = Pool(url)
+        pool = HttpPool(url)
         await get(pool)
         (second,) = await asyncio.gather(get(pool), return_exceptions=True)
     assert isinstance(second, UpstreamError) if said else second == b"a"
@@ -113,8 +113,8 @@ async def test_a_faulty_reply_is_an_error_and_one_ended_by_closing_is_not(fault)
         peer.send(FAULTS.get(fault, b"HTTP/1.0 200 OK\r\n\r\n0123456789"))
 
     async with upstream(script) as (url, peers):
-        (got,) = await asyncio.gather(get(Pool(url), limit=10), return_exceptions=True)
-    assert got.outcome is Outcome.BROKEN if fault else got == b"0123456789"
+        (got,) = await asyncio.gather(get(HttpPool(url), limit=10), return_exceptions=True)
+    assert got.outcome is HttpOutcome.BROKEN if fault else got == b"0123456789"
     assert len(peers) == 1
 
 
@@ -127,7 +127,7 @@ async def test_timeouts_and_retirement_close_connections():
         await peer.closed()
 
     async with upstream(script) as (url, peers):
-        pool = Pool(url)
+        pool = HttpPool(url)
         with pytest.raises(UpstreamError, match="did not answer"):
             await pool.fetch("GET", "/never", timeout=0.05)
         await asyncio.gather(get(pool), get(pool))
@@ -143,8 +143,8 @@ async def test_a_closed_port_is_unreachable():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         with pytest.raises(UpstreamError, match="cannot be reached") as caught:
-            await get(Pool(f"http://127.0.0.1:{held.getsockname()[1]}"))
-    assert caught.value.outcome is Outcome.UNREACHABLE
+            await get(HttpPool(f"http://127.0.0.1:{held.getsockname()[1]}"))
+    assert caught.value.outcome is HttpOutcome.UNREACHABLE
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ async def test_a_closed_port_is_unreachable():
 )
 def test_bad_settings_are_refused_without_quoting_secrets(url, options):
     with pytest.raises(InputError) as caught:
-        Pool(url, **options)
+        HttpPool(url, **options)
     assert "secret" not in str(caught.value)
 
 
@@ -174,11 +174,14 @@ async def test_tls_on_both_sides_and_verified(tmp_path):
     context.load_cert_chain(pem)
     async with serving(echo, ssl=context, body_bytes=len(body)) as front:
         url = f"https://127.0.0.1:{front.port}"
-        pool = Pool(url, ca_file=str(pem))
+        pool = HttpPool(url, ca_file=str(pem))
         for _ in range(2):
             assert (await pool.fetch("POST", "/", body, timeout=5)).body == body
         assert len(front.server.connections) == 1
         assert (await pool.fetch("POST", "/", body * 2, timeout=5)).status == 413
-        for wrong in (Pool(url), Pool(url.replace("127.0.0.1", "localhost"), ca_file=str(pem))):
+        for wrong in (
+            HttpPool(url),
+            HttpPool(url.replace("127.0.0.1", "localhost"), ca_file=str(pem)),
+        ):
             with pytest.raises(UpstreamError, match="not trusted"):
                 await get(wrong)

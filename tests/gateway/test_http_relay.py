@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from kvfence.gateway.http import Outcome, Pool
+from kvfence.gateway.http import HttpOutcome, HttpPool
 from tests.gateway.sockets import (
     CHUNKED,
     LAST,
@@ -26,14 +26,14 @@ async def gateway(script, client_idle=60, idle_seconds=60, **options):
         body = await call.read()
         relayed = await pool.relay(call, "/", (), body, idle_seconds=idle_seconds, **options)
         results.put_nowait(relayed)
-        if relayed.status is None or relayed.outcome is Outcome.DENIED:
+        if relayed.status is None or relayed.outcome is HttpOutcome.DENIED:
             call.respond(502, b"ours")
 
     async with (
         upstream(script) as (url, peers),
         serving(handler, client_idle_seconds=client_idle) as front,
     ):
-        pool = Pool(url)
+        pool = HttpPool(url)
         front.results, front.upstreams = results, peers
         yield front
 
@@ -53,7 +53,7 @@ async def test_only_listed_headers_pass():
     lines = b"Content-Type: a/b\r\nset-cookie: c\r\nlocation: /w\r\nx-worker: 3\r\n"
     async with gateway(says(ok(b"a", lines + b"retry-after: 2\r\n", 307))) as front:
         head, body = await (await front.connect(post())).message()
-        assert await front.results.get() == (307, Outcome.DONE, False)
+        assert await front.results.get() == (307, HttpOutcome.DONE, False)
     assert head.split(b"\r\n", 1)[1] + body == (
         b"content-type: a/b\r\nretry-after: 2\r\ncontent-length: 1\r\n\r\na"
     )
@@ -87,11 +87,11 @@ async def test_a_rewritten_reply_is_framed_anew(reply):
 @pytest.mark.parametrize(
     ("reply", "stay", "status", "outcome"),
     [
-        (b"HTTP/1.1 200", False, None, Outcome.BROKEN),
-        (b"", True, None, Outcome.TIMEOUT),
-        (ok(b"!"), True, None, Outcome.BROKEN),
-        (ok(b"bad key k", status=401), True, 401, Outcome.DENIED),
-        (ok(b"bad key k", status=403)[:-1], True, 403, Outcome.DENIED),
+        (b"HTTP/1.1 200", False, None, HttpOutcome.BROKEN),
+        (b"", True, None, HttpOutcome.TIMEOUT),
+        (ok(b"!"), True, None, HttpOutcome.BROKEN),
+        (ok(b"bad key k", status=401), True, 401, HttpOutcome.DENIED),
+        (ok(b"bad key k", status=403)[:-1], True, 403, HttpOutcome.DENIED),
     ],
 )
 @on_each_loop
@@ -101,10 +101,10 @@ async def test_early_failures_are_left_to_the_caller(reply, stay, status, outcom
         assert await front.results.get() == (status, outcome, False)
 
 
-@pytest.mark.parametrize("outcome", [Outcome.BROKEN, Outcome.TIMEOUT])
+@pytest.mark.parametrize("outcome", [HttpOutcome.BROKEN, HttpOutcome.TIMEOUT])
 @on_each_loop
 async def test_a_failure_mid_reply_cannot_look_whole(outcome):
-    script = says(CHUNKED + chunk(b"a"), stay=outcome is Outcome.TIMEOUT)
+    script = says(CHUNKED + chunk(b"a"), stay=outcome is HttpOutcome.TIMEOUT)
     async with gateway(script, idle_seconds=0.1) as front:
         new, old = await front.connect(post()), await front.connect(post(version=b"1.0"))
         with pytest.raises(asyncio.IncompleteReadError):
@@ -139,7 +139,7 @@ async def test_leaving_cancels_at_once_when_that_is_safe(guarded):
         front.upstreams[0].send(chunk(b"two"))
         await peer.reader.readuntil(b"two")
         peer.writer.close()
-        assert await front.results.get() == (200, Outcome.CANCELLED, True)
+        assert await front.results.get() == (200, HttpOutcome.CANCELLED, True)
         await until(front.upstreams[0].reader.at_eof)
     assert asked == [b"one"] * guarded
 
@@ -166,7 +166,7 @@ async def test_leaving_holds_the_upstream_until_it_is_safe(then):
         assert front.results.empty()
         assert not engine.reader.at_eof()
         engine.send(then)
-        outcome = Outcome.DRAINED if then else Outcome.TIMEOUT
+        outcome = HttpOutcome.DRAINED if then else HttpOutcome.TIMEOUT
         assert await front.results.get() == (200, outcome, True)
 
 
@@ -202,7 +202,7 @@ async def test_a_stalled_client_is_dropped_as_if_it_left(safe):
     sent = []
     async with gateway(flood(sent), client_idle=0.1, safe_to_cancel=safe) as front:
         await front.connect(post())
-        outcome = Outcome.DRAINED if safe else Outcome.CANCELLED
+        outcome = HttpOutcome.DRAINED if safe else HttpOutcome.CANCELLED
         assert await front.results.get() == (200, outcome, True)
         assert (len(sent) == 40) == bool(safe)
 

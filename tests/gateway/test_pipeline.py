@@ -160,7 +160,7 @@ async def test_a_follow_up_goes_to_the_upstream_that_stored_it(gateway):
     async with gateway(({}, f'{PLAIN[1]}\nroutes = ["chat"]'), PLAIN) as g:
         _, first = await g.ask("/v1/responses")
         await g.reload(lambda text: text.replace('routes = ["chat"]', ""))
-        await until(lambda: not g.worker.pipeline.generation.fleet.backends[0].not_ready)
+        await until(lambda: not g.worker.pipeline.snapshot.fleet.backends[0].not_ready)
         assert (await g.ask("/v1/responses", previous_response_id=first["id"]))[0] == 200
         assert [len(seen) for seen in g.seen] == [0, 2]
 

@@ -12,9 +12,9 @@ from aiohttp import web
 
 from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admission
-from kvfence.gateway.http import Pool
-from kvfence.gateway.proof import EventKind, Prover, State
-from kvfence.gateway.proof.prover import MAX_SIGHTED
+from kvfence.gateway.http import HttpPool
+from kvfence.gateway.proof import Attempt, Prover, RouteState
+from kvfence.gateway.proof.prover import MAX_UNLISTED
 from kvfence.gateway.settings import Upstream
 from kvfence.sim import MODEL_NAME, Fault, running
 from kvfence.wire.messages import Route
@@ -72,7 +72,7 @@ def prove(*workers, first=None, then=None, edit=None, turns=None, layers=(), **s
                 await stack.enter_async_context(running(workers[0], middlewares=middlewares))
             ).url
             defaults = {"routes": (CHAT,), "max_input_tokens": 2000, "proof_seconds": 20}
-            upstream, pool = Upstream(url=url, name="u", **defaults | settings), Pool(url)
+            upstream, pool = Upstream(url=url, name="u", **defaults | settings), HttpPool(url)
             stack.callback(pool.retire)
             admission = Admission(upstream, pool, None)
             rig.prover = Prover(upstream, pool, admission, rig.events.append, random=Random(1))
@@ -101,7 +101,7 @@ def lose_salt(body):
 @pytest.mark.parametrize("route", [route for route in Route if route.generates])
 def test_a_sound_route_opens_cheaply(route):
     rig = prove(sim(), routes=(route,))
-    assert rig.prover.states() == [(MODEL_NAME, route, "", State.OPEN)]
+    assert rig.prover.states() == [(MODEL_NAME, route, "", RouteState.OPEN)]
     assert rig.closed(route) is None
     assert rig.prover.any_open
     assert len(rig.bodies) <= 25
@@ -109,28 +109,28 @@ def test_a_sound_route_opens_cheaply(route):
 
 def test_a_lost_salt_closes_only_its_route():
     rig = prove(sim(Fault.SALT_DROPPED), routes=(CHAT, COMPLETIONS), proof_seconds=600)
-    assert (rig.state(), rig.state(COMPLETIONS)) == (State.LEAKING, State.OPEN)
+    assert (rig.state(), rig.state(COMPLETIONS)) == (RouteState.LEAKING, RouteState.OPEN)
     assert 'isolation = "marker"' in rig.closed()
     assert sum("messages" in body for body in rig.bodies) <= 8
 
 
 def test_an_absent_route_costs_one_request():
     rig = prove(sim(routes={"completions"}))
-    assert (rig.state(), len(rig.bodies), rig.prover.any_open) == (State.ABSENT, 1, False)
+    assert (rig.state(), len(rig.bodies), rig.prover.any_open) == (RouteState.ABSENT, 1, False)
 
 
 def test_unchecked_sends_nothing():
     rig = prove(sim(Fault.SHARED_CACHE), verify_salt=False, then=lambda _: asyncio.sleep(4))
-    assert (rig.state(), rig.closed(), rig.bodies) == (State.UNCHECKED, None, [])
+    assert (rig.state(), rig.closed(), rig.bodies) == (RouteState.UNCHECKED, None, [])
 
 
 @pytest.mark.parametrize("layers", [(), (jitter(0.03),)])
 @pytest.mark.parametrize(
     ("config", "state"),
     [
-        (sim(Fault.HIDDEN_HITS), State.LEAKING),
-        (sim(report_cached_tokens=False), State.OPEN),
-        (sim(Fault.SHARED_CACHE, report_cached_tokens=False), State.LEAKING),
+        (sim(Fault.HIDDEN_HITS), RouteState.LEAKING),
+        (sim(report_cached_tokens=False), RouteState.OPEN),
+        (sim(Fault.SHARED_CACHE, report_cached_tokens=False), RouteState.LEAKING),
     ],
 )
 def test_timing_decides_where_counts_are_missing_or_wrong(config, state, layers):
@@ -142,19 +142,19 @@ def test_no_cache_stays_closed_and_backs_off():
         await asyncio.sleep(200)
 
     rig = prove(sim(smallest_prefix=9999), then=wait, proof_seconds=600)
-    assert rig.state() is State.UNPROVEN
+    assert rig.state() is RouteState.UNPROVEN
     assert "verify_salt = false" in rig.closed()
-    assert [event.kind for event in rig.events] in ([EventKind.MISSED] * n for n in (2, 3))
+    assert [event.kind for event in rig.events] in ([Attempt.MISSED] * n for n in (2, 3))
 
 
 def test_a_large_smallest_prefix_is_reached():
     config = sim(smallest_prefix=1024, page_size=128, context_length=16384)
-    assert prove(config, max_input_tokens=16000).state() is State.OPEN
+    assert prove(config, max_input_tokens=16000).state() is RouteState.OPEN
 
 
 def test_nothing_over_the_limit_is_sent():
     rig = prove(sim(Fault.HANG, prefill_pool=505), max_input_tokens=505, routes=(COMPLETIONS,))
-    assert rig.state(COMPLETIONS) is State.OPEN
+    assert rig.state(COMPLETIONS) is RouteState.OPEN
     assert max(len(body["prompt"].split()) for body in rig.bodies) < 505
 
 
@@ -163,7 +163,7 @@ def test_a_tier_that_shares_only_long_prompts_is_found():
         if len(body["messages"][0]["content"].split()) > 256:
             lose_salt(body)
 
-    assert prove(sim(), edit=edit).state() is State.LEAKING
+    assert prove(sim(), edit=edit).state() is RouteState.LEAKING
 
 
 @pytest.mark.parametrize("at_random", [False, True])
@@ -172,7 +172,7 @@ def test_balancers(leaking, at_random):
     random = Random(leaking or 0)
     workers = [sim(Fault.SHARED_CACHE) if n == leaking else sim() for n in range(3)]
     rig = prove(*workers, turns=(random.randrange(3) for _ in count()) if at_random else None)
-    assert rig.state() is (State.OPEN if leaking is None else State.LEAKING)
+    assert rig.state() is (RouteState.OPEN if leaking is None else RouteState.LEAKING)
 
 
 def test_once_open_only_a_leak_closes_and_only_a_full_proof_reopens():
@@ -180,31 +180,31 @@ def test_once_open_only_a_leak_closes_and_only_a_full_proof_reopens():
 
     async def then(rig):
         first = len(rig.bodies)
-        await rig.event(EventKind.HELD)
+        await rig.event(Attempt.HELD)
         assert len(rig.bodies) - first <= 5
         rig.edit = lambda body: body.update(cache_salt=str(next(salts)))  # as if all were evicted
-        await rig.event(EventKind.MISSED)
+        await rig.event(Attempt.MISSED)
         for answer in ({"status": 500}, {"status": 404}, {"text": "<html>"}):
             rig.edit = lambda _, answer=answer: web.Response(**answer)
-            await rig.event(EventKind.ERROR)
+            await rig.event(Attempt.ERROR)
             assert rig.closed() is None
         rig.edit = lose_salt
-        await rig.event(EventKind.LEAKED)
+        await rig.event(Attempt.LEAKED)
         rig.edit = lambda _: web.Response(status=500)
-        await rig.event(EventKind.ERROR)
-        assert rig.state() is State.LEAKING
+        await rig.event(Attempt.ERROR)
+        assert rig.state() is RouteState.LEAKING
         rig.edit, before = None, len(rig.bodies)
-        await rig.event(EventKind.OPENED)
+        await rig.event(Attempt.OPENED)
         assert len(rig.bodies) - before > first
 
-    assert prove(sim(), then=then).state() is State.OPEN
+    assert prove(sim(), then=then).state() is RouteState.OPEN
 
 
 def test_a_route_that_failed_is_tried_again():
     async def then(rig):
         assert "HTTP 503" in rig.closed()
         rig.edit = None
-        await rig.event(EventKind.OPENED)
+        await rig.event(Attempt.OPENED)
 
     assert prove(sim(), edit=lambda _: web.Response(status=503), then=then).closed() is None
 
@@ -225,7 +225,7 @@ def test_responses_are_not_stored_and_a_longer_reply_is_asked_for_if_need_be():
         return web.Response(status=400) if body["max_output_tokens"] < 16 else None
 
     rig = prove(sim(), edit=edit, routes=(Route.RESPONSES,))
-    assert rig.state(Route.RESPONSES) is State.OPEN
+    assert rig.state(Route.RESPONSES) is RouteState.OPEN
     assert {(body["store"], body["stream"]) for body in rig.bodies} == {(False, False)}
 
 
@@ -238,7 +238,7 @@ def test_unlisted_models_are_proven_on_sight_within_a_bound():
         await rig.until(lambda: rig.closed() is None)
         for n in range(100):
             assert rig.prover.closed(f"made-up-{n}", CHAT, "")
-        assert len(rig.prover.states()) == MAX_SIGHTED
+        assert len(rig.prover.states()) == MAX_UNLISTED
         assert "made-up" not in str(rig.prover.states())
         assert MODEL_NAME not in str(rig.events)
 
@@ -253,7 +253,7 @@ def test_markers_isolate_without_a_salt(route):
     config = sim(Fault.SHARED_CACHE, page_size=128)
     rig = prove(config, isolation="marker", routes=(route,), edit=drop_tools)
     found = {shape: state for _, _, shape, state in rig.prover.states()}
-    assert found == dict.fromkeys(stamp.SHAPES[route], State.OPEN)
+    assert found == dict.fromkeys(stamp.SHAPES[route], RouteState.OPEN)
     assert "leave that part out" in rig.closed(route, "schema")
 
 
@@ -272,7 +272,9 @@ def test_what_a_template_puts_before_the_marker(lead, leaks):
     rig = prove(sim(Fault.SHARED_CACHE), isolation="marker", edit=template)
     assert len(rig.prover.states()) == len(stamp.SHAPES[CHAT])
     for _, _, shape, state in rig.prover.states():
-        assert state is (State.LEAKING if leaks and "tools" in shape else State.OPEN), shape
+        assert state is (RouteState.LEAKING if leaks and "tools" in shape else RouteState.OPEN), (
+            shape
+        )
 
 
 @pytest.mark.parametrize("route", [route for route in Route if route.converses])
@@ -286,7 +288,7 @@ def test_a_template_that_moves_the_marker_to_the_last_turn_stays_closed(route):
 
     config = sim(Fault.SHARED_CACHE, page_size=128)
     rig = prove(config, isolation="marker", routes=(route,), edit=template)
-    assert {state for *_, state in rig.prover.states()} == {State.LEAKING}
+    assert {state for *_, state in rig.prover.states()} == {RouteState.LEAKING}
 
 
 @pytest.mark.parametrize("down", ["GET", "POST"])

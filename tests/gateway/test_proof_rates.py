@@ -6,14 +6,22 @@ from random import Random
 
 import pytest
 
-from kvfence.gateway.proof.experiment import FULL, Experiment, Result
-from kvfence.gateway.proof.sheet import Reader, Reading, Sheet
+from kvfence.gateway.proof.experiment import FULL, Conclusion, SaltTest
+from kvfence.gateway.proof.samples import Arm, Sample, Samples
 
 TOKENS, FRAME = 400, 200
 
 
 def experiment(
-    seed, workers=1, leaking=0, *, strict=False, counts=True, noise=0.0, saving=0.4, cramped=False
+    seed,
+    workers=1,
+    leaking=0,
+    *,
+    strict=False,
+    counts=True,
+    noise=0.0,
+    saving=0.4,
+    small_pool=False,
 ):
     """The result and its cost in requests. Every worker that was used holds a template's frame."""
     random, turns = Random(seed), cycle(range(workers))
@@ -22,22 +30,22 @@ def experiment(
     seen = [set() for _ in range(workers)]
     sent = 0
 
-    def read(reader):
+    def read(arm):
         nonlocal sent
         sent += 1
         at = next(turns) if strict else random.randrange(workers)
-        wanted = {Reader.OWNER, Reader.STRANGER} if at < leaking else {Reader.OWNER}
-        hit = reader in wanted and bool(wanted & seen[at])
+        wanted = {Arm.SAME_SALT, Arm.OTHER_SALT} if at < leaking else {Arm.SAME_SALT}
+        hit = arm in wanted and bool(wanted & seen[at])
         cached = TOKENS if hit else FRAME if seen[at] else 0
-        seen[at].add(reader)
+        seen[at].add(arm)
         seconds = 0.5 - saving * hit + noise * random.lognormvariate(0, 0.7)
-        return Reading(seconds, cached if counts else None, TOKENS)
+        return Sample(seconds, cached if counts else None, TOKENS)
 
-    async def ask(reader):
-        return read(reader)
+    async def ask(arm):
+        return read(arm)
 
-    running = Experiment(
-        ask, Sheet(TOKENS - FRAME, read(Reader.OWNER)), FULL, random, 32, 1, cramped
+    running = SaltTest(
+        ask, Samples(TOKENS - FRAME, read(Arm.SAME_SALT)), FULL, random, 32, 1, small_pool
     ).run()
     with pytest.raises(StopIteration) as stop:
         running.send(None)
@@ -52,37 +60,37 @@ def results(runs, *args, **settings):
 @pytest.mark.parametrize(("workers", "leaking"), [(1, 1), (2, 2), (2, 1), (3, 1), (4, 1), (8, 1)])
 def test_a_leaking_worker_is_found(workers, leaking, strict):
     found = results(150, workers, leaking, strict=strict)
-    assert found[Result.SOUND] <= 1
-    assert found[Result.LEAK] >= 140
+    assert found[Conclusion.SOUND] <= 1
+    assert found[Conclusion.LEAK] >= 140
 
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("workers", [1, 2, 4])
 def test_a_frame_on_sound_workers_is_no_leak(workers, strict):
     found = results(60, workers, strict=strict, noise=0.05)
-    assert found[Result.LEAK] == 0
-    assert found[Result.SOUND] >= 57
+    assert found[Conclusion.LEAK] == 0
+    assert found[Conclusion.SOUND] >= 57
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1])
 def test_times_alone_tell_the_two_apart(noise):
     sound = results(30, counts=False, noise=noise)
-    assert sound[Result.LEAK] == 0
-    assert sound[Result.SOUND] >= 24
+    assert sound[Conclusion.LEAK] == 0
+    assert sound[Conclusion.SOUND] >= 24
     lost = results(30, 1, 1, counts=False, noise=noise)
-    assert lost[Result.SOUND] == 0
-    assert lost[Result.LEAK] >= 24
+    assert lost[Conclusion.SOUND] == 0
+    assert lost[Conclusion.LEAK] >= 24
 
 
 def test_noise_is_neither_proof_nor_leak():
     assert set(results(30, counts=False, noise=0.3, saving=0)).isdisjoint(
-        {Result.SOUND, Result.LEAK}
+        {Conclusion.SOUND, Conclusion.LEAK}
     )
 
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("workers", [1, 2, 3, 4])
-def test_keeping_the_owner_warm_hides_no_leaking_worker(workers, strict):
-    runs = [experiment(seed, workers, 1, strict=strict, cramped=True)[0] for seed in range(200)]
-    assert runs.count(Result.SOUND) <= 1
-    assert experiment(0, workers, strict=strict, cramped=True)[0] is Result.SOUND
+def test_keeping_the_prompt_cached_hides_no_leaking_worker(workers, strict):
+    runs = [experiment(seed, workers, 1, strict=strict, small_pool=True)[0] for seed in range(200)]
+    assert runs.count(Conclusion.SOUND) <= 1
+    assert experiment(0, workers, strict=strict, small_pool=True)[0] is Conclusion.SOUND

@@ -12,8 +12,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from kvfence.gateway import config, tokens
+from kvfence.gateway import config
 from kvfence.gateway import tenants as module
+from kvfence.gateway.jwt import MAX_TOKEN, parse_keys
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Settings
 from kvfence.gateway.tenants import Tenants
@@ -141,7 +142,7 @@ def test_who_shares(make, scope, salts, owners):
 def test_a_proxys_caller_with_no_user_shares_with_nobody(make):
     tenants = make(scope="user", trusted_proxy=PROXY)
     caller = tenants.authenticate({"x-tenant-id": "a"}, "10.2.0.1")
-    assert tenants.salt(caller, caller.care, 0) != tenants.salt(caller, caller.care, 0)
+    assert tenants.salt(caller, caller.policy, 0) != tenants.salt(caller, caller.policy, 0)
     assert tenants.owner(caller) != tenants.owner(caller)
 
 
@@ -171,9 +172,11 @@ def test_classes_add_up(make):
         if "refuse" in three:
             assert refusal(tenants.handling, caller, headers) == (403, "class_refused")
             continue
-        care = tenants.handling(caller, headers)
-        assert care.dedicated == ("dedicated" in three)
-        assert (tenants.salt(caller, care, 0) != tenants.salt(caller, care, 0)) == ("pii" in three)
+        policy = tenants.handling(caller, headers)
+        assert policy.dedicated == ("dedicated" in three)
+        assert (tenants.salt(caller, policy, 0) != tenants.salt(caller, policy, 0)) == (
+            "pii" in three
+        )
     assert refusal(tenants.handling, caller, {"x-kvfence-class": "x"}) == (400, "unknown_class")
 
 
@@ -183,7 +186,7 @@ def test_a_token_names_its_principal(make, algorithm):
     tenants = make(jwt={**JWT, "jwks_file": "jwks", **paths})
     claims = {"https://a.b/org": {"id": "b"}, "sub": "u", "team": "g"}
     caller = who(tenants, token(algorithm, c="no-reuse", **claims))
-    assert (caller.tenant, caller.user, caller.group, caller.care.fresh) == ("b", "u", "g", True)
+    assert (caller.tenant, caller.user, caller.group, caller.policy.fresh) == ("b", "u", "g", True)
     assert refusal(who, tenants, token(algorithm, c="x", **claims)) == (403, "unknown_class")
     assert refusal(who, make(), token(algorithm, tenant="c")) == (403, "unknown_tenant")
 
@@ -198,7 +201,7 @@ def test_bad_tokens_are_refused(make):
         token(iss="iss"),
         token(aud="other"),
         token(nbf=time.time() + 90),
-        token(pad="x" * tokens.MAX_TOKEN),
+        token(pad="x" * MAX_TOKEN),
         token("none", "", {"kid": "ES256"}),
         token("HS256", jwk("RS256")["n"], {"kid": "RS256"}),
         token(header={"kid": "RS256"}),
@@ -214,7 +217,7 @@ def test_unfit_keys_are_left_out():
     good, weak = jwk("ES256"), jwk("RS256", rsa.generate_private_key(65537, 1024))
     changes = [{"use": "enc"}, {"alg": "HS256"}, {"d": "AA"}, {"x": 1}, {"key_ops": ["sign"]}]
     entries = [good, weak, {"kty": "oct", "k": "AAAA"}, {}, *(good | change for change in changes)]
-    assert [key.source for key in tokens.parse_keys(json.dumps({"keys": entries}))] == [good]
+    assert [key.source for key in parse_keys(json.dumps({"keys": entries}))] == [good]
 
 
 def test_the_token_cache_is_bounded_and_honours_expiry(make, monkeypatch):
@@ -263,7 +266,7 @@ async def test_keys_outlive_a_failed_refresh_and_a_reload_but_not_removal(make, 
 async def test_an_unknown_key_brings_a_refresh_after_a_pause(
     make, issuer, monkeypatch, pause, calls
 ):
-    monkeypatch.setattr(tokens, "PAUSE_SECONDS", pause)
+    monkeypatch.setattr("kvfence.gateway.jwt.PAUSE_SECONDS", pause)
     tenants, new = make(jwt=issuer.jwt), token("EdDSA")
     task = asyncio.create_task(tenants.run())
     await until(lambda: tenants.ready)
@@ -276,8 +279,8 @@ async def test_an_unknown_key_brings_a_refresh_after_a_pause(
 
 
 async def test_a_key_file_is_read_again_unasked(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens, "PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(tokens, "REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr("kvfence.gateway.jwt.PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("kvfence.gateway.jwt.REFRESH_SECONDS", 0.01)
     tenants = make()
     task = asyncio.create_task(tenants.run())
     await asyncio.sleep(0.05)

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from msgspec import structs
 
 from kvfence.errors import OutageError
+from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.init import init
-from kvfence.gateway.journal import Journal
 from kvfence.gateway.worker import Worker
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Route
@@ -33,7 +33,7 @@ async def gateway_before(
         config = _serving_only(routes, path)
         log = os.open(os.devnull, os.O_WRONLY)
         stack.callback(os.close, log)
-        worker = Worker(path, config, stack.enter_context(closing(Journal(log))))
+        worker = Worker(path, config, stack.enter_context(closing(AccessLog(log))))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         async with worker.serving(listener):

@@ -6,8 +6,8 @@ from functools import partial
 
 from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admission
-from kvfence.gateway.http import Pool
-from kvfence.gateway.proof import ProofEvent, Prover, State
+from kvfence.gateway.http import HttpPool
+from kvfence.gateway.proof import ProofEvent, Prover, RouteState
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.wire.messages import Route
@@ -20,7 +20,7 @@ class Backend:
         self.upstream = upstream
         self.key = key
         self.name = upstream.name or ""
-        self.pool = Pool(upstream.url, key=key, ca_file=upstream.ca_file)
+        self.pool = HttpPool(upstream.url, key=key, ca_file=upstream.ca_file)
         self.admission = Admission(upstream, self.pool, key)
         self.prover = Prover(upstream, self.pool, self.admission, partial(on_proof, self.name))
         self.private: frozenset[str] = frozenset()  # every tenant's adapters
@@ -79,8 +79,8 @@ class Backend:
         if why := self.prover.closed(model, route, shape):
             # Only a route that may yet open is worth a client's retries.
             match self.prover.state(model, route, shape):
-                case State.ABSENT:
+                case RouteState.ABSENT:
                     raise Refusal(404, "route_absent", why)
-                case State.LEAKING:
+                case RouteState.LEAKING:
                     raise Refusal(403, "route_closed", why)
             raise Refusal(503, "route_unproven", why)

@@ -14,7 +14,7 @@ from kvfence.gateway.settings import VERSION
 from kvfence.gateway.urls import parse_url
 
 _HEAD = """\
-# kvfence gateway. docs/gateway-config.md lists every setting.
+# kvfence gateway. docs/reference/gateway-settings.md lists every setting.
 version = {version}
 listen = "127.0.0.1:8080"
 # metrics_listen = "127.0.0.1:9090"

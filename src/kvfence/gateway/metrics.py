@@ -16,7 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvfence.gateway.backend import Backend
-from kvfence.gateway.proof import State
+from kvfence.gateway.proof import RouteState
 
 _PREFIX = "kvfence_gateway_"
 _BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 10, 30, 120, 600)
@@ -95,6 +95,6 @@ def _upstreams(backends: Sequence[Backend]) -> Iterator[Metric]:
         if backend.admission.limit:
             limit.add_metric([backend.name], backend.admission.limit)
         for model, route, shape, now in backend.prover.states():
-            for state in State:
+            for state in RouteState:
                 routes.add_metric([backend.name, model, route, shape, state], state is now)
     yield from (ready, limit, routes)

@@ -10,11 +10,11 @@ from urllib.parse import unquote
 import msgspec
 
 from kvfence.gateway import stamp
+from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
-from kvfence.gateway.http import Call, ClientLeft, Outcome
-from kvfence.gateway.journal import Journal
+from kvfence.gateway.http import ClientLeft, ClientRequest, HttpOutcome
 from kvfence.gateway.metrics import Counts
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
@@ -27,7 +27,7 @@ _RETRY = (("retry-after", "2"),)
 
 
 @dataclass(frozen=True)
-class Generation:
+class Snapshot:
     """All that one configuration gives. A request keeps the one that it began with."""
 
     config: Config
@@ -36,39 +36,39 @@ class Generation:
 
 
 class Pipeline:
-    def __init__(self, generation: Generation, journal: Journal, counts: Counts) -> None:
-        self.generation = generation
+    def __init__(self, snapshot: Snapshot, log: AccessLog, counts: Counts) -> None:
+        self.snapshot = snapshot
         self.quotas = Quotas()
-        self._journal = journal
+        self._log = log
         self._counts = counts
 
     @property
     def not_ready(self) -> list[str]:
         """Why no traffic can be taken; empty if some can."""
-        generation = self.generation
-        reasons = [f"{b.name}: {why}" for b in generation.fleet.backends if (why := b.not_ready)]
-        if len(reasons) < len(generation.fleet.backends):
+        snapshot = self.snapshot
+        reasons = [f"{b.name}: {why}" for b in snapshot.fleet.backends if (why := b.not_ready)]
+        if len(reasons) < len(snapshot.fleet.backends):
             reasons = []
-        tenants = generation.tenants
+        tenants = snapshot.tenants
         return reasons if tenants.ready else [*reasons, f"no JWKS yet: {tenants.problem}"]
 
-    async def handle(self, call: Call) -> None:
-        route = _ROUTES.get(call.path)
+    async def handle(self, request: ClientRequest) -> None:
+        route = _ROUTES.get(request.path)
         if (
             route is None
-            and call.path in ("/healthz", "/readyz")
-            and call.method in ("GET", "HEAD")
+            and request.path in ("/healthz", "/readyz")
+            and request.method in ("GET", "HEAD")
         ):
-            self._health(call)
+            self._health(request)
             return
         started = time.monotonic()
         entry: dict[str, Any] = {"event": "request", "route": route, "decision": "internal_error"}
         try:
-            await self._decide(call, route, entry)
+            await self._decide(request, route, entry)
         except Refusal as refusal:
             entry["decision"], entry["status"] = refusal.code, refusal.status
             retry = _RETRY if refusal.status in (429, 503) else ()
-            call.respond(refusal.status, refusal.body(route), retry)
+            request.respond(refusal.status, refusal.body(route), retry)
         except ClientLeft:
             entry["decision"] = "client_left"
         except asyncio.CancelledError:
@@ -78,47 +78,53 @@ class Pipeline:
             seconds = time.monotonic() - started
             entry["seconds"] = round(seconds, 4)
             self._counts.request(route, entry["decision"], seconds)
-            self._journal.write(entry)
+            self._log.write(entry)
 
-    def _health(self, call: Call) -> None:
+    def _health(self, request: ClientRequest) -> None:
         # This needs no key, so the reasons, which name upstreams, go to the metrics port and log.
-        ready = call.path == "/healthz" or not self.not_ready
-        call.respond(200 if ready else 503, b"ok\n" if ready else b"not ready\n", (), "text/plain")
+        ready = request.path == "/healthz" or not self.not_ready
+        request.respond(
+            200 if ready else 503, b"ok\n" if ready else b"not ready\n", (), "text/plain"
+        )
 
-    async def _decide(self, call: Call, route: Route | None, entry: dict[str, Any]) -> None:
-        generation = self.generation
-        listing = call.path == _MODELS or call.path.startswith(f"{_MODELS}/")
+    async def _decide(
+        self, request: ClientRequest, route: Route | None, entry: dict[str, Any]
+    ) -> None:
+        snapshot = self.snapshot
+        listing = request.path == _MODELS or request.path.startswith(f"{_MODELS}/")
         if route is None and not listing:
             raise Refusal(404, "route_unknown", "The gateway does not serve this route.")
-        principal = generation.tenants.authenticate(call.headers, call.peer)
+        principal = snapshot.tenants.authenticate(request.headers, request.peer)
         entry["tenant"] = principal.tenant
-        if call.method != ("POST" if route else "GET"):
+        if request.method != ("POST" if route else "GET"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
         if route is None:
-            _list_models(call, generation, principal)
+            _list_models(request, snapshot, principal)
             entry["decision"], entry["status"] = "listed", 200
             return
-        if call.headers.get("content-encoding", "identity").lower() != "identity":
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(415, "body_encoded", "Send the body with no Content-Encoding.")
-        limits = generation.config.settings.limits
+        limits = snapshot.config.settings.limits
         # A body of no stated length may be of the largest.
-        size = limits.body_bytes if call.length is None else min(call.length, limits.body_bytes)
+        size = (
+            limits.body_bytes if request.length is None else min(request.length, limits.body_bytes)
+        )
         self.quotas.enter(principal.tenant, size, principal.concurrency, limits, time.monotonic())
         try:
-            await self._forward(call, route, generation, principal, entry)
+            await self._forward(request, route, snapshot, principal, entry)
         finally:
             self.quotas.leave(principal.tenant, size)
 
     async def _forward(
         self,
-        call: Call,
+        request: ClientRequest,
         route: Route,
-        generation: Generation,
+        snapshot: Snapshot,
         principal: Principal,
         entry: dict[str, Any],
     ) -> None:
-        limits = generation.config.settings.limits
-        backend, bound, one_stream = await _bind(call, route, generation, principal, entry)
+        limits = snapshot.config.settings.limits
+        backend, bound, one_stream = await _bind(request, route, snapshot, principal, entry)
         tokens = None
         if not backend.admission.fits_by_size(bound):
             tokens = entry["input_tokens"] = await backend.admission.admit(bound)
@@ -132,9 +138,9 @@ class Pipeline:
         body = bound.body
         del bound  # a stream can last minutes, and a parsed body is larger than its bytes
         relayed = await backend.pool.relay(
-            call,
+            request,
             route.path,
-            stamp.forwarded_headers(route, call.headers),
+            stamp.forwarded_headers(route, request.headers),
             body,
             idle_seconds=limits.upstream_idle_seconds,
             rewrite=rewriter,
@@ -142,27 +148,31 @@ class Pipeline:
         )
         if relayed.left:
             self.quotas.count_abort(principal.tenant, limits.aborts_per_minute, time.monotonic())
-        elif relayed.outcome is Outcome.DENIED:
+        elif relayed.outcome is HttpOutcome.DENIED:
             raise Refusal(502, "upstream_denied", "The upstream refused the gateway's own key.")
         elif relayed.status is None:
-            status = 504 if relayed.outcome is Outcome.TIMEOUT else 502
+            status = 504 if relayed.outcome is HttpOutcome.TIMEOUT else 502
             raise Refusal(status, f"upstream_{relayed.outcome}", "The upstream did not answer.")
-        done = relayed.outcome is Outcome.DONE
+        done = relayed.outcome is HttpOutcome.DONE
         entry["decision"] = "forwarded" if done else f"forwarded_{relayed.outcome}"
         entry["status"] = relayed.status
 
 
 async def _bind(
-    call: Call, route: Route, generation: Generation, principal: Principal, entry: dict[str, Any]
+    request: ClientRequest,
+    route: Route,
+    snapshot: Snapshot,
+    principal: Principal,
+    entry: dict[str, Any],
 ) -> tuple[Backend, stamp.Bound, bool]:
     """Stamp the request for the first upstream that may take it. Say if it streams one sequence."""
-    tenants, depth = generation.tenants, generation.config.settings.limits.depth
-    handling = tenants.handling(principal, call.headers)
+    tenants, depth = snapshot.tenants, snapshot.config.settings.limits.depth
+    handling = tenants.handling(principal, request.headers)
     entry["class"] = handling.name
-    body = await call.read()
+    body = await request.read()
     entry["bytes"] = len(body)
     salt, owner = tenants.salt(principal, handling, time.time()), tenants.owner(principal)
-    candidates = generation.fleet.candidates(principal.tenant, handling.dedicated)
+    candidates = snapshot.fleet.candidates(principal.tenant, handling.dedicated)
     worst: tuple[int, str, str, str | None] | None = None
     for backend in candidates:
         upstream = backend.upstream
@@ -212,12 +222,12 @@ def _never(chunk: bytes) -> bool:
     return False
 
 
-def _list_models(call: Call, generation: Generation, principal: Principal) -> None:
-    dedicated = generation.tenants.handling(principal, call.headers).dedicated
-    models = generation.fleet.models(principal, dedicated)
+def _list_models(request: ClientRequest, snapshot: Snapshot, principal: Principal) -> None:
+    dedicated = snapshot.tenants.handling(principal, request.headers).dedicated
+    models = snapshot.fleet.models(principal, dedicated)
     document: object = {"object": "list", "data": list(models.values())}
-    if name := unquote(call.path.removeprefix(_MODELS)[1:]):
+    if name := unquote(request.path.removeprefix(_MODELS)[1:]):
         if name not in models:
             raise Refusal(404, "model_not_found", "That model does not exist.", "model")
         document = models[name]
-    call.respond(200, msgspec.json.encode(document))
+    request.respond(200, msgspec.json.encode(document))

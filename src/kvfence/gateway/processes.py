@@ -16,11 +16,11 @@ from pathlib import Path
 import uvloop
 
 from kvfence.errors import InputError
+from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
-from kvfence.gateway.journal import Journal
+from kvfence.gateway.http.server import BACKLOG
 from kvfence.gateway.worker import Worker
 
-_BACKLOG = 4096
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _SIGNALS = (*_STOPS, signal.SIGHUP)
 
@@ -83,7 +83,7 @@ def _work(
 ) -> None:
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        worker, reloads = Worker(path, config, journal), set()
+        worker, reloads = Worker(path, config, log), set()
 
         def reload() -> None:
             reloads.add(task := asyncio.create_task(worker.reload()))
@@ -103,17 +103,17 @@ def _work(
             gc.freeze()  # what start-up made need not be traced again
             await stop.wait()
 
-    journal = Journal(sys.stdout.fileno(), number)
+    log = AccessLog(sys.stdout.fileno(), number)
     try:
         uvloop.run(main())
     finally:
-        journal.close()
+        log.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         cause = os.strerror(n) if (n := getattr(error, "errno", 0) or 0) > 0 else "a bad address"
         raise InputError(f"cannot listen on {host}:{port}: {cause}") from None

@@ -14,7 +14,7 @@ _TYPES = {
 
 
 class Refusal(Exception):
-    """`code` is one of our own fixed words: it is logged and counted. `message` is not."""
+    """An error reply. `code` is a fixed word, which is logged and counted. `message` is not."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)

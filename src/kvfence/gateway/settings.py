@@ -18,7 +18,7 @@ class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Scope(StrEnum):
+class CacheScope(StrEnum):
     """Who shares cached prefixes. Users and groups lie inside their tenant."""
 
     TENANT = "tenant"
@@ -28,7 +28,7 @@ class Scope(StrEnum):
 
 
 class Handling(StrEnum):
-    """What a class of prompts gets, from the least care to the most."""
+    """What a class of prompts gets, from the least strict to the most."""
 
     SHARED = "shared"
     NO_REUSE = "no-reuse"
@@ -66,7 +66,7 @@ class Tenant(_Section, frozen=True, kw_only=True):
     id: Name
     key_sha256: tuple[str, ...] = ()
     key: tuple[Key, ...] = ()
-    scope: Scope | None = None
+    scope: CacheScope | None = None
     class_: Name | None = field(default=None, name="class")
     loras: tuple[Name, ...] = ()
     concurrency: Positive | None = None
@@ -118,7 +118,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     previous_secret_env: str | None = None
     previous_secret_file: str | None = None
     rotate_days: Annotated[float, Meta(gt=0, le=3650)] | None = None
-    scope: Scope = Scope.TENANT
+    scope: CacheScope = CacheScope.TENANT
     classes: dict[Name, Handling] = {}  # besides the four that are named for their handling
     upstream: tuple[Upstream, ...] = ()
     tenant: tuple[Tenant, ...] = ()

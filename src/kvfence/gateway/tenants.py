@@ -13,12 +13,12 @@ from ipaddress import IPv6Address, ip_address
 from msgspec import Struct
 
 from kvfence.gateway import classes
-from kvfence.gateway.classes import Care
+from kvfence.gateway.classes import ClassPolicy
 from kvfence.gateway.config import Config
 from kvfence.gateway.config.callers import Network
+from kvfence.gateway.jwt import PublicKey, Verifier, is_name
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.settings import Scope, Tenant, TrustedProxy
-from kvfence.gateway.tokens import PublicKey, Verifier, is_name
+from kvfence.gateway.settings import CacheScope, Tenant, TrustedProxy
 from kvfence.salt import derive_salt
 
 CACHED = 2**14  # entries in each of the caches: salts, owners, tokens and peers
@@ -30,9 +30,9 @@ class Principal(Struct, frozen=True, gc=False):
     group: str | None
     loras: tuple[str, ...]
     concurrency: int
-    scope: Scope
-    care: Care
-    circle: tuple[str, str] | None  # the kind and name of those it shares with; None: nobody
+    scope: CacheScope
+    policy: ClassPolicy
+    sharing: tuple[str, str] | None  # the kind and name of those it shares with; None: nobody
 
 
 class Tenants:
@@ -87,25 +87,25 @@ class Tenants:
             return self._from_token(self._verifier, credential, digest)
         raise Refusal(401, "invalid_api_key", "The API key is not known.")
 
-    def handling(self, principal: Principal, headers: Mapping[str, str]) -> Care:
-        return classes.decide(self._classes, principal.care, headers.get(classes.HEADER))
+    def handling(self, principal: Principal, headers: Mapping[str, str]) -> ClassPolicy:
+        return classes.decide(self._classes, principal.policy, headers.get(classes.HEADER))
 
-    def salt(self, principal: Principal, handling: Care, now: float) -> str:
+    def salt(self, principal: Principal, handling: ClassPolicy, now: float) -> str:
         """`now` is Unix time, so that replicas agree on the epoch."""
-        if handling.fresh or principal.circle is None or principal.scope is Scope.REQUEST:
+        if handling.fresh or principal.sharing is None or principal.scope is CacheScope.REQUEST:
             return secrets.token_hex(32)
         epoch = ""
         if self._period:
             # Each tenant turns over at its own moment, or every cache would go cold at once.
             stagger = zlib.crc32(principal.tenant.encode()) / 2**32
             epoch = str(int(now / self._period + stagger))
-        return self._salt(principal.tenant, *principal.circle, epoch)
+        return self._salt(principal.tenant, *principal.sharing, epoch)
 
     def owner(self, principal: Principal) -> tuple[str, ...]:
         """Keys for the ids that a principal may name, the current secret's first."""
-        if principal.circle is None:
+        if principal.sharing is None:
             return (secrets.token_hex(32),)
-        return self._owner(principal.tenant, *principal.circle)
+        return self._owner(principal.tenant, *principal.sharing)
 
     def _principal(
         self,
@@ -116,19 +116,19 @@ class Tenants:
         key: str | None,
     ) -> Principal:
         scope = tenant.scope or self._settings.scope
-        # What is missing narrows the circle; it never widens to the tenant.
-        circle: tuple[str, str] | None
-        if scope is Scope.TENANT:
-            circle = ("tenant", "")
-        elif scope is Scope.GROUP and group is not None:
-            circle = ("group", group)
+        # What is missing narrows the sharing; it never widens to the tenant.
+        sharing: tuple[str, str] | None
+        if scope is CacheScope.TENANT:
+            sharing = ("tenant", "")
+        elif scope is CacheScope.GROUP and group is not None:
+            sharing = ("group", group)
         elif user is not None:
-            circle = ("user", user)
+            sharing = ("user", user)
         else:
-            circle = ("key", key) if key else None
-        care = self._classes[tenant.class_ or "shared"] | self._classes[class_ or "shared"]
+            sharing = ("key", key) if key else None
+        policy = self._classes[tenant.class_ or "shared"] | self._classes[class_ or "shared"]
         concurrency = tenant.concurrency or self._settings.limits.concurrency
-        return Principal(tenant.id, user, group, tenant.loras, concurrency, scope, care, circle)
+        return Principal(tenant.id, user, group, tenant.loras, concurrency, scope, policy, sharing)
 
     def _tenant(self, name: str | None, any_tenant: bool) -> Tenant:
         if name is not None:

@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from kvfence.errors import InputError
+from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.fleet import Fleet
-from kvfence.gateway.http import Call, serve
-from kvfence.gateway.journal import Journal
+from kvfence.gateway.http import ClientRequest, serve
 from kvfence.gateway.metrics import Counts, Metrics, Status
-from kvfence.gateway.pipeline import Generation, Pipeline
+from kvfence.gateway.pipeline import Pipeline, Snapshot
 from kvfence.gateway.proof import ProofEvent
 from kvfence.gateway.settings import Limits
 from kvfence.gateway.tenants import Tenants
@@ -23,12 +23,12 @@ _WATCH_SECONDS = 0.25
 
 
 class Worker:
-    def __init__(self, path: Path, config: Config, journal: Journal) -> None:
+    def __init__(self, path: Path, config: Config, log: AccessLog) -> None:
         self._path = path
-        self._journal = journal
+        self._log = log
         self._counts = Counts()
-        generation = Generation(config, Tenants(config), Fleet(config, self._on_proof))
-        self.pipeline = Pipeline(generation, journal, self._counts)
+        snapshot = Snapshot(config, Tenants(config), Fleet(config, self._on_proof))
+        self.pipeline = Pipeline(snapshot, log, self._counts)
         self._metrics = Metrics(self._counts, self._status)
         self._reloading = asyncio.Lock()
 
@@ -37,11 +37,11 @@ class Worker:
         self, listener: socket.socket, metrics: socket.socket | None = None
     ) -> AsyncIterator[None]:
         """Leaving the block lets requests under way finish, for `shutdown_seconds`."""
-        generation = self.pipeline.generation
-        self._jwks = asyncio.create_task(generation.tenants.run())
+        snapshot = self.pipeline.snapshot
+        self._jwks = asyncio.create_task(snapshot.tenants.run())
         watcher = asyncio.create_task(self._log_readiness())
-        generation.fleet.start()
-        if tls := generation.config.ssl:
+        snapshot.fleet.start()
+        if tls := snapshot.config.ssl:
             tls.sni_callback = self._use_current_certificate
         servers = [await serve(self.pipeline.handle, listener, ssl=tls, limits=self._limits)]
         if metrics:
@@ -51,7 +51,7 @@ class Worker:
         finally:
             for server in servers:
                 await server.shutdown(self._limits().shutdown_seconds)
-            for backend in self.pipeline.generation.fleet.backends:
+            for backend in self.pipeline.snapshot.fleet.backends:
                 backend.retire()
             self._jwks.cancel()
             watcher.cancel()
@@ -65,13 +65,13 @@ class Worker:
                 # Any other error's message may hold a key.
                 why = str(error) if isinstance(error, InputError) else type(error).__name__
                 self._counts.reloads["failed",] += 1
-                self._journal.write({"event": "reload_failed", "reason": why})
+                self._log.write({"event": "reload_failed", "reason": why})
             else:
                 self._counts.reloads["done",] += 1
-                self._journal.write({"event": "reloaded"})
+                self._log.write({"event": "reloaded"})
 
     async def _reload(self) -> None:
-        old, config = self.pipeline.generation, await asyncio.to_thread(load, self._path)
+        old, config = self.pipeline.snapshot, await asyncio.to_thread(load, self._path)
         if _fixed_part(config) != _fixed_part(old.config):
             raise InputError(
                 "listen, metrics_listen, workers and turning TLS on or off need a restart"
@@ -87,50 +87,50 @@ class Worker:
             jwks.cancel()
             raise InputError(f"the JWKS could not be fetched: {tenants.problem}")
         self._jwks.cancel()
-        self._jwks, self.pipeline.generation = jwks, Generation(config, tenants, fleet)
+        self._jwks, self.pipeline.snapshot = jwks, Snapshot(config, tenants, fleet)
         for backend in set(old.fleet.backends) - set(fleet.backends):
             backend.retire()
         fleet.start()
 
     def _limits(self) -> Limits:
-        return self.pipeline.generation.config.settings.limits
+        return self.pipeline.snapshot.config.settings.limits
 
     def _use_current_certificate(
         self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object
     ) -> None:
-        if current := self.pipeline.generation.config.ssl:
+        if current := self.pipeline.snapshot.config.ssl:
             connection.context = current
 
     def _on_proof(self, upstream: str, event: ProofEvent) -> None:
         self._counts.proofs[upstream, event.route, event.kind] += 1
         where = {"upstream": upstream, "model": event.model, "route": event.route}
         what = {"shape": event.shape, "kind": event.kind, "detail": event.detail}
-        self._journal.write({"event": "proof", **where, **what})
+        self._log.write({"event": "proof", **where, **what})
 
     async def _log_readiness(self) -> None:
         logged: dict[str, str | None] = {}
         while True:
-            now = {b.name: b.not_ready for b in self.pipeline.generation.fleet.backends}
+            now = {b.name: b.not_ready for b in self.pipeline.snapshot.fleet.backends}
             for name, why in now.items() - logged.items():
                 entry = {"event": "upstream", "upstream": name, "ready": not why, "reason": why}
-                self._journal.write(entry)
+                self._log.write(entry)
             logged = now
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _status(self) -> Status:
         pipeline = self.pipeline
         active = sum(pipeline.quotas.active.values())
-        backends = pipeline.generation.fleet.backends
-        return Status(backends, not pipeline.not_ready, active, self._journal.dropped)
+        backends = pipeline.snapshot.fleet.backends
+        return Status(backends, not pipeline.not_ready, active, self._log.dropped)
 
-    async def _scrape(self, call: Call) -> None:
-        if call.path == "/metrics":
-            call.respond(200, self._metrics.render(), (), "text/plain; version=0.0.4")
-        elif call.path == "/readyz":
+    async def _scrape(self, request: ClientRequest) -> None:
+        if request.path == "/metrics":
+            request.respond(200, self._metrics.render(), (), "text/plain; version=0.0.4")
+        elif request.path == "/readyz":
             reasons = "".join(f"{why}\n" for why in self.pipeline.not_ready)
-            call.respond(503 if reasons else 200, (reasons or "ok\n").encode(), (), "text/plain")
+            request.respond(503 if reasons else 200, (reasons or "ok\n").encode(), (), "text/plain")
         else:
-            call.respond(404, b"try /metrics\n", (), "text/plain")
+            request.respond(404, b"try /metrics\n", (), "text/plain")
 
 
 def _fixed_part(config: Config) -> object:

@@ -3,7 +3,7 @@
 from typing import SupportsFloat
 
 from kvfence.stats.samples import Window, seconds
-from kvfence.stats.wealth import Wealth
+from kvfence.stats.wealth import BettingTest
 
 # A round's margin is its own saving less twice its cross saving. Behind a balancer (own hits land
 # with chance p, cross hits with p/2) its mean is 0, but it is +1 saving more often than it is -2.
@@ -34,7 +34,7 @@ def clipped(margin: float, clip: float) -> float:
     return margin / (clip * LOSS_RATIO)
 
 
-class HalfEffectTest:
+class HalfEffectTest(BettingTest):
     """The test behind a pass: a small p-value means that the cross saving is less than half.
 
     The null is that cross hits land at least half as often as own hits, or save at least half as
@@ -44,9 +44,7 @@ class HalfEffectTest:
 
     def __init__(self) -> None:
         bets = len(_CLIPS) * len(_STAKES)
-        self._wealth = Wealth(
-            [weight for _, weight in _CLEAN_BETS] + [_MARGIN_WEIGHT / bets] * bets
-        )
+        super().__init__([weight for _, weight in _CLEAN_BETS] + [_MARGIN_WEIGHT / bets] * bets)
         self._sizes = Window(64)
         self._rounds = 0
 
@@ -73,20 +71,10 @@ class HalfEffectTest:
         for multiple in _CLIPS:
             score = clipped(margin, multiple * typical)
             factors += [1 + stake * score for stake in _STAKES]
-        self._wealth.settle(factors)
+        self._settle(factors)
         self._sizes.add(abs(margin))
         self._rounds += 1
 
     @property
     def rounds(self) -> int:
         return self._rounds
-
-    @property
-    def evidence(self) -> float:
-        """The current e-value, capped near 1e300. It can fall as well as rise."""
-        return self._wealth.evidence
-
-    @property
-    def p_value(self) -> float:
-        """One over the highest evidence so far; valid whenever it is read."""
-        return self._wealth.p_value

@@ -5,14 +5,14 @@ from typing import SupportsFloat
 
 from kvfence.stats.bets import RANK_BETS, SIGN_STAKES, rank_factors, sign_factors
 from kvfence.stats.samples import Window, seconds
-from kvfence.stats.wealth import Wealth
+from kvfence.stats.wealth import BettingTest
 
 # Times to rank among, and the wealth that starts on those ranks. The short window follows drift.
 _WINDOWS = ((2048, 0.5), (32, 0.25))
 _SIGN_WEIGHT = 0.25
 
 
-class SequentialTest:
+class SequentialTest(BettingTest):
     """A one-sided test that may be read, and stopped, after any pair.
 
     It is valid if, without a shared cache, a pair and its swap are equally likely given the
@@ -23,7 +23,7 @@ class SequentialTest:
         weights = [_SIGN_WEIGHT / len(SIGN_STAKES)] * len(SIGN_STAKES)
         for _, weight in _WINDOWS:
             weights += [weight / RANK_BETS] * RANK_BETS
-        self._wealth = Wealth(weights)
+        super().__init__(weights)
         self._windows = [Window(size) for size, _ in _WINDOWS]
         self._savings: list[float] = []
         self._wins = 0.0
@@ -37,23 +37,13 @@ class SequentialTest:
             window.add(min(hit, miss))
             window.add(max(hit, miss))
             factors += rank_factors(window.rank(hit), window.rank(miss))
-        self._wealth.settle(factors)
+        self._settle(factors)
         self._savings.append(miss - hit)
         self._wins += 0.5 if hit == miss else hit < miss
 
     @property
     def pairs(self) -> int:
         return len(self._savings)
-
-    @property
-    def evidence(self) -> float:
-        """The current e-value, capped near 1e300. It can fall as well as rise."""
-        return self._wealth.evidence
-
-    @property
-    def p_value(self) -> float:
-        """One over the highest evidence so far; valid whenever it is read."""
-        return self._wealth.p_value
 
     @property
     def effect_seconds(self) -> float:

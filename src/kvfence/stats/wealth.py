@@ -8,8 +8,8 @@ _RESCALE_AT = 1e30
 _LOG_LIMIT = 690.0  # exp() of this, and of its negative, are normal floats
 
 
-class Wealth:
-    """Splits one unit among strategies, each of which then keeps its own winnings.
+class BettingTest:
+    """A test that splits one unit of wealth among strategies, which each keep their winnings.
 
     If no factor has a mean above 1 given the past, the total ever reaches 1/alpha with
     probability at most alpha (Ville's inequality).
@@ -21,7 +21,7 @@ class Wealth:
         self._shares = [share / total for share in shares]
         self._log_unit = self._log_total = self._log_peak = 0.0
 
-    def settle(self, factors: Iterable[float]) -> None:
+    def _settle(self, factors: Iterable[float]) -> None:
         """Multiply each strategy's wealth by its factor. One at least must stay above 0."""
         self._shares = list(map(mul, self._shares, factors))
         total = sum(self._shares)
@@ -33,8 +33,10 @@ class Wealth:
 
     @property
     def evidence(self) -> float:
+        """The current e-value, capped near 1e300. It can fall as well as rise."""
         return math.exp(min(self._log_total, _LOG_LIMIT))
 
     @property
     def p_value(self) -> float:
+        """One over the highest evidence so far; valid whenever it is read."""
         return math.exp(-min(self._log_peak, _LOG_LIMIT))

@@ -9,12 +9,13 @@ import msgspec
 from kvfence.errors import InputError
 from kvfence.gateway.admission import sizes
 from kvfence.gateway.admission.node import Json
-from kvfence.gateway.admission.prompts import Chat, Prompt, UncountableError, prompts_of
+from kvfence.gateway.admission.node_limits import NodeLimits
+from kvfence.gateway.admission.prompts import ChatPrompt, Prompt, UncountableError, prompts_of
 from kvfence.gateway.admission.remote import SAMPLE, NoRouteError, RemoteCounter
-from kvfence.gateway.admission.survey import Survey
-from kvfence.gateway.http import Pool
+from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
+from kvfence.gateway.stamp import Bound
 from kvfence.wire.messages import Route
 
 REFRESH_SECONDS = 5.0
@@ -27,26 +28,15 @@ _SUFFIX_MARKS = 16
 _SHOWN = ("id", "object", "created", "owned_by")  # others can hold the server's paths
 
 
-class Request(Protocol):
-    """What admission reads of a request that is bound for the upstream."""
-
-    @property
-    def route(self) -> Route: ...
-    @property
-    def fields(self) -> Json: ...
-    @property
-    def history_tokens(self) -> int | None: ...
-
-
 class Counter(Protocol):
-    async def count(self, model: str | None, prompt: str | Chat) -> int: ...
+    async def count(self, model: str | None, prompt: str | ChatPrompt) -> int: ...
 
 
 class Admission:
-    def __init__(self, upstream: Upstream, pool: Pool, key: str | None) -> None:
+    def __init__(self, upstream: Upstream, pool: HttpPool, key: str | None) -> None:
         self._upstream = upstream
-        self._survey = Survey(upstream, pool, key)
-        self._counter: Counter = RemoteCounter(pool, self._survey)
+        self._known = NodeLimits(upstream, pool, key)
+        self._counter: Counter = RemoteCounter(pool, self._known)
         self._unloaded = "the tokenizer is being loaded" if upstream.tokenizer else None
         self._templates: dict[str, int] = {}  # each model's allowance, once it is measured
         self._template = sizes.TEMPLATE
@@ -56,15 +46,15 @@ class Admission:
 
     @property
     def limit(self) -> int | None:
-        survey, given = self._survey, self._upstream.max_input_tokens
+        known, given = self._known, self._upstream.max_input_tokens
         if given is None:
-            return survey.limit
-        ceiling = survey.ceiling
+            return known.limit
+        ceiling = known.ceiling
         return given if ceiling is None else min(given, ceiling)
 
     @property
     def single_node(self) -> bool:
-        return self._survey.single_node
+        return self._known.single_node
 
     @property
     def not_ready(self) -> str | None:
@@ -72,18 +62,18 @@ class Admission:
         limit = self.limit
         if limit is None:
             return (
-                f"the longest safe prompt is unknown, as {self._survey.problem}: set "
+                f"the longest safe prompt is unknown, as {self._known.problem}: set "
                 "`max_input_tokens`, or list every prefill and decode node in `nodes`"
             )
         if limit == 0:
             return "a node can hold no prompt: enlarge its pool past num_reserved_decode_tokens"
-        if not (self.models or self._survey.lists_nothing):
+        if not (self.models or self._known.lists_nothing):
             return "the upstream has listed no model at /v1/models: start it, or set `models`"
         return self._unloaded
 
     def serves(self, model: str | None) -> bool:
         """Whether `model` is a base model here. With no list at all, any name is."""
-        return model in self.models or (not self.models and self._survey.lists_nothing)
+        return model in self.models or (not self.models and self._known.lists_nothing)
 
     async def run(self) -> None:
         try:
@@ -94,7 +84,7 @@ class Admission:
             self.close()
 
     def close(self) -> None:
-        self._survey.close()
+        self._known.close()
 
     async def refresh(self) -> None:
         if self._unloaded and self._upstream.tokenizer:
@@ -103,24 +93,24 @@ class Admission:
                 self._unloaded = None
             except InputError as error:
                 self._unloaded = str(error)
-        await self._survey.refresh()
+        await self._known.refresh()
         self._publish()
         await self._measure_templates()
 
-    def upper_bound(self, bound: Request) -> int:
+    def upper_bound(self, bound: Bound) -> int:
         """The most tokens that any one prompt can have, or UNBOUNDED."""
         try:
             prompts = prompts_of(bound.route, bound.fields)
             size = max(sizes.of_prompt(prompt, self._template) for prompt in prompts)
-            return size + self._beside(bound, prompts[0], lenient=False)
+            return size + self._extra_tokens(bound, prompts[0], lenient=False)
         except UncountableError:
             return UNBOUNDED
 
-    def fits_by_size(self, bound: Request) -> bool:
+    def fits_by_size(self, bound: Bound) -> bool:
         limit = self._limit_for(bound)
         return limit is not None and self.upper_bound(bound) <= limit
 
-    async def admit(self, bound: Request) -> int:
+    async def admit(self, bound: Bound) -> int:
         """The longest prompt's tokens, with any margin, or a Refusal."""
         if (limit := self.limit) is None or self._unloaded:
             raise Refusal(503, "not_ready", "The gateway cannot check a prompt's length yet.")
@@ -146,24 +136,24 @@ class Admission:
     @property
     def _total(self) -> int | None:
         # The guard lifts that bound from prefill.
-        return None if self._upstream.topology == "guarded" else self._survey.total
+        return None if self._upstream.topology == "guarded" else self._known.total
 
-    def _limit_for(self, bound: Request) -> int | None:
+    def _limit_for(self, bound: Bound) -> int | None:
         limit, total = self.limit, self._total
         return min(limit, total - _reply_tokens(bound)) if limit and total else limit
 
-    async def _count(self, bound: Request, limit: int) -> int:
+    async def _count(self, bound: Bound, limit: int) -> int:
         prompts = prompts_of(bound.route, bound.fields)
-        beside = self._beside(bound, prompts[0], lenient=self.single_node)
+        extra = self._extra_tokens(bound, prompts[0], lenient=self.single_node)
         longest = 0
-        unsure: list[str | Chat] = []
+        unsure: list[str | ChatPrompt] = []
         for prompt in prompts:
             if isinstance(prompt, int):
                 longest = max(longest, prompt)
             elif _characters(prompt) > _LONGEST_TOKEN * limit:
                 raise _too_long(bound.route, limit, "is far longer")
             elif prompt == "" or (
-                len(prompts) > 1 and sizes.of_prompt(prompt, self._template) + beside <= limit
+                len(prompts) > 1 and sizes.of_prompt(prompt, self._template) + extra <= limit
             ):
                 longest = max(longest, sizes.of_prompt(prompt, self._template))
             else:
@@ -173,29 +163,29 @@ class Admission:
         model = bound.fields.get("model")
         model = self.adapters.get(model, model) if isinstance(model, str) else None
         for prompt in unsure:  # one at a time, so that a batch does not hold up other callers
-            if longest + beside > limit:
+            if longest + extra > limit:
                 break
-            longest = max(longest, await self._count_one(model, prompt, limit - beside))
-        return longest + beside
+            longest = max(longest, await self._count_one(model, prompt, limit - extra))
+        return longest + extra
 
-    async def _count_one(self, model: str | None, prompt: str | Chat, room: int) -> int:
-        margin = prompt.margin if isinstance(prompt, Chat) else 0
+    async def _count_one(self, model: str | None, prompt: str | ChatPrompt, room: int) -> int:
+        margin = prompt.margin if isinstance(prompt, ChatPrompt) else 0
         try:
             return await self._counter.count(model, prompt) + margin
         except NoRouteError:
             # Under a small limit, the usual allowance for a template would leave room for no chat.
-            template = self._template if self._templates else sizes.scant_template(self.limit or 0)
+            template = self._template if self._templates else sizes.small_template(self.limit or 0)
             if (size := sizes.of_prompt(prompt, template)) <= room:
                 return size
             raise
 
-    def _beside(self, bound: Request, prompt: Prompt, *, lenient: bool) -> int:
+    def _extra_tokens(self, bound: Bound, prompt: Prompt, *, lenient: bool) -> int:
         """Tokens outside the text. `lenient` leaves those that are unknown to the engine."""
         tokens = bound.history_tokens
         if tokens is None and not lenient:
             raise UncountableError("the length of the previous response is unknown")
         tokens = tokens or 0
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, ChatPrompt):
             if prompt.media and self._upstream.media_tokens is None and not lenient:
                 raise UncountableError("it has media, and the gateway has no `media_tokens`")
             return tokens + prompt.media * (self._upstream.media_tokens or 0)
@@ -205,13 +195,13 @@ class Admission:
         return tokens
 
     def _publish(self) -> None:
-        survey, given = self._survey, self._upstream.models
-        listed = survey.listed or {}
+        known, given = self._known, self._upstream.models
+        listed = known.listed or {}
         # A router lists base models only.
-        known = {k: v for node in survey.nodes.values() for k, v in node.models.items()} | listed
+        cards = {k: v for node in known.nodes.values() for k, v in node.models.items()} | listed
         parents = {
             name: entry["parent"]
-            for name, entry in known.items()
+            for name, entry in cards.items()
             if isinstance(entry.get("parent"), str) and entry["parent"] not in ("", name)
         }
         limit = {} if self.limit is None else {"max_model_len": self.limit}
@@ -229,7 +219,9 @@ class Admission:
             return
         for model in self.models.keys() - self._templates.keys():
             with suppress(UncountableError):
-                self._templates[model] = 2 * await self._counter.count(model, Chat(SAMPLE.messages))
+                self._templates[model] = 2 * await self._counter.count(
+                    model, ChatPrompt(SAMPLE.messages)
+                )
         self._template = max([sizes.TEMPLATE, *self._templates.values()])
 
 
@@ -239,7 +231,7 @@ def _load(folder: str) -> Counter:
     return LocalCounter(folder)
 
 
-def _characters(prompt: str | Chat) -> int:
+def _characters(prompt: str | ChatPrompt) -> int:
     if isinstance(prompt, str):
         return len(prompt)
     total = len(msgspec.json.encode(prompt.tools))
@@ -249,7 +241,7 @@ def _characters(prompt: str | Chat) -> int:
     return total
 
 
-def _reply_tokens(bound: Request) -> int:
+def _reply_tokens(bound: Bound) -> int:
     """As SGLang reads them. On responses it shortens the reply itself."""
     asked = (bound.fields.get(name) for name in ("max_completion_tokens", "max_tokens"))
     default = _COMPLETION_TOKENS if bound.route is Route.COMPLETIONS else 0

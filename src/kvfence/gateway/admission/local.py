@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from kvfence.errors import InputError
 from kvfence.gateway.admission.node import Json
-from kvfence.gateway.admission.prompts import Chat, UncountableError, joined
+from kvfence.gateway.admission.prompts import ChatPrompt, UncountableError, joined
 
 _THREADS = 2
 _GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
@@ -44,10 +44,10 @@ class LocalCounter:
             raise InputError(f"the `tokenizer` folder cannot be loaded: {cause}") from None
         self._threads = ThreadPoolExecutor(_THREADS, "kvfence-count")
 
-    async def count(self, model: str | None, prompt: str | Chat) -> int:
+    async def count(self, model: str | None, prompt: str | ChatPrompt) -> int:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._count, prompt)
 
-    def _count(self, prompt: str | Chat) -> int:
+    def _count(self, prompt: str | ChatPrompt) -> int:
         try:
             if isinstance(prompt, str):
                 return self._length(prompt, special=True)
@@ -61,7 +61,7 @@ class LocalCounter:
         # Before 1.0, `encode` keeps the interpreter's lock and this does not.
         return len(self._tokenizer.encode_batch([text], add_special_tokens=special)[0])
 
-    def _count_chat(self, chat: Chat) -> int:
+    def _count_chat(self, chat: ChatPrompt) -> int:
         template = self._templates.get("default")
         if chat.tools:
             template = self._templates.get("tool_use", template)

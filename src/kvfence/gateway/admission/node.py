@@ -8,7 +8,7 @@ import msgspec
 from packaging.version import Version
 
 from kvfence.catalog import engines, limits
-from kvfence.gateway.http import Pool, UpstreamError
+from kvfence.gateway.http import HttpPool, UpstreamError
 from kvfence.wire.dialects import count, dig
 
 Json = dict[str, Any]
@@ -16,11 +16,11 @@ Json = dict[str, Any]
 _SECONDS = 5
 
 
-class SilentError(Exception):
+class NoAnswerError(Exception):
     """A server gave no answer, or one that settles nothing."""
 
 
-class Role(StrEnum):
+class NodeRole(StrEnum):
     SINGLE = "single"
     PREFILL = "prefill"
     DECODE = "decode"
@@ -29,28 +29,28 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeInfo:
     engine: str
-    role: Role
+    role: NodeRole
     limit: int
     models: dict[str, Json]
     version: Version | None = None
     total: int | None = None  # prompt and reply together, where its pool bounds that
 
 
-async def _body(pool: Pool, path: str) -> bytes | None:
+async def _body(pool: HttpPool, path: str) -> bytes | None:
     try:
         reply = await pool.fetch("GET", path, timeout=_SECONDS)
     except UpstreamError:
-        raise SilentError(f"no answer to GET {path}") from None
+        raise NoAnswerError(f"no answer to GET {path}") from None
     if reply.status in (404, 405, 501):
         return None
     if reply.status != 200:
-        raise SilentError(f"HTTP {reply.status} for GET {path}")
+        raise NoAnswerError(f"HTTP {reply.status} for GET {path}")
     return reply.body
 
 
-async def _get(pool: Pool, path: str) -> Json | None:
+async def _get(pool: HttpPool, path: str) -> Json | None:
     """The object at `path`, or None if the server has no such route."""
     body = await _body(pool, path)
     try:
@@ -60,14 +60,14 @@ async def _get(pool: Pool, path: str) -> Json | None:
     return document if isinstance(document, dict) else None
 
 
-async def read_models(pool: Pool) -> dict[str, Json] | None:
+async def read_models(pool: HttpPool) -> dict[str, Json] | None:
     entries = (await _get(pool, "/v1/models") or {}).get("data")
     if not isinstance(entries, list):
         return None
     return {e["id"]: e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)}
 
 
-async def read_workers(pool: Pool) -> list[str] | None:
+async def read_workers(pool: HttpPool) -> list[str] | None:
     """The URLs that a router lists, or None if the server has no such list."""
     document = await _get(pool, "/workers")
     if document is None:
@@ -78,7 +78,7 @@ async def read_workers(pool: Pool) -> list[str] | None:
     return [str(w.get("url") if isinstance(w, dict) else w) for w in workers]
 
 
-async def read_node(pool: Pool, models: dict[str, Json]) -> Node | None:
+async def read_node(pool: HttpPool, models: dict[str, Json]) -> NodeInfo | None:
     """None for anything that is not itself an engine."""
     owners = [entry.get("owned_by") for entry in models.values()]
     if "vllm" in owners:
@@ -90,11 +90,13 @@ async def read_node(pool: Pool, models: dict[str, Json]) -> Node | None:
     if info is not None:
         return _sglang(info, models)
     if context := count(dig(await _get(pool, "/props"), "default_generation_settings", "n_ctx")):
-        return Node("llamacpp", Role.SINGLE, limits.longest_prompt("llamacpp", context), models)
+        return NodeInfo(
+            "llamacpp", NodeRole.SINGLE, limits.longest_prompt("llamacpp", context), models
+        )
     return None
 
 
-async def _vllm(pool: Pool, models: dict[str, Json]) -> Node | None:
+async def _vllm(pool: HttpPool, models: dict[str, Json]) -> NodeInfo | None:
     lengths = (count(entry.get("max_model_len")) for entry in models.values())
     context = min(filter(None, lengths), default=None)
     # A router passes /v1/models on. An engine also has its version and its own cache's metrics.
@@ -103,15 +105,15 @@ async def _vllm(pool: Pool, models: dict[str, Json]) -> Node | None:
     metrics = await _body(pool, "/metrics") or b""
     if b"vllm:" not in metrics:
         return None
-    role = Role.EITHER if b"vllm:nixl_" in metrics else Role.SINGLE
-    return Node("vllm", role, limits.longest_prompt("vllm", context), models, _version(about))
+    role = NodeRole.EITHER if b"vllm:nixl_" in metrics else NodeRole.SINGLE
+    return NodeInfo("vllm", role, limits.longest_prompt("vllm", context), models, _version(about))
 
 
-def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
+def _sglang(info: Json, models: dict[str, Json]) -> NodeInfo | None:
     reported, mode = count(info.get("max_req_input_len")), info.get("disaggregation_mode")
-    if not reported or mode not in ("null", Role.PREFILL, Role.DECODE, Role.BOTH):
+    if not reported or mode not in ("null", NodeRole.PREFILL, NodeRole.DECODE, NodeRole.BOTH):
         return None
-    role = Role.SINGLE if mode == "null" else Role(mode)
+    role = NodeRole.SINGLE if mode == "null" else NodeRole(mode)
     capacity, version = limits.sglang_capacity(reported), _version(info)
     if pool := count(info.get("max_total_num_tokens")):
         ranks = states if isinstance(states := info.get("internal_states"), list) else []
@@ -120,12 +122,14 @@ def _sglang(info: Json, models: dict[str, Json]) -> Node | None:
         dcp_size = count(info.get("dcp_size")) or 1
         capacity = limits.smallest_rank_capacity(capacity, first, pool, dcp_size)
     limit = limits.longest_prompt("sglang", capacity, version)
-    if role is Role.DECODE:
+    if role is NodeRole.DECODE:
         if not pool:
             return None
         reserved, page = count(info.get("num_reserved_decode_tokens")), count(info.get("page_size"))
         limit = min(limit, limits.room_on_sglang_decode(pool, reserved, page))
-    return Node("sglang", role, limit, models, version, limits.total_on_sglang(capacity, version))
+    return NodeInfo(
+        "sglang", role, limit, models, version, limits.total_on_sglang(capacity, version)
+    )
 
 
 def _version(reply: Json) -> Version | None:

@@ -34,7 +34,7 @@ class UncountableError(Exception):
 
 
 @dataclass(slots=True)
-class Chat:
+class ChatPrompt:
     """A conversation as the chat route takes it, with its media taken out."""
 
     messages: list[Json] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Chat:
         return {name: value for name, value in body.items() if value not in (None, [])}
 
 
-Prompt = str | int | Chat  # an int is the length of a list of token ids
+Prompt = str | int | ChatPrompt  # an int is the length of a list of token ids
 
 
 def prompts_of(route: Route, fields: Json) -> list[Prompt]:
@@ -84,7 +84,7 @@ def _list(value: object) -> list[Any]:
     return value or []
 
 
-def _without_media(chat: Chat, parts: list[Any]) -> list[Any]:
+def _without_media(chat: ChatPrompt, parts: list[Any]) -> list[Any]:
     kept: list[Any] = []
     for part in parts:
         if isinstance(part, str):
@@ -101,9 +101,9 @@ def _without_media(chat: Chat, parts: list[Any]) -> list[Any]:
     return kept
 
 
-def _chat(fields: Json) -> Chat:
+def _chat(fields: Json) -> ChatPrompt:
     options = {name: value for name, value in fields.items() if name not in _INERT}
-    chat = Chat([], _list(fields.get("tools")), options)
+    chat = ChatPrompt([], _list(fields.get("tools")), options)
     for message in _list(fields["messages"]):
         content = message.get("content")
         if isinstance(content, list):
@@ -113,7 +113,7 @@ def _chat(fields: Json) -> Chat:
     return chat
 
 
-def _text(chat: Chat, content: object) -> str:
+def _text(chat: ChatPrompt, content: object) -> str:
     if isinstance(content, str):
         return content
     parts = _without_media(chat, _list(content))
@@ -127,8 +127,8 @@ def joined(parts: list[Any]) -> str:
     return "\n".join(text for members in texts for text in members if text)
 
 
-def _converted(fields: Json, system: str, schema: str) -> Chat:
-    chat = Chat(margin=_CONVERTED)
+def _converted(fields: Json, system: str, schema: str) -> ChatPrompt:
+    chat = ChatPrompt(margin=_CONVERTED)
     for tool in _list(fields.get("tools")):
         if tool.get("type", "function") not in ("function", "custom"):
             raise UncountableError("it has a tool that the server describes itself")
@@ -147,17 +147,17 @@ def _converted(fields: Json, system: str, schema: str) -> Chat:
     return chat
 
 
-def _add(chat: Chat, role: str, content: str, **members: object) -> None:
+def _add(chat: ChatPrompt, role: str, content: str, **members: object) -> None:
     chat.margin += _PER_ITEM
     chat.messages.append({"role": role, "content": content, **members})
 
 
-def _add_call(chat: Chat, id_: object, name: object, arguments: object) -> None:
+def _add_call(chat: ChatPrompt, id_: object, name: object, arguments: object) -> None:
     call = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
     _add(chat, "assistant", "", tool_calls=[call])
 
 
-def _responses(fields: Json) -> Chat:
+def _responses(fields: Json) -> ChatPrompt:
     chat = _converted(fields, "instructions", "parameters")
     items = fields["input"]
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else _list(items):
@@ -180,7 +180,7 @@ def _responses(fields: Json) -> Chat:
     return chat
 
 
-def _messages(fields: Json) -> Chat:
+def _messages(fields: Json) -> ChatPrompt:
     chat = _converted(fields, "system", "input_schema")
     for message in _list(fields["messages"]):
         content = message["content"]

@@ -7,10 +7,10 @@ import msgspec
 from packaging.version import Version
 
 from kvfence.gateway.admission import sizes
-from kvfence.gateway.admission.node import Json, Node
-from kvfence.gateway.admission.prompts import Chat, UncountableError
-from kvfence.gateway.admission.survey import Survey
-from kvfence.gateway.http import Pool, UpstreamError
+from kvfence.gateway.admission.node import Json, NodeInfo
+from kvfence.gateway.admission.node_limits import NodeLimits
+from kvfence.gateway.admission.prompts import ChatPrompt, UncountableError
+from kvfence.gateway.http import HttpPool, UpstreamError
 
 _AT_ONCE = 8
 _SECONDS = 20
@@ -25,7 +25,7 @@ _TOOL = {"name": "look", "description": _FILLER, "parameters": {"type": "object"
 _READS_TOOLS = {"sglang": Version("0.5.19"), "vllm": Version("0.33.0")}
 _TOOL_PREAMBLE = 1024  # a template's instructions for calling tools
 
-SAMPLE = Chat(_SHORT, [{"type": "function", "function": _TOOL}])
+SAMPLE = ChatPrompt(_SHORT, [{"type": "function", "function": _TOOL}])
 
 
 class _Reply(msgspec.Struct):
@@ -58,17 +58,17 @@ class _Tokenize:
 
 
 class RemoteCounter:
-    def __init__(self, pool: Pool, survey: Survey) -> None:
+    def __init__(self, pool: HttpPool, known: NodeLimits) -> None:
         self._pool = pool
-        self._survey = survey
+        self._known = known
         self._slots = asyncio.Semaphore(_AT_ONCE)
-        self._routes: dict[Pool, tuple[Node | None, _Tokenize]] = {}
-        self._no_route_until: dict[Pool, float] = {}
+        self._routes: dict[HttpPool, tuple[NodeInfo | None, _Tokenize]] = {}
+        self._no_route_until: dict[HttpPool, float] = {}
         self._turn = 0
 
-    async def count(self, model: str | None, prompt: str | Chat) -> int:
+    async def count(self, model: str | None, prompt: str | ChatPrompt) -> int:
         """Ask the nodes in turn, or else the URL, and try a second if the first fails."""
-        nodes = self._survey.nodes
+        nodes = self._known.nodes
         pools = [pool for pool, node in nodes.items() if model in node.models]
         # A name that no node lists says nothing about which tokenizer is meant.
         if not pools and len({frozenset(node.models) for node in nodes.values()}) == 1:
@@ -84,8 +84,8 @@ class RemoteCounter:
                 raise failure
             return await self._count(pools[(self._turn + 1) % len(pools)], model, prompt)
 
-    async def _count(self, pool: Pool, model: str | None, prompt: str | Chat) -> int:
-        node = self._survey.nodes.get(pool)
+    async def _count(self, pool: HttpPool, model: str | None, prompt: str | ChatPrompt) -> int:
+        node = self._known.nodes.get(pool)
         if node and node.engine == "llamacpp":
             return await _llamacpp(pool, model, prompt)
         route = await self._route(pool, node, model)
@@ -98,7 +98,7 @@ class RemoteCounter:
             count += sizes.of_tools(prompt.tools) + _TOOL_PREAMBLE
         return count
 
-    async def _route(self, pool: Pool, node: Node | None, model: str | None) -> _Tokenize:
+    async def _route(self, pool: HttpPool, node: NodeInfo | None, model: str | None) -> _Tokenize:
         known = self._routes.get(pool)
         if known and _release(known[0]) == _release(node):
             return known[1]
@@ -110,7 +110,7 @@ class RemoteCounter:
             except _AbsentError:
                 continue
             if route.messages:  # otherwise it may have failed by chance: try again next time
-                live = {self._pool, *self._survey.nodes}
+                live = {self._pool, *self._known.nodes}
                 self._routes = {p: r for p, r in self._routes.items() if p in live}
                 self._routes[pool] = node, route
             return route
@@ -118,7 +118,7 @@ class RemoteCounter:
         raise NoRouteError("the gateway has no `tokenizer`, and found no tokenize route")
 
 
-def _release(node: Node | None) -> object:
+def _release(node: NodeInfo | None) -> object:
     return node and (node.engine, node.version)
 
 
@@ -126,13 +126,17 @@ def _text_body(model: str | None, text: str) -> Json:
     return {"prompt": text} if model is None else {"model": model, "prompt": text}
 
 
-async def _try_route(pool: Pool, node: Node | None, model: str | None, path: str) -> _Tokenize:
+async def _try_route(
+    pool: HttpPool, node: NodeInfo | None, model: str | None, path: str
+) -> _Tokenize:
     """A server can ignore a field and still answer, so see that longer input counts for more."""
     if await _ask(pool, path, _text_body(model, _FILLER)) < _WORDS:
         raise _AbsentError
     try:
-        short = await _ask(pool, path, Chat(_SHORT).body(model))
-        long = await _ask(pool, path, Chat([{"role": "user", "content": _FILLER}]).body(model))
+        short = await _ask(pool, path, ChatPrompt(_SHORT).body(model))
+        long = await _ask(
+            pool, path, ChatPrompt([{"role": "user", "content": _FILLER}]).body(model)
+        )
     except UncountableError:
         return _Tokenize(path)
     # These run their chat code here: tools count for nothing only if the template drops them.
@@ -144,7 +148,7 @@ async def _try_route(pool: Pool, node: Node | None, model: str | None, path: str
     return _Tokenize(path, long >= short + _WORDS, tools)
 
 
-async def _post(pool: Pool, path: str, body: Json) -> bytes:
+async def _post(pool: HttpPool, path: str, body: Json) -> bytes:
     try:
         reply = await pool.fetch(
             "POST", path, msgspec.json.encode(body), timeout=_SECONDS, limit=_REPLY_BYTES
@@ -157,7 +161,7 @@ async def _post(pool: Pool, path: str, body: Json) -> bytes:
     return reply.body
 
 
-async def _ask(pool: Pool, path: str, body: Json) -> int:
+async def _ask(pool: HttpPool, path: str, body: Json) -> int:
     reply = await _post(pool, path, body)
     try:
         count = msgspec.json.decode(reply, type=_Count).count
@@ -170,8 +174,8 @@ async def _ask(pool: Pool, path: str, body: Json) -> int:
     return count
 
 
-async def _llamacpp(pool: Pool, model: str | None, prompt: str | Chat) -> int:
-    if isinstance(prompt, Chat):
+async def _llamacpp(pool: HttpPool, model: str | None, prompt: str | ChatPrompt) -> int:
+    if isinstance(prompt, ChatPrompt):
         reply = await _post(pool, "/apply-template", prompt.body(model))
         try:
             prompt = msgspec.json.decode(reply, type=_Rendered).prompt

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvfence.gateway.admission.prompts import Chat, Prompt
+from kvfence.gateway.admission.prompts import ChatPrompt, Prompt
 
 TEMPLATE = 2048  # a chat template's own text, with its hidden system prompt
 SPECIAL = 8  # around a plain prompt: the start and end marks, and a leading space
@@ -19,7 +19,7 @@ _SCANNED = 1 << 18  # past this many characters, assume the worst rather than lo
 _ASCII = bytes(range(128))
 
 
-def scant_template(limit: int) -> int:
+def small_template(limit: int) -> int:
     return min(TEMPLATE, max(64, limit // 4))
 
 
@@ -49,12 +49,12 @@ def of_tools(tools: Any) -> int:
 def of_prompt(prompt: Prompt, template: int) -> int:
     if isinstance(prompt, str):
         return of_text(prompt) + SPECIAL
-    if isinstance(prompt, Chat):
+    if isinstance(prompt, ChatPrompt):
         return template + prompt.margin + _of_chat(prompt)
     return prompt
 
 
-def _of_chat(chat: Chat) -> int:
+def _of_chat(chat: ChatPrompt) -> int:
     size = of_tools(chat.tools) + (of_json(chat.options) if chat.options else 0)
     for message in chat.messages:
         size += _PER_MESSAGE

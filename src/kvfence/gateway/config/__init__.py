@@ -19,16 +19,16 @@ from kvfence.gateway.config.listening import parse_address, resolve_tls
 from kvfence.gateway.config.secret import read_secret
 from kvfence.gateway.config.upstreams import resolve_upstreams
 from kvfence.gateway.config.values import naming, resolve_path
+from kvfence.gateway.jwt import PublicKey
 from kvfence.gateway.settings import VERSION, Settings
-from kvfence.gateway.tokens import PublicKey
 
 MAX_CHARACTERS = 64 * 2**20
-_HINT = "docs/gateway-config.md lists the settings."
+_HINT = "docs/reference/gateway-settings.md lists the settings."
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    """In `settings`, upstreams have names, paths are absolute, and all hashes are in `key`."""
+    """Resolved settings: upstreams have names, paths are absolute, and all hashes are in `key`."""
 
     settings: Settings = field(repr=False)
     secret: bytes = field(repr=False)

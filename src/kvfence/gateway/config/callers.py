@@ -12,8 +12,8 @@ from kvfence import text
 from kvfence.errors import InputError
 from kvfence.gateway import classes
 from kvfence.gateway.config.values import naming, resolve_path
+from kvfence.gateway.jwt import PublicKey, is_name, read_keys
 from kvfence.gateway.settings import Handling, Jwt, Key, Settings, Tenant, TrustedProxy
-from kvfence.gateway.tokens import PublicKey, is_name, read_keys
 from kvfence.gateway.urls import parse_url
 
 Network = IPv4Network | IPv6Network

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from kvfence.errors import InputError
 from kvfence.gateway.config.values import resolve_path
+from kvfence.gateway.jwt import is_name
 from kvfence.gateway.settings import Settings, Upstream
-from kvfence.gateway.tokens import is_name
 from kvfence.gateway.urls import parse_url
 
 

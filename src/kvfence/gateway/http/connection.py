@@ -1,4 +1,4 @@
-"""A client's connection: one call at a time, and a bound on every wait and buffer."""
+"""A client's connection: one request at a time, and a bound on every wait and buffer."""
 
 import asyncio
 import socket
@@ -9,8 +9,8 @@ from typing import cast
 
 import httptools
 
-from kvfence.gateway.http.call import Call
 from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header
+from kvfence.gateway.http.request import ClientRequest
 from kvfence.gateway.refusal import Refusal
 
 # Closing with input unread sends a reset, which can destroy a refusal on its way to the client.
@@ -31,19 +31,19 @@ def _oversized() -> Refusal:
     return Refusal(431, "head_too_large", f"The request's head is over the limit of {limit}.")
 
 
-class Connection(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
     peer = ""
     keep_alive = True
     slow = False  # the client has a backlog to read
-    _call: Call | None = None
+    _request: ClientRequest | None = None
     _headers: dict[str, str] | None = None  # set while a head is being read
     _target = b""
     _head_bytes = 0
     _header_count = 0
     _framing = 0  # bytes read since the last that were body
     _reading = True
-    _deaf = False  # input is dropped unparsed
+    _discard = False  # input is dropped unparsed
     _dropped = 0
     _closing = False
     _since: float | None = None  # when a sweep first saw the present wait
@@ -51,9 +51,9 @@ class Connection(asyncio.Protocol):
 
     def __init__(
         self,
-        on_open: Callable[["Connection"], None],
-        on_request: Callable[[Call], None],
-        on_close: Callable[["Connection"], None],
+        on_open: Callable[["ClientConnection"], None],
+        on_request: Callable[[ClientRequest], None],
+        on_close: Callable[["ClientConnection"], None],
         body_limit: Callable[[], int],
     ) -> None:
         self._on_open, self._on_request, self._on_close = on_open, on_request, on_close
@@ -68,7 +68,7 @@ class Connection(asyncio.Protocol):
         self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._discard:
             self._dropped += len(data)
             if self._dropped > LINGER_BYTES:
                 self.drop()
@@ -86,7 +86,7 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         # A half-close cannot be told from leaving, and engines must not work for nobody.
-        if self._call:
+        if self._request:
             self.drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -96,19 +96,19 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.slow = True
-        if self._call and self._call.watcher:
-            self._call.watcher.pause()
+        if self._request and self._request.producer:
+            self._request.producer.set_paused(True)
 
     def resume_writing(self) -> None:
         self.slow = False
         self._since = None
-        if self._call and self._call.watcher:
-            self._call.watcher.resume()
+        if self._request and self._request.producer:
+            self._request.producer.set_paused(False)
 
     # The parser's callbacks.
 
     def on_message_begin(self) -> None:
-        if self._call or (self.slow and self.transport.get_write_buffer_size()):
+        if self._request or (self.slow and self.transport.get_write_buffer_size()):
             raise _Pipelined
         self._headers = {}
         self._target = b""
@@ -130,36 +130,36 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers or {}
         version = parser.get_http_version()
-        old = version == "1.0"
+        http10 = version == "1.0"
         if self._head_bytes + len(self._target) > HEAD_BYTES:
             raise _oversized()
-        if version != "1.1" and not old:
+        if version != "1.1" and not http10:
             raise Refusal(505, "bad_http", "The gateway speaks HTTP/1.1 and HTTP/1.0.")
         if parser.should_upgrade():
             raise Refusal(400, "bad_http", "Upgrade and CONNECT are refused: use plain HTTP/1.1.")
         coding = headers.get("transfer-encoding")
-        if coding is not None and (old or coding.lower() != "chunked"):
+        if coding is not None and (http10 or coding.lower() != "chunked"):
             raise _malformed()
         if "expect" in headers and headers["expect"].lower() != "100-continue":
             raise Refusal(417, "bad_http", "The only expectation that is met is 100-continue.")
         path = (httptools.parse_url(self._target).path or b"/").decode("latin-1")
         self.keep_alive = self.keep_alive and parser.should_keep_alive()
-        self._call = Call(self, parser.get_method().decode(), path, headers, old)
+        self._request = ClientRequest(self, parser.get_method().decode(), path, headers, http10)
         self._headers = self._since = None
         self._framing = 0
-        self._on_request(self._call)
+        self._on_request(self._request)
 
     def on_body(self, part: bytes) -> None:
         self._framing = 0
-        if self._call:
-            self._call.on_body(part)
+        if self._request:
+            self._request.on_body(part)
 
     def on_message_complete(self) -> None:
         self._framing = 0
-        if self._call:
-            self._call.on_whole()
+        if self._request:
+            self._request.on_whole()
 
-    # For the call and the server.
+    # For the request and the server.
 
     def set_reading(self, reading: bool) -> None:
         if reading != self._reading and not self.transport.is_closing():
@@ -170,14 +170,14 @@ class Connection(asyncio.Protocol):
                 self.transport.pause_reading()
 
     def replied(self) -> None:
-        call, self._call = self._call, None
+        request, self._request = self._request, None
         self._since = None
         self.set_reading(True)
         if not self.keep_alive:
-            self._close(linger=self._deaf or not (call and call.whole))
+            self._close(linger=self._discard or not (request and request.whole))
 
     def cut(self, *, reset: bool) -> None:
-        self._call = None
+        self._request = None
         if reset:  # an orderly close is how such a reply says that it is whole
             self.drop()
         else:
@@ -190,19 +190,19 @@ class Connection(asyncio.Protocol):
 
     def stop(self) -> None:
         self.keep_alive = False
-        if not (self._call or self._closing):
+        if not (self._request or self._closing):
             self._close(linger=False)
 
     def sweep(self, now: float, idle_seconds: float) -> None:
-        if self._call:
-            self._call.sweep(now, idle_seconds)
+        if self._request:
+            self._request.sweep(now, idle_seconds)
             if not self.slow:
                 return
         unsent = self.transport.get_write_buffer_size()
         if self._since is None or unsent != self._unsent:
             self._since, self._unsent = now, unsent
         waited = now - self._since
-        if self._call or unsent:
+        if self._request or unsent:
             if waited > idle_seconds:
                 self.drop()
         elif self._closing:
@@ -216,19 +216,19 @@ class Connection(asyncio.Protocol):
 
     def _reject(self, refusal: Refusal) -> None:
         """Parse no more. A request that is already whole is still answered."""
-        self._deaf = True
+        self._discard = True
         self.keep_alive = False
-        if self._call:
-            if not self._call.whole:
-                self._call.refuse(refusal)
+        if self._request:
+            if not self._request.whole:
+                self._request.refuse(refusal)
         elif self.slow:
             self._close(linger=True)
         else:
-            self._call = Call(self, "GET", "", {}, old=False)
-            self._call.respond(refusal.status, refusal.body(None))
+            self._request = ClientRequest(self, "GET", "", {}, http10=False)
+            self._request.respond(refusal.status, refusal.body(None))
 
     def _close(self, *, linger: bool) -> None:
-        self._deaf = self._closing = True
+        self._discard = self._closing = True
         self._since = None
         if self.transport.is_closing():
             return
@@ -239,10 +239,10 @@ class Connection(asyncio.Protocol):
                 self.transport.write_eof()
 
     def _leave(self) -> None:
-        self._deaf = self._closing = True
-        call, self._call = self._call, None
-        if call:
-            call.on_left()
+        self._discard = self._closing = True
+        request, self._request = self._request, None
+        if request:
+            request.on_left()
 
     def _set_option(self, level: int, option: int, value: bytes) -> None:
         if sock := self.transport.get_extra_info("socket"):

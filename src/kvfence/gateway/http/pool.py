@@ -8,10 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfence.errors import InputError
-from kvfence.gateway.http.call import Call
 from kvfence.gateway.http.heads import Headers, header_line, request_line
-from kvfence.gateway.http.link import Exchange, Link, Links, Outcome
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
+from kvfence.gateway.http.request import ClientRequest
+from kvfence.gateway.http.upstream import (
+    Connections,
+    HttpOutcome,
+    UpstreamConnection,
+    UpstreamRequest,
+)
 from kvfence.gateway.urls import parse_url
 
 CONNECT_SECONDS = 10
@@ -26,7 +31,7 @@ _OURS = frozenset(
 class UpstreamError(Exception):
     """No whole reply came. The message is in our own words and holds no key."""
 
-    def __init__(self, message: str, outcome: Outcome = Outcome.BROKEN) -> None:
+    def __init__(self, message: str, outcome: HttpOutcome = HttpOutcome.BROKEN) -> None:
         super().__init__(message)
         self.outcome = outcome
 
@@ -37,22 +42,22 @@ class Fetched(NamedTuple):
     body: bytes
 
 
-class _Fetch(Exchange):
-    def __init__(self, request: tuple[bytes, bytes], limit: int) -> None:
-        super().__init__(request, math.inf)
+class _Fetch(UpstreamRequest):
+    def __init__(self, message: tuple[bytes, bytes], limit: int) -> None:
+        super().__init__(message, math.inf)
         self.body = bytearray()
         self._limit = limit
 
     def receive(self, piece: bytes, last: bool) -> None:
         self.body += piece
         if len(self.body) > self._limit:
-            self.end(Outcome.BROKEN, f"sent a reply of over {self._limit:,} bytes")
+            self.end(HttpOutcome.BROKEN, f"sent a reply of over {self._limit:,} bytes")
         elif last:
-            self.end(Outcome.DONE)
+            self.end(HttpOutcome.DONE)
 
 
-class Pool:
-    """Paths are given whole (`/v1/models`), whether or not the URL ends in `/v1`."""
+class HttpPool:
+    """A connection pool. Paths are whole (`/v1/models`), even if the URL ends in `/v1`."""
 
     def __init__(self, url: str, *, key: str | None = None, ca_file: str | None = None) -> None:
         parts = parse_url("an upstream's URL", url)
@@ -64,7 +69,7 @@ class Pool:
         except ValueError:
             raise InputError("an upstream's key has a character that no header can hold") from None
         self._ssl = _verifying(ca_file) if parts.scheme == "https" else None
-        self._links = Links()
+        self._pooled = Connections()
         self._timer: asyncio.TimerHandle | None = None
         self._period = 1.0
 
@@ -79,19 +84,19 @@ class Pool:
         limit: int = 16 * 2**20,
     ) -> Fetched:
         """A whole reply of any status, within `timeout` seconds in all."""
-        fetch = _Fetch(self._request(method, path, headers, body), limit)
+        fetch = _Fetch(self._encode(method, path, headers, body), limit)
         try:
             async with asyncio.timeout(timeout):
                 await self._run(fetch)
         except TimeoutError:
-            fetch.end(Outcome.TIMEOUT, f"did not answer within {timeout:g} s")
-        if fetch.outcome is not Outcome.DONE:
+            fetch.end(HttpOutcome.TIMEOUT, f"did not answer within {timeout:g} s")
+        if fetch.outcome is not HttpOutcome.DONE:
             raise UpstreamError(f"the upstream {fetch.why}", fetch.outcome)
         return Fetched(fetch.status, fetch.headers, bytes(fetch.body))
 
     async def relay(
         self,
-        call: Call,
+        request: ClientRequest,
         path: str,
         headers: Headers,
         body: bytes,
@@ -100,29 +105,29 @@ class Pool:
         rewrite: Rewriter | None = None,
         safe_to_cancel: Callable[[bytes], bool] | None = None,
     ) -> Relayed:
-        """POST `body`, and stream the reply to the call's client.
+        """POST `body`, and stream the reply to the client.
 
         If the client leaves, the upstream is read on until `safe_to_cancel` has been true of some
         piece of the reply. This returns only once the upstream has been let go.
         """
-        request = self._request("POST", path, headers, body)
-        relay = call.watcher = Relay(request, idle_seconds, call, rewrite, safe_to_cancel)
-        del request, body  # a long stream should not keep its prompt in memory
+        message = self._encode("POST", path, headers, body)
+        relay = request.producer = Relay(message, idle_seconds, request, rewrite, safe_to_cancel)
+        del message, body  # a long stream should not keep its prompt in memory
         try:
             await self._run(relay)
         finally:
-            call.watcher = None
-            if call.started:
-                call.cut()  # unless it ended
+            request.producer = None
+            if request.started:
+                request.cut()  # unless it ended
         return relay.result()
 
     def retire(self) -> None:
-        """Close resting connections now, and busy ones as their replies end."""
-        self._links.retired = True
-        for link in list(self._links.resting):
-            link.close()
+        """Close idle connections now, and busy ones as their replies end."""
+        self._pooled.retired = True
+        for connection in list(self._pooled.idle):
+            connection.close()
 
-    def _request(
+    def _encode(
         self, method: str, path: str, headers: Headers, body: bytes | None
     ) -> tuple[bytes, bytes]:
         head = request_line(method, self._base + path) + self._lines
@@ -138,38 +143,38 @@ class Pool:
             head += b"content-length: %d\r\n" % len(body or b"")
         return head + b"\r\n", body or b""
 
-    async def _run(self, exchange: Exchange) -> None:
+    async def _run(self, request: UpstreamRequest) -> None:
         try:
-            if self._links.resting and not exchange.left:
-                link, _ = self._links.resting.popitem()
-                self._watch(exchange.idle_seconds)
-                await link.send(exchange)
-                # Engines drop resting connections unannounced; only that earns a second try.
-                if exchange.outcome is not Outcome.BROKEN or exchange.request is None:
+            if self._pooled.idle and not request.left:
+                connection, _ = self._pooled.idle.popitem()
+                self._watch(request.idle_seconds)
+                await connection.send(request)
+                # Engines drop idle connections unannounced; only that earns a second try.
+                if request.outcome is not HttpOutcome.BROKEN or request.message is None:
                     return
-            if exchange.left:
-                exchange.end(Outcome.CANCELLED)
-            elif fresh := await self._connect(exchange):
-                self._watch(exchange.idle_seconds)
-                await fresh.send(exchange)
+            if request.left:
+                request.end(HttpOutcome.CANCELLED)
+            elif fresh := await self._connect(request):
+                self._watch(request.idle_seconds)
+                await fresh.send(request)
         finally:
-            if exchange.link:  # our task was cancelled
-                exchange.end(Outcome.CANCELLED)
+            if request.connection:  # our task was cancelled
+                request.end(HttpOutcome.CANCELLED)
 
-    async def _connect(self, exchange: Exchange) -> Link | None:
+    async def _connect(self, request: UpstreamRequest) -> UpstreamConnection | None:
         try:
-            async with asyncio.timeout(min(CONNECT_SECONDS, exchange.idle_seconds)):
-                _, link = await asyncio.get_running_loop().create_connection(
-                    lambda: Link(self._links), self._host, self._port, ssl=self._ssl
+            async with asyncio.timeout(min(CONNECT_SECONDS, request.idle_seconds)):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: UpstreamConnection(self._pooled), self._host, self._port, ssl=self._ssl
                 )
         except OSError as error:
-            exchange.end(Outcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
+            request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
             return None
-        if exchange.left:
-            link.close()
-            exchange.end(Outcome.CANCELLED)
+        if request.left:
+            connection.close()
+            request.end(HttpOutcome.CANCELLED)
             return None
-        return link
+        return connection
 
     def _watch(self, idle_seconds: float) -> None:
         """One timer for the pool stands in for a timer reset on every read."""
@@ -182,10 +187,10 @@ class Pool:
 
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._period, self._sweep) if self._links.open else None
+        self._timer = loop.call_later(self._period, self._sweep) if self._pooled.open else None
         now = loop.time()
-        for link in list(self._links.open):
-            link.sweep(now)
+        for connection in list(self._pooled.open):
+            connection.sweep(now)
 
 
 def _verifying(ca_file: str | None) -> ssl.SSLContext:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from kvfence.gateway.http.call import Call
 from kvfence.gateway.http.heads import header_line
-from kvfence.gateway.http.link import Exchange, Outcome
+from kvfence.gateway.http.request import ClientRequest
+from kvfence.gateway.http.upstream import HttpOutcome, UpstreamRequest
 
 PASSED_HEADERS = ("content-type", "cache-control", "retry-after")
 
@@ -16,70 +16,66 @@ class Rewriter(Protocol):
 
 
 class Relayed(NamedTuple):
-    """With no status, or when denied, nothing was written and the caller has yet to answer."""
+    """How a relay ended. With no status, or when denied, the client is still unanswered."""
 
     status: int | None
-    outcome: Outcome
+    outcome: HttpOutcome
     left: bool
 
 
-class Relay(Exchange):
+class Relay(UpstreamRequest):
     def __init__(
         self,
-        request: tuple[bytes, bytes],
+        message: tuple[bytes, bytes],
         idle_seconds: float,
-        call: Call,
+        request: ClientRequest,
         rewrite: Rewriter | None,
         safe_to_cancel: Callable[[bytes], bool] | None,
     ) -> None:
-        super().__init__(request, idle_seconds)
-        self.left = call.left
-        self._call = call
+        super().__init__(message, idle_seconds)
+        self.left = request.left
+        self._request = request
         self._rewrite = rewrite
         self._awaited = safe_to_cancel  # None once the upstream may be let go
 
     def result(self) -> Relayed:
-        told = self._call.started or self.left or self.outcome is Outcome.DENIED
+        told = self._request.started or self.left or self.outcome is HttpOutcome.DENIED
         return Relayed(self.status if told and self.status else None, self.outcome, self.left)
 
     def receive(self, piece: bytes, last: bool) -> None:
-        call = self._call
-        if not call.started and self.status in (401, 403):  # its body may quote our key
-            self.end(Outcome.DENIED)
+        request = self._request
+        if not request.started and self.status in (401, 403):  # its body may quote our key
+            self.end(HttpOutcome.DENIED)
             return
         try:
             if self._awaited and piece and self._awaited(piece):
                 self._awaited = None
             if self.left:
                 if last or not self._awaited:
-                    self.end(Outcome.DRAINED)
+                    self.end(HttpOutcome.DRAINED)
                 return
             if rewrite := self._rewrite:
                 piece = rewrite.feed(piece) if piece else piece
                 if last:
                     piece += rewrite.end()
-            head = b"" if call.started else self._head(len(piece) if last else None)
+            head = b"" if request.started else self._head(len(piece) if last else None)
         except Exception:  # what could not be rewritten must not pass as it came
-            self.end(Outcome.BROKEN, "sent a reply that could not be passed on")
+            self.end(HttpOutcome.BROKEN, "sent a reply that could not be passed on")
             return
-        call.send(piece, last, head)
+        request.send(piece, last, head)
         if last:
-            self.end(Outcome.DONE)
+            self.end(HttpOutcome.DONE)
 
-    def pause(self) -> None:
-        if self.link:
-            self.link.set_paused(True)
-
-    def resume(self) -> None:
-        if self.link:
-            self.link.set_paused(False)
+    def set_paused(self, paused: bool) -> None:
+        if self.connection:
+            self.connection.set_paused(paused)
 
     def client_left(self) -> None:
         self.left = True
         if self._awaited:
-            self.resume()
-        elif self.link:
-            self.end(Outcome.CANCELLED)
+            self.set_paused(False)
+        elif self.connection:
+            self.end(HttpOutcome.CANCELLED)
 
     def _head(self, length: int | None) -> bytes:
         headers = self.headers
@@ -89,4 +85,4 @@ class Relay(Exchange):
                 lines += header_line(name, headers[name])
         if length is None and not self._rewrite and "content-length" in headers:
             length = int(headers["content-length"])
-        return self._call.start(self.status, lines, length)
+        return self._request.start(self.status, lines, length)

@@ -1,4 +1,4 @@
-"""Accepts connections, runs a handler for each call, and sweeps for those that have stalled."""
+"""Accepts connections, runs a handler for each request, and times out stalled ones."""
 
 import asyncio
 import logging
@@ -6,14 +6,14 @@ import socket
 from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 
-from kvfence.gateway.http.call import Call, ClientLeft
-from kvfence.gateway.http.connection import Connection
+from kvfence.gateway.http.connection import ClientConnection
+from kvfence.gateway.http.request import ClientLeft, ClientRequest
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Limits
 
-Handler = Callable[[Call], Awaitable[None]]
+Handler = Callable[[ClientRequest], Awaitable[None]]
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _FAILED = Refusal(500, "internal_error", "The gateway failed to handle the request.")
 _log = logging.getLogger("kvfence.gateway")
 
@@ -23,24 +23,26 @@ class Server:
 
     def __init__(self, handler: Handler, limits: Callable[[], Limits]) -> None:
         self.limits = limits
-        self.connections: set[Connection] = set()
+        self.connections: set[ClientConnection] = set()
         self.stopping = False
         self._handler = handler
         self._loop = asyncio.get_running_loop()
-        self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._tasks: dict[ClientRequest, asyncio.Task[None]] = {}
 
     async def listen(self, sock: socket.socket, ssl: SSLContext | None) -> None:
         self._listener = await self._loop.create_server(
-            lambda: Connection(self._opened, self._start, self.connections.discard, self._limit),
+            lambda: ClientConnection(
+                self._opened, self._start, self.connections.discard, self._limit
+            ),
             sock=sock,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             ssl=ssl,
             ssl_handshake_timeout=self.limits().client_idle_seconds if ssl else None,
         )
         self._sweep()
 
     async def shutdown(self, seconds: float) -> None:
-        """Stop accepting, give calls `seconds` to finish, then cut them."""
+        """Stop accepting, give requests `seconds` to finish, then cut them."""
         self.stopping = True
         self._listener.close()
         for connection in list(self.connections):
@@ -57,7 +59,7 @@ class Server:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.sleep(0)  # transports close their sockets on the next turn
 
-    def _opened(self, connection: Connection) -> None:
+    def _opened(self, connection: ClientConnection) -> None:
         self.connections.add(connection)
         if self.stopping:
             connection.stop()
@@ -65,13 +67,13 @@ class Server:
     def _limit(self) -> int:
         return self.limits().body_bytes
 
-    def _start(self, call: Call) -> None:
-        self._tasks[call] = self._loop.create_task(self._handle(call))
+    def _start(self, request: ClientRequest) -> None:
+        self._tasks[request] = self._loop.create_task(self._handle(request))
 
-    async def _handle(self, call: Call) -> None:
+    async def _handle(self, request: ClientRequest) -> None:
         answer = _FAILED
         try:
-            await self._handler(call)
+            await self._handler(request)
         except ClientLeft:
             pass
         except Refusal as refusal:
@@ -80,11 +82,11 @@ class Server:
             # Its message may quote a prompt or a key.
             _log.error("a request failed with %s", type(error).__name__)
         finally:
-            del self._tasks[call]
-            if call.started:
-                call.cut()
+            del self._tasks[request]
+            if request.started:
+                request.cut()
             else:
-                call.respond(answer.status, answer.body(None))
+                request.respond(answer.status, answer.body(None))
 
     def _sweep(self) -> None:
         idle_seconds = self.limits().client_idle_seconds

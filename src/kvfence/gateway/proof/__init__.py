@@ -1,6 +1,6 @@
 """Proof that an upstream keeps salts apart: the same salt hits its cache, and fresh ones never."""
 
 from kvfence.gateway.proof.prover import Prover
-from kvfence.gateway.proof.states import EventKind, ProofEvent, State
+from kvfence.gateway.proof.states import Attempt, ProofEvent, RouteState
 
-__all__ = ["EventKind", "ProofEvent", "Prover", "State"]
+__all__ = ["Attempt", "ProofEvent", "Prover", "RouteState"]

@@ -1,11 +1,11 @@
-"""One experiment: warm a random prompt, then read it under its own salt and under fresh ones."""
+"""One test of a salt: cache a random prompt, then repeat it under that salt and fresh ones."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from random import Random
 
-from kvfence.gateway.proof.sheet import Reader, Reading, Sheet, reads_to_reach
+from kvfence.gateway.proof.samples import Arm, Sample, Samples, reads_to_reach
 from kvfence.stats import HalfEffectTest, SequentialTest
 from kvfence.stats.hits import FAINT, counts_show_sharing
 
@@ -13,165 +13,165 @@ MAX_READS = 600
 MAX_ROUNDS = 120
 MAX_WORKERS = 32
 _FUTILE_ROUNDS = 10
-# A time can show at most a few workers: noise makes an owner's hit look like a miss.
+# A time can show at most a few workers: noise makes a hit look like a miss.
 _MOST_TIMED_WORKERS = 8
 # Closing a route by mistake is an outage, and the question is put every few minutes.
 _TIMED_LEAK_ALPHA = 1e-5
 
-Ask = Callable[[Reader], Awaitable[Reading]]
+Ask = Callable[[Arm], Awaitable[Sample]]
 
 
-class Result(Enum):
+class Conclusion(Enum):
     SOUND = auto()
     LEAK = auto()
-    NO_HIT = auto()  # not even the owner hits
-    UNSTEADY = auto()  # the owner hits, but not reliably
+    NO_HIT = auto()  # not even the same salt hits
+    UNSTEADY = auto()  # the same salt hits, but not reliably
     SUSPECT = auto()  # a fresh salt seemed to hit, and that was neither confirmed nor explained
 
 
 @dataclass(frozen=True)
-class Rigour:
-    doubt: float  # the chance of calling a lost salt sound
-    owners: int  # the fewest hits by the owner since it last missed
-    strangers: int  # the fewest reads by strangers in that time
+class ProofBounds:
+    alpha: float  # the chance of calling a lost salt sound
+    same: int  # the fewest same-salt hits since the last same-salt miss
+    other: int  # the fewest other-salt requests in that time
     proves: bool = True  # false: it only looks for a leak, on a route that has the evidence
 
 
-FULL = Rigour(1e-3, 7, 10)
+FULL = ProofBounds(1e-3, 7, 10)
 # A leaking route is tried again and again, and each try is one more chance to be wrong.
-AFTER_LEAK = Rigour(1e-6, 14, 20)
-SPOT = Rigour(0.1, 0, 2, proves=False)
+AFTER_LEAK = ProofBounds(1e-6, 14, 20)
+SPOT = ProofBounds(0.1, 0, 2, proves=False)
 
 
-class Experiment:
-    """`patience` is how often the owner may miss at first; `workers`, how many are known of.
+class SaltTest:
+    """A sequential test, by cached-token counts or else by times.
 
-    A `cramped` pool holds so few prompts that a run of strangers would evict the owner's.
+    The same salt gets `misses` tries to hit. In a `small_pool`, other salts soon evict its prompt.
     """
 
     def __init__(
         self,
         ask: Ask,
-        sheet: Sheet,
-        rigour: Rigour,
+        samples: Samples,
+        bounds: ProofBounds,
         random: Random,
-        patience: int,
+        misses: int,
         workers: int,
-        cramped: bool = False,
+        small_pool: bool = False,
     ) -> None:
-        self.sheet = sheet
+        self.samples = samples
         self._ask = ask
-        self._rigour = rigour
+        self._bounds = bounds
         self._random = random
-        self._patience = patience
+        self._misses = misses
         self._known_workers = workers
-        self._cramped = cramped and rigour.proves
+        self._small_pool = small_pool and bounds.proves
         self._leak = SequentialTest()
 
-    async def run(self) -> Result:
-        sheet = self.sheet
-        for _ in range(self._patience):
-            reading = await self._read(Reader.OWNER)
-            if sheet.counted([reading]):
+    async def run(self) -> Conclusion:
+        samples = self.samples
+        for _ in range(self._misses):
+            sample = await self._read(Arm.SAME_SALT)
+            if samples.counted([sample]):
                 return await self._by_counts()
-            if len(sheet.quick(sheet.own)) >= 3:
+            if len(samples.quick(samples.same)) >= 3:
                 break
-        if min(r.seconds for r in sheet.own) >= sheet.first.seconds * 0.99:
-            return Result.NO_HIT
+        if min(r.seconds for r in samples.same) >= samples.first.seconds * 0.99:
+            return Conclusion.NO_HIT
         return await self._by_times()
 
-    async def _read(self, reader: Reader) -> Reading:
-        reading = await self._ask(reader)
-        self.sheet.add(reader, reading)
-        if self._cramped and reader is not Reader.OWNER:
-            # Once or twice, or a round-robin could send every stranger to one worker.
+    async def _read(self, arm: Arm) -> Sample:
+        sample = await self._ask(arm)
+        self.samples.add(arm, sample)
+        if self._small_pool and arm is not Arm.SAME_SALT:
+            # Once or twice, or a round-robin could send every other salt to one worker.
             for _ in range(self._random.randint(1, 2)):
-                await self._read(Reader.OWNER)
-        return reading
+                await self._read(Arm.SAME_SALT)
+        return sample
 
-    async def _shuffled(self, *readers: Reader) -> list[float]:
-        """Each reader's seconds. The timing tests are valid only if the order is random."""
-        order = self._random.sample(readers, len(readers))
-        seconds = {reader: (await self._read(reader)).seconds for reader in order}
-        return [seconds[reader] for reader in readers]
+    async def _shuffled(self, *arms: Arm) -> list[float]:
+        """Each arm's seconds. The timing tests are valid only if the order is random."""
+        order = self._random.sample(arms, len(arms))
+        seconds = {arm: (await self._read(arm)).seconds for arm in order}
+        return [seconds[arm] for arm in arms]
 
-    def _strangers_needed(self, workers: int) -> int:
+    def _others_needed(self, workers: int) -> int:
         """Enough to meet one leaking worker among sound ones."""
-        rigour, workers = self._rigour, max(workers, self._known_workers)
+        bounds, workers = self._bounds, max(workers, self._known_workers)
         if workers == 1:
-            return rigour.strangers
-        # One more, since the owner never misses on a leaking worker that a stranger has warmed.
-        # And on a cold worker, it takes one stranger to warm it and another to hit.
-        return max(rigour.strangers, reads_to_reach(workers + 1, rigour.doubt) + workers)
+            return bounds.other
+        # One more, since the same salt never misses on a leaking worker that another has warmed.
+        # And on a cold worker, it takes one other salt to warm it and a second to hit.
+        return max(bounds.other, reads_to_reach(workers + 1, bounds.alpha) + workers)
 
-    async def _by_counts(self) -> Result:
-        sheet, rigour = self.sheet, self._rigour
+    async def _by_counts(self) -> Conclusion:
+        samples, bounds = self.samples, self._bounds
         for _ in range(MAX_READS):
-            owners, strangers = sheet.streak
-            short = strangers < self._strangers_needed(sheet.workers)
-            if not rigour.proves:
+            same, other = samples.streak
+            short = other < self._others_needed(samples.workers)
+            if not bounds.proves:
                 if not short:
-                    return Result.SOUND
-                reader, tossed = Reader.STRANGER, False
-            elif sheet.evidence < 1 / rigour.doubt:
-                reader, tossed = self._random.choice((Reader.OWNER, Reader.STRANGER)), True
-            elif owners < rigour.owners:
-                reader, tossed = Reader.OWNER, False
+                    return Conclusion.SOUND
+                arm, randomised = Arm.OTHER_SALT, False
+            elif samples.evidence < 1 / bounds.alpha:
+                arm, randomised = self._random.choice((Arm.SAME_SALT, Arm.OTHER_SALT)), True
+            elif same < bounds.same:
+                arm, randomised = Arm.SAME_SALT, False
             elif short:
-                reader, tossed = Reader.STRANGER, False
+                arm, randomised = Arm.OTHER_SALT, False
             else:
-                return Result.SOUND
-            reading = await self._read(reader)
-            sheet.reads.append((reader, reading))
-            if tossed:
-                sheet.tossed.append((reader, reading))
-            if sheet.suspicious and (result := await self._inquire()):
+                return Conclusion.SOUND
+            sample = await self._read(arm)
+            samples.reads.append((arm, sample))
+            if randomised:
+                samples.randomised.append((arm, sample))
+            if samples.suspicious and (result := await self._confirm_leak()):
                 return result
-            if not sheet.counted(sheet.own):  # it was the frame that the owner hit
+            if not samples.counted(samples.same):  # it hit only the template
                 return await self._by_times()
-            if sheet.workers > MAX_WORKERS:
+            if samples.workers > MAX_WORKERS:
                 break
-        return Result.UNSTEADY
+        return Conclusion.UNSTEADY
 
-    async def _inquire(self) -> Result | None:
-        """Set strangers beside decoys until a seeming hit is confirmed, or explained (None)."""
+    async def _confirm_leak(self) -> Conclusion | None:
+        """Compare other salts with cold prompts. None if that explains the seeming hit."""
         for _ in range(MAX_ROUNDS):
-            self._leak.add(*await self._shuffled(Reader.STRANGER, Reader.DECOY))
+            self._leak.add(*await self._shuffled(Arm.OTHER_SALT, Arm.COLD))
             if self._confirmed():
-                return Result.LEAK
-            if not self.sheet.suspicious and self._leak.evidence < FAINT:
+                return Conclusion.LEAK
+            if not self.samples.suspicious and self._leak.evidence < FAINT:
                 return None
-        return Result.SUSPECT
+        return Conclusion.SUSPECT
 
     def _confirmed(self) -> bool:
-        sheet = self.sheet
-        hits = sheet.counted(sheet.strangers)
-        # A shallow hit could be the frame, on a worker that the decoys have not met yet.
-        matched, deep = min(len(hits), len(sheet.decoys)), sum(map(sheet.deep, hits))
+        samples = self.samples
+        hits = samples.counted(samples.other)
+        # A shallow hit could be the template, on a worker that no cold prompt has met.
+        matched, deep = min(len(hits), len(samples.cold)), sum(map(samples.deep, hits))
         return counts_show_sharing(matched, deep) or self._leak.p_value <= _TIMED_LEAK_ALPHA
 
-    async def _by_times(self) -> Result:
-        sheet, rigour = self.sheet, self._rigour
+    async def _by_times(self) -> Conclusion:
+        samples, bounds = self.samples, self._bounds
         control, apart, half = SequentialTest(), SequentialTest(), HalfEffectTest()
         for rounds in range(1, MAX_ROUNDS + 1):
-            own, stranger, decoy = await self._shuffled(*Reader)
-            self._leak.add(stranger, decoy)
-            control.add(own, decoy)
-            apart.add(own, stranger)
-            # The two savings must not share a miss, so the owner's takes the round before's.
-            other = sheet.decoys[-2] if rounds > 1 else sheet.first
-            half.add(own, other.seconds, stranger, decoy)
+            same, other, cold = await self._shuffled(*Arm)
+            self._leak.add(other, cold)
+            control.add(same, cold)
+            apart.add(same, other)
+            # The two savings must not share a miss, so one takes the last round's.
+            earlier = samples.cold[-2] if rounds > 1 else samples.first
+            half.add(same, earlier.seconds, other, cold)
             if self._confirmed():
-                return Result.LEAK
-            if sheet.suspicious or self._leak.evidence >= FAINT:
+                return Conclusion.LEAK
+            if samples.suspicious or self._leak.evidence >= FAINT:
                 continue
             if rounds >= _FUTILE_ROUNDS and control.evidence < 1:
-                return Result.NO_HIT
-            if rounds < self._strangers_needed(min(sheet.workers, _MOST_TIMED_WORKERS)):
+                return Conclusion.NO_HIT
+            if rounds < self._others_needed(min(samples.workers, _MOST_TIMED_WORKERS)):
                 continue
-            if not rigour.proves and len(sheet.quick(sheet.own)) >= rounds:
-                return Result.SOUND
-            if max(apart.p_value, half.p_value) <= rigour.doubt:
-                return Result.SOUND
-        doubtful = sheet.suspicious or self._leak.evidence >= FAINT
-        return Result.SUSPECT if doubtful else Result.UNSTEADY
+            if not bounds.proves and len(samples.quick(samples.same)) >= rounds:
+                return Conclusion.SOUND
+            if max(apart.p_value, half.p_value) <= bounds.alpha:
+                return Conclusion.SOUND
+        doubtful = samples.suspicious or self._leak.evidence >= FAINT
+        return Conclusion.SUSPECT if doubtful else Conclusion.UNSTEADY

@@ -38,7 +38,7 @@ def places(shape: str) -> tuple[Place, ...]:
 
 
 @dataclass(frozen=True)
-class Build:
+class PromptSpec:
     """All of a request but its random words, of which `words` go in `place`."""
 
     model: str
@@ -47,7 +47,7 @@ class Build:
     place: Place
     words: int
     # For OpenAI's own API, which wants a longer reply, no temperature and another field.
-    fussy: bool = field(default=False, kw_only=True)
+    openai: bool = field(default=False, kw_only=True)
 
     def fields(self, random: Random) -> dict[str, Any]:
         def text(place: Place) -> str:
@@ -63,14 +63,14 @@ class Build:
             route,
             self.model,
             prompt,
-            16 if self.fussy else 3 if route is Route.RESPONSES else 1,
+            16 if self.openai else 3 if route is Route.RESPONSES else 1,
             max_tokens_field=(
-                "max_completion_tokens" if self.fussy and route is Route.CHAT else "max_tokens"
+                "max_completion_tokens" if self.openai and route is Route.CHAT else "max_tokens"
             ),
             extras=Extras(cache_through=len(prompt) if route is Route.MESSAGES else 0),
         )
         fields = {k: v for k, v in DIALECTS[route].body(request).items() if v is not None}
-        if self.fussy:
+        if self.openai:
             fields.pop("temperature", None)
         if earlier:
             _add_exchange(route, fields, earlier)

@@ -9,24 +9,24 @@ from random import Random, SystemRandom
 
 from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admission
-from kvfence.gateway.http import Pool, UpstreamError
-from kvfence.gateway.proof.case import Case
-from kvfence.gateway.proof.experiment import Result
-from kvfence.gateway.proof.sender import ProofError, Sender
+from kvfence.gateway.http import HttpPool, UpstreamError
+from kvfence.gateway.proof.experiment import Conclusion
+from kvfence.gateway.proof.route import RouteProof
+from kvfence.gateway.proof.sender import ProofError, ProofSender
 from kvfence.gateway.proof.states import (
     NO_PROOF,
     NO_ROUTE,
     PENDING,
-    EventKind,
+    Attempt,
     ProofEvent,
-    State,
+    RouteState,
     why_closed,
 )
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.wire.messages import Ending, Route
 
-MAX_SIGHTED = 8  # models that the upstream does not list, named by callers
+MAX_UNLISTED = 8  # models that the upstream does not list, named by callers
 MAX_NAME = 256
 RETRY_SECONDS = 5.0
 _TICK_SECONDS = 0.25
@@ -35,22 +35,22 @@ Key = tuple[str, Route, str]
 
 
 @dataclass
-class _Entry:
-    case: Case
-    state: State = State.UNPROVEN
+class _Status:
+    proof: RouteProof
+    state: RouteState = RouteState.UNPROVEN
     why: str = PENDING
     due: float = 0.0
-    last: EventKind | None = None  # how its latest attempt ended
+    last: Attempt | None = None  # how its latest attempt ended
     failures: int = 0
 
 
 class Prover:
-    """Sends one request at a time, so that its own load does not blur the times."""
+    """Runs the proofs, one request at a time so that its own load does not blur the times."""
 
     def __init__(
         self,
         upstream: Upstream,
-        pool: Pool,
+        pool: HttpPool,
         admission: Admission,
         on_event: Callable[[ProofEvent], None],
         *,
@@ -60,48 +60,48 @@ class Prover:
         self._admission = admission
         self._on_event = on_event
         self._random = random or SystemRandom()
-        self._sender = Sender(upstream, pool, admission)
+        self._sender = ProofSender(upstream, pool, admission)
         self._marker = upstream.isolation == "marker"
         self._kinds = [
             (route, shape)
             for route in upstream.routes
             for shape in (stamp.SHAPES.get(route, ()) if self._marker else ("",))
         ]
-        self._entries: dict[Key, _Entry] = {}
-        self._sighted: dict[str, None] = {}
+        self._entries: dict[Key, _Status] = {}
+        self._unlisted: dict[str, None] = {}
         self.settled = not upstream.verify_salt  # nothing is served before the first proofs end
 
-    def state(self, model: str, route: Route, shape: str) -> State:
+    def state(self, model: str, route: Route, shape: str) -> RouteState:
         if entry := self._entry(model, route, shape):
             return entry.state
         if route not in self._upstream.routes:
-            return State.ABSENT
-        return State.UNPROVEN if self._upstream.verify_salt else State.UNCHECKED
+            return RouteState.ABSENT
+        return RouteState.UNPROVEN if self._upstream.verify_salt else RouteState.UNCHECKED
 
     def closed(self, model: str, route: Route, shape: str) -> str | None:
         """Why such requests are refused, or None. It may start the proof of an unlisted model."""
         entry = self._entry(model, route, shape)
-        if entry and entry.state is State.OPEN and self.settled:
+        if entry and entry.state is RouteState.OPEN and self.settled:
             return None
         state = self.state(model, route, shape)
-        if state is State.UNCHECKED:
+        if state is RouteState.UNCHECKED:
             return None
         if entry:
-            why = PENDING if entry.state is State.OPEN else entry.why
+            why = PENDING if entry.state is RouteState.OPEN else entry.why
         elif (route, shape) in self._kinds:
             why = PENDING
-            self._sight(model)
+            self._add_unlisted(model)
         else:
-            why = NO_ROUTE if state is State.ABSENT else NO_PROOF
+            why = NO_ROUTE if state is RouteState.ABSENT else NO_PROOF
         kind = f" for requests of the shape {shape}" if shape else ""
         return f"{route.path} is closed{kind}: {why}."
 
     @property
     def any_open(self) -> bool:
-        opened = (entry.state is State.OPEN for entry in self._entries.values())
+        opened = (entry.state is RouteState.OPEN for entry in self._entries.values())
         return not self._upstream.verify_salt or any(opened)
 
-    def states(self) -> list[tuple[str, Route, str, State]]:
+    def states(self) -> list[tuple[str, Route, str, RouteState]]:
         return [(*self._shown(key), self.state(*key)) for key in self._keys()]
 
     async def run(self) -> None:
@@ -114,7 +114,7 @@ class Prover:
                 await asyncio.sleep(_TICK_SECONDS)
                 continue
             self._entries = {
-                key: self._entries.get(key) or _Entry(Case(self._sender, *key, self._random))
+                key: self._entries.get(key) or _Status(RouteProof(self._sender, *key, self._random))
                 for key in self._keys()
             }
             self.settled |= all(entry.last for entry in self._entries.values())
@@ -126,7 +126,7 @@ class Prover:
             none_open = not self.any_open
             kind, detail = await self._attempt(entry)
             entry.last = kind
-            if none_open and kind is EventKind.OPENED:
+            if none_open and kind is Attempt.OPENED:
                 self._start_over()
             entry.due = clock() + self._pause(entry, kind) * self._random.uniform(0.8, 1.0)
             with contextlib.suppress(Exception):  # a broken log must not end the proofs
@@ -135,7 +135,7 @@ class Prover:
     def _start_over(self) -> None:
         """The upstream has come up, so what failed while it was down has yet to be tried."""
         for entry in self._entries.values():
-            if entry.last is EventKind.ERROR:
+            if entry.last is Attempt.ERROR:
                 entry.last, entry.due = None, 0.0
         self.settled = all(entry.last for entry in self._entries.values())
 
@@ -146,49 +146,53 @@ class Prover:
             model = f"unlisted-{sha256(model.encode()).hexdigest()[:8]}"
         return model, route, shape
 
-    def _entry(self, model: str, route: Route, shape: str) -> _Entry | None:
+    def _entry(self, model: str, route: Route, shape: str) -> _Status | None:
         return self._entries.get((self._admission.adapters.get(model, model), route, shape))
 
     def _keys(self) -> list[Key]:
-        return [(m, *kind) for m in self._admission.models or self._sighted for kind in self._kinds]
+        return [
+            (m, *kind) for m in self._admission.models or self._unlisted for kind in self._kinds
+        ]
 
-    def _sight(self, model: str) -> None:
-        admission, sighted = self._admission, self._sighted
+    def _add_unlisted(self, model: str) -> None:
+        admission, unlisted = self._admission, self._unlisted
         if admission.models or not admission.serves(model):
             return
-        if model in sighted or len(model) > MAX_NAME:
+        if model in unlisted or len(model) > MAX_NAME:
             return
-        if len(sighted) >= MAX_SIGHTED:
+        if len(unlisted) >= MAX_UNLISTED:
             # Only a name that failed gives way, so made-up ones cannot close a model that serves.
             kept = {
                 name
                 for (name, _, _), entry in self._entries.items()
-                if not entry.last or entry.state in (State.OPEN, State.LEAKING)
+                if not entry.last or entry.state in (RouteState.OPEN, RouteState.LEAKING)
             }
             failed = {name for name, _, _ in self._entries} - kept
-            if (spare := next((name for name in sighted if name in failed), None)) is None:
+            if (spare := next((name for name in unlisted if name in failed), None)) is None:
                 return
-            del sighted[spare]
-        sighted[model] = None
+            del unlisted[spare]
+        unlisted[model] = None
 
-    async def _attempt(self, entry: _Entry) -> tuple[EventKind, str]:
+    async def _attempt(self, entry: _Status) -> tuple[Attempt, str]:
         was = entry.state
         try:
-            result = await (entry.case.recheck() if was is State.OPEN else entry.case.prove())
+            result = await (
+                entry.proof.recheck() if was is RouteState.OPEN else entry.proof.prove()
+            )
         except Exception as error:
             return self._failed(entry, error)
-        if result is Result.SOUND:
-            entry.state = State.OPEN
-            return EventKind.HELD if was is State.OPEN else EventKind.OPENED, ""
+        if result is Conclusion.SOUND:
+            entry.state = RouteState.OPEN
+            return Attempt.HELD if was is RouteState.OPEN else Attempt.OPENED, ""
         why = why_closed(result, self._marker)
-        if result is Result.LEAK:
-            entry.state, entry.why = State.LEAKING, why
-            return EventKind.LEAKED, why
-        if was in (State.UNPROVEN, State.ABSENT):
-            entry.state, entry.why = State.UNPROVEN, why
-        return EventKind.SUSPECT if result is Result.SUSPECT else EventKind.MISSED, why
+        if result is Conclusion.LEAK:
+            entry.state, entry.why = RouteState.LEAKING, why
+            return Attempt.LEAKED, why
+        if was in (RouteState.UNPROVEN, RouteState.ABSENT):
+            entry.state, entry.why = RouteState.UNPROVEN, why
+        return Attempt.SUSPECT if result is Conclusion.SUSPECT else Attempt.MISSED, why
 
-    def _failed(self, entry: _Entry, error: Exception) -> tuple[EventKind, str]:
+    def _failed(self, entry: _Status, error: Exception) -> tuple[Attempt, str]:
         if isinstance(error, UpstreamError):
             cause = "the upstream did not answer a test request"
         elif isinstance(error, ProofError):
@@ -197,20 +201,20 @@ class Prover:
             cause = f"a test request was not admitted ({error.code})"
         else:
             cause = f"the proof failed with {type(error).__name__}"
-        if entry.state in (State.OPEN, State.LEAKING):
-            return EventKind.ERROR, cause
+        if entry.state in (RouteState.OPEN, RouteState.LEAKING):
+            return Attempt.ERROR, cause
         if isinstance(error, ProofError) and error.ending is Ending.ABSENT:
-            entry.state, entry.why = State.ABSENT, NO_ROUTE
-            return EventKind.ABSENT, NO_ROUTE
-        entry.state, entry.why = State.UNPROVEN, f"its isolation is not proven, as {cause}"
-        return EventKind.ERROR, cause
+            entry.state, entry.why = RouteState.ABSENT, NO_ROUTE
+            return Attempt.ABSENT, NO_ROUTE
+        entry.state, entry.why = RouteState.UNPROVEN, f"its isolation is not proven, as {cause}"
+        return Attempt.ERROR, cause
 
-    def _pause(self, entry: _Entry, kind: EventKind) -> float:
+    def _pause(self, entry: _Status, kind: Attempt) -> float:
         period = self._upstream.proof_seconds
-        if kind in (EventKind.OPENED, EventKind.HELD, EventKind.LEAKED):
+        if kind in (Attempt.OPENED, Attempt.HELD, Attempt.LEAKED):
             entry.failures = 0
             return period
         entry.failures += 1
         # An error costs one request. An attempt that ran to its end cost dozens.
-        first = RETRY_SECONDS * (1 if kind is EventKind.ERROR or entry.state.serves else 12)
+        first = RETRY_SECONDS * (1 if kind is Attempt.ERROR or entry.state.serves else 12)
         return min(period, first * (1 << min(entry.failures - 1, 20)))

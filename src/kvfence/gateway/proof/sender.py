@@ -11,9 +11,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admission
-from kvfence.gateway.http import Pool
-from kvfence.gateway.proof.prompts import Build
-from kvfence.gateway.proof.sheet import Reading
+from kvfence.gateway.http import HttpPool
+from kvfence.gateway.proof.prompts import PromptSpec
+from kvfence.gateway.proof.samples import Sample
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.wire import usage
@@ -42,34 +42,34 @@ def fresh_salt() -> str:
     return secrets.token_hex(32)
 
 
-class Sender:
-    def __init__(self, upstream: Upstream, pool: Pool, admission: Admission) -> None:
+class ProofSender:
+    def __init__(self, upstream: Upstream, pool: HttpPool, admission: Admission) -> None:
         self._upstream = upstream
         self._pool = pool
         self._admission = admission
 
-    def is_cramped(self, build: Build) -> bool:
+    def small_pool(self, spec: PromptSpec) -> bool:
         """A small limit is most often a small pool's."""
-        return (self._admission.limit or 0) < _ROOMY_PROMPTS * build.words
+        return (self._admission.limit or 0) < _ROOMY_PROMPTS * spec.words
 
-    async def fit(self, build: Build, random: Random) -> Build:
-        """`build`, with as many of its words as admission lets through."""
-        words = min(build.words, self._admission.limit or build.words)
+    async def fit(self, spec: PromptSpec, random: Random) -> PromptSpec:
+        """`spec`, with as many of its words as admission lets through."""
+        words = min(spec.words, self._admission.limit or spec.words)
         while words >= _FEWEST_WORDS:
-            roomy = replace(build, words=words + _SPARE_WORDS)
+            roomy = replace(spec, words=words + _SPARE_WORDS)
             try:
-                await self._admission.admit(self._bind(build, roomy.fields(random), fresh_salt()))
+                await self._admission.admit(self._bind(spec, roomy.fields(random), fresh_salt()))
             except Refusal as refusal:
                 if refusal.status != 400:
                     raise
                 words = words * 9 // 10
             else:
-                return replace(build, words=words)
+                return replace(spec, words=words)
         raise ProofError("no test prompt fits the upstream's limit; give it a `tokenizer`")
 
-    async def send(self, build: Build, fields: dict[str, Any], salt: str) -> Reading:
-        route, clock = build.route, asyncio.get_running_loop().time
-        bound = self._bind(build, fields, salt)
+    async def send(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> Sample:
+        route, clock = spec.route, asyncio.get_running_loop().time
+        bound = self._bind(spec, fields, salt)
         await self._admission.admit(bound)
         headers = stamp.forwarded_headers(route, {"anthropic-version": ANTHROPIC_VERSION})
         start = clock()
@@ -90,17 +90,17 @@ class Sender:
             raise ProofError(f"a test request failed: {error}") from None
         usage.read_document(document, reply)
         usage.read_headers(CIMultiDictProxy(CIMultiDict(fetched.headers)), reply)
-        return Reading(seconds, reply.cached_tokens, reply.prompt_tokens)
+        return Sample(seconds, reply.cached_tokens, reply.prompt_tokens)
 
-    def _bind(self, build: Build, fields: dict[str, Any], salt: str) -> stamp.Bound:
+    def _bind(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> stamp.Bound:
         upstream = self._upstream
         binding = stamp.Binding(
             salt, (salt,), marker=upstream.isolation == "marker", place=upstream.name or ""
         )
         try:
-            bound = stamp.bind(stamp.parse(build.route, msgspec.json.encode(fields)), binding)
+            bound = stamp.bind(stamp.parse(spec.route, msgspec.json.encode(fields)), binding)
         except Refusal as refusal:
             raise ProofError(f"the gateway refuses such requests ({refusal.code})") from None
-        if bound.shape != build.shape:
+        if bound.shape != spec.shape:
             raise ProofError("there is no test request of this shape")
         return bound

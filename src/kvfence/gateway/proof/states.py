@@ -1,13 +1,13 @@
-"""What is known of a route, how it is said, and what is reported."""
+"""A route's proof states, the events that change them, and their messages."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kvfence.gateway.proof.experiment import Result
+from kvfence.gateway.proof.experiment import Conclusion
 from kvfence.wire.messages import Route
 
 
-class State(StrEnum):
+class RouteState(StrEnum):
     UNPROVEN = "unproven"
     OPEN = "open"
     LEAKING = "leaking"
@@ -16,10 +16,12 @@ class State(StrEnum):
 
     @property
     def serves(self) -> bool:
-        return self in (State.OPEN, State.UNCHECKED)
+        return self in (RouteState.OPEN, RouteState.UNCHECKED)
 
 
-class EventKind(StrEnum):
+class Attempt(StrEnum):
+    """How an attempt at a proof ended."""
+
     OPENED = "opened"
     HELD = "held"
     LEAKED = "leaked"
@@ -31,7 +33,7 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True)
 class ProofEvent:
-    kind: EventKind
+    kind: Attempt
     model: str
     route: Route
     shape: str
@@ -46,21 +48,21 @@ NO_PROOF = (
 NO_ROUTE = "the upstream does not have this route"
 
 
-def why_closed(result: Result, marker: bool) -> str:
-    if result is Result.LEAK and marker:
+def why_closed(result: Conclusion, marker: bool) -> str:
+    if result is Conclusion.LEAK and marker:
         return (
             "one marker's prompt hit another's cache, so the chat template puts part of such a"
             " request before the marker; use a template that does not, or an upstream that"
             " honours salts"
         )
-    if result is Result.LEAK:
+    if result is Conclusion.LEAK:
         return (
             "one salt's prompt hit another's cache, so the upstream loses the salt on this route;"
             ' use another route or router, or set `isolation = "marker"` for this upstream'
         )
-    if result is Result.SUSPECT:
+    if result is Conclusion.SUSPECT:
         return "a fresh salt seemed to hit the cache, and the proof will be run again"
-    seen = "never hit" if result is Result.NO_HIT else "did not reliably hit"
+    seen = "never hit" if result is Conclusion.NO_HIT else "did not reliably hit"
     return (
         f"a repeated prompt {seen} the cache even under the same salt, so isolation cannot be"
         " shown; have the engine report counts (SGLang: --enable-cache-report, vLLM:"

@@ -7,11 +7,11 @@ import msgspec
 
 from kvfence.catalog.routes import Rule
 from kvfence.gateway.refusal import Refusal
+from kvfence.gateway.stamp.allow_list import Path, refuse
 from kvfence.gateway.stamp.ids import unseal
 from kvfence.gateway.stamp.marker import mark, marker_of
 from kvfence.gateway.stamp.parsing import Parsed, parse
 from kvfence.gateway.stamp.rewriter import IdRewriter
-from kvfence.gateway.stamp.screen import Path, refuse
 from kvfence.salt import keyed_digest, narrow_salt
 from kvfence.wire.messages import Route
 

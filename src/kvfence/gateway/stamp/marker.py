@@ -5,7 +5,7 @@ from typing import Any
 
 from kvfence.catalog.routes import field_table
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.stamp.screen import refuse
+from kvfence.gateway.stamp.allow_list import refuse
 from kvfence.salt import keyed_digest
 from kvfence.wire.messages import Route
 

@@ -8,7 +8,7 @@ import msgspec
 
 from kvfence.catalog.routes import route_headers
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.stamp.screen import Scoped, screen
+from kvfence.gateway.stamp.allow_list import Scoped, screen
 from kvfence.wire.messages import Route
 
 _MAX_HEADER = 2048

@@ -20,7 +20,7 @@ class _Usage(msgspec.Struct):
 
 
 class IdRewriter:
-    """What cannot be read passes unchanged: an id that is not sealed is never accepted back."""
+    """A stream filter. What it cannot read passes unchanged: an unsealed id is never taken back."""
 
     def __init__(
         self, key: str, place: str, tokens: int, previous: str | None, marker: str

@@ -1,4 +1,4 @@
-"""A connection to an upstream, which carries one exchange at a time."""
+"""A connection to an upstream, which carries one request at a time."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import httptools
 
 from kvfence.gateway.http.heads import HEAD_BYTES, add_header
 
-REST_SECONDS = 4  # uvicorn closes a connection after 5
+IDLE_SECONDS = 4  # uvicorn closes a connection after 5
 
 
-class Outcome(StrEnum):
+class HttpOutcome(StrEnum):
     DONE = "done"
     CANCELLED = "cancelled"  # the client left, and the upstream was let go at once
     DRAINED = "drained"  # the client left, and the upstream was read on until it was safe
@@ -24,19 +24,19 @@ class Outcome(StrEnum):
     DENIED = "denied"  # the upstream refused our key
 
 
-class Exchange(ABC):
+class UpstreamRequest(ABC):
     """A request, and what to do with its reply."""
 
-    link: Link | None = None
-    outcome = Outcome.BROKEN
+    connection: UpstreamConnection | None = None
+    outcome = HttpOutcome.BROKEN
     why = ""
     status = 0  # until the final head is read
     left = False  # nobody waits for the reply
     _ended: asyncio.Future[None] | None = None
 
-    def __init__(self, request: tuple[bytes, bytes], idle_seconds: float) -> None:
+    def __init__(self, message: tuple[bytes, bytes], idle_seconds: float) -> None:
         # Dropped at the reply's first byte, after which it must never be sent again.
-        self.request: tuple[bytes, bytes] | None = request
+        self.message: tuple[bytes, bytes] | None = message
         self.idle_seconds = idle_seconds
         self.headers: dict[str, str] = {}
 
@@ -44,26 +44,26 @@ class Exchange(ABC):
     def receive(self, piece: bytes, last: bool) -> None:
         """Called once for each read, from the head on. It must call `end` by the last."""
 
-    def begin(self, link: Link) -> asyncio.Future[None]:
-        self.link = link
+    def begin(self, connection: UpstreamConnection) -> asyncio.Future[None]:
+        self.connection = connection
         self._ended = asyncio.get_running_loop().create_future()
         return self._ended
 
-    def end(self, outcome: Outcome, why: str = "") -> None:
-        """Closes the link, unless that has read the whole reply and let go."""
+    def end(self, outcome: HttpOutcome, why: str = "") -> None:
+        """Closes the connection, unless that has read the whole reply and let go."""
         self.outcome, self.why = outcome, why
-        if self.link:
-            self.link.close()
+        if self.connection:
+            self.connection.close()
         if self._ended and not self._ended.done():
             self._ended.set_result(None)
 
 
-class Links:
+class Connections:
     """A pool's open connections."""
 
     def __init__(self) -> None:
-        self.open: set[Link] = set()
-        self.resting: dict[Link, None] = {}  # the latest to be used comes last
+        self.open: set[UpstreamConnection] = set()
+        self.idle: dict[UpstreamConnection, None] = {}  # the latest to be used comes last
         self.retired = False
 
 
@@ -71,9 +71,9 @@ class _Unusable(Exception):
     """Stops the parser."""
 
 
-class Link(asyncio.Protocol):
+class UpstreamConnection(asyncio.Protocol):
     _transport: asyncio.Transport
-    _exchange: Exchange | None = None
+    _request: UpstreamRequest | None = None
     _since: float | None = None  # when a sweep first saw the present silence
     _paused = False
     _whole = False
@@ -81,24 +81,24 @@ class Link(asyncio.Protocol):
     _until_close = False
     _framing = 0  # bytes read since the last that were body
 
-    def __init__(self, links: Links) -> None:
-        self._links = links
+    def __init__(self, pooled: Connections) -> None:
+        self._pooled = pooled
         self._parts: list[bytes] = []
         self.on_body = self._parts.append  # the parser's busiest callback needs no Python frame
         self._parser = httptools.HttpResponseParser(self)
 
-    def send(self, exchange: Exchange) -> asyncio.Future[None]:
-        ended = exchange.begin(self)
-        self._exchange = exchange
+    def send(self, request: UpstreamRequest) -> asyncio.Future[None]:
+        ended = request.begin(self)
+        self._request = request
         self._whole = self._reusable = self._until_close = False
         self._framing = 0
         self._since = None
-        if self._transport.is_closing() or exchange.request is None:
-            exchange.end(Outcome.BROKEN, "closed the connection")
-        elif exchange.request[1]:
-            self._transport.writelines(exchange.request)
+        if self._transport.is_closing() or request.message is None:
+            request.end(HttpOutcome.BROKEN, "closed the connection")
+        elif request.message[1]:
+            self._transport.writelines(request.message)
         else:  # some versions of asyncio spin on an empty last buffer
-            self._transport.write(exchange.request[0])
+            self._transport.write(request.message[0])
         return ended
 
     def set_paused(self, paused: bool) -> None:
@@ -111,63 +111,63 @@ class Link(asyncio.Protocol):
                 self._transport.resume_reading()
 
     def close(self) -> None:
-        self._let_go()
-        self._links.resting.pop(self, None)
+        self._detach()
+        self._pooled.idle.pop(self, None)
         self._transport.abort()
 
     def sweep(self, now: float) -> None:
         if self._since is None or self._paused:
             self._since = now
-        elif self._exchange:
-            if now - self._since > self._exchange.idle_seconds:
-                self._exchange.end(Outcome.TIMEOUT, "went silent")
-        elif now - self._since > REST_SECONDS:
+        elif self._request:
+            if now - self._since > self._request.idle_seconds:
+                self._request.end(HttpOutcome.TIMEOUT, "went silent")
+        elif now - self._since > IDLE_SECONDS:
             self.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._links.open.add(self)
+        self._pooled.open.add(self)
 
     def data_received(self, data: bytes) -> None:
-        exchange = self._exchange
-        if exchange is None:  # nobody asked, and the next to ask must not get it
+        request = self._request
+        if request is None:  # nobody asked, and the next to ask must not get it
             self.close()
             return
-        self._since = exchange.request = None
+        self._since = request.message = None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._reusable = False
             if not self._whole:
-                exchange.end(Outcome.BROKEN, "sent a reply that is not plain HTTP/1.1")
+                request.end(HttpOutcome.BROKEN, "sent a reply that is not plain HTTP/1.1")
                 return
         piece = b"".join(self._parts)
         self._parts.clear()
         if self._whole:
-            self._rest()
-            exchange.receive(piece, True)
+            self._release()
+            request.receive(piece, True)
             return
         self._framing = 0 if piece else self._framing + len(data)
         if self._framing > HEAD_BYTES:
-            exchange.end(Outcome.BROKEN, f"sent over {HEAD_BYTES:,} bytes of headers")
-        elif exchange.status:
-            exchange.receive(piece, False)
+            request.end(HttpOutcome.BROKEN, f"sent over {HEAD_BYTES:,} bytes of headers")
+        elif request.status:
+            request.receive(piece, False)
 
     def eof_received(self) -> None:
-        exchange = self._exchange
+        request = self._request
         self.close()
-        if exchange and self._until_close:
-            exchange.receive(b"", True)
-        elif exchange:
-            exchange.end(Outcome.BROKEN, "closed the connection")
+        if request and self._until_close:
+            request.receive(b"", True)
+        elif request:
+            request.end(HttpOutcome.BROKEN, "closed the connection")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        exchange = self._let_go()
-        self._links.open.discard(self)
-        self._links.resting.pop(self, None)
+        request = self._detach()
+        self._pooled.open.discard(self)
+        self._pooled.idle.pop(self, None)
         del self._parser  # it refers back to us
-        if exchange:
-            exchange.end(Outcome.BROKEN, "closed the connection")
+        if request:
+            request.end(HttpOutcome.BROKEN, "closed the connection")
 
     # The parser's callbacks.
 
@@ -176,14 +176,14 @@ class Link(asyncio.Protocol):
             raise _Unusable
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._exchange and not self._exchange.status:  # not a trailer
-            add_header(self._exchange.headers, name, value)
+        if self._request and not self._request.status:  # not a trailer
+            add_header(self._request.headers, name, value)
 
     def on_headers_complete(self) -> None:
-        exchange, status = self._exchange, self._parser.get_status_code()
-        if exchange is None or not 100 <= status <= 599 or status == 101:
+        request, status = self._request, self._parser.get_status_code()
+        if request is None or not 100 <= status <= 599 or status == 101:
             raise _Unusable
-        headers = exchange.headers
+        headers = request.headers
         chunked = "transfer-encoding" in headers
         if status < 200:
             if chunked or headers.get("content-length", "0") != "0":
@@ -195,25 +195,25 @@ class Link(asyncio.Protocol):
             raise _Unusable
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise _Unusable
-        exchange.status = status
+        request.status = status
         # A server that refuses may leave our body unread, and answer it as the next request.
         self._reusable = status < 300 and self._parser.should_keep_alive()
         self._until_close = not chunked and "content-length" not in headers
 
     def on_message_complete(self) -> None:
-        self._whole = bool(self._exchange and self._exchange.status)
+        self._whole = bool(self._request and self._request.status)
 
-    def _rest(self) -> None:
+    def _release(self) -> None:
         # An upstream that answered early would read the next request as this one's body.
-        if not self._reusable or self._links.retired or self._transport.get_write_buffer_size():
+        if not self._reusable or self._pooled.retired or self._transport.get_write_buffer_size():
             self.close()
             return
-        self._let_go()
+        self._detach()
         self.set_paused(False)
-        self._links.resting[self] = None
+        self._pooled.idle[self] = None
 
-    def _let_go(self) -> Exchange | None:
-        exchange, self._exchange = self._exchange, None
-        if exchange:
-            exchange.link = None
-        return exchange
+    def _detach(self) -> UpstreamRequest | None:
+        request, self._request = self._request, None
+        if request:
+            request.connection = None
+        return request

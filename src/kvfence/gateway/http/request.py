@@ -1,6 +1,7 @@
-"""One request and its reply, as a handler sees them."""
+"""A client's request and its reply, as a handler sees them."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol
 
 from kvfence.gateway.http.heads import Headers, header_line, status_line
@@ -15,35 +16,34 @@ class ClientLeft(Exception):
     """The client went before its request was whole: there is nobody to answer."""
 
 
-class Watcher(Protocol):
+class Producer(Protocol):
     """Whatever feeds a reply, told of the client's pace."""
 
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
+    def set_paused(self, paused: bool) -> None: ...
     def client_left(self) -> None: ...
 
 
-class Carrier(Protocol):
+class ClientSide(Protocol):
     """What a request needs of the connection that it came on."""
 
     transport: asyncio.Transport
     peer: str
     keep_alive: bool
+    body_limit: Callable[[], int]
 
-    def body_limit(self) -> int: ...
     def set_reading(self, reading: bool) -> None: ...
     def replied(self) -> None: ...
     def cut(self, *, reset: bool) -> None: ...
 
 
-class Call:
-    """Once its reply has ended, a call can no longer touch the connection."""
+class ClientRequest:
+    """One request. Once its reply has ended, it no longer touches the connection."""
 
     left = False
     started = False  # a reply's head was written
     ended = False
     whole = False  # the request was read to its end
-    watcher: Watcher | None = None
+    producer: Producer | None = None
     _asked = False
     _size = 0
     _chunked = False
@@ -55,7 +55,7 @@ class Call:
     _progress = (0, 0.0)
 
     def __init__(
-        self, connection: Carrier, method: str, path: str, headers: dict[str, str], old: bool
+        self, connection: ClientSide, method: str, path: str, headers: dict[str, str], http10: bool
     ) -> None:
         self.method = method
         self.path = path
@@ -63,7 +63,7 @@ class Call:
         self.peer = connection.peer
         self._connection = connection
         self._transport = connection.transport
-        self._old = old  # HTTP/1.0
+        self._http10 = http10
         self._parts: list[bytes | bytearray] = []
         self._limit = connection.body_limit()
         stated = headers.get("content-length")
@@ -72,13 +72,13 @@ class Call:
             self._refuse_size()
 
     async def read(self) -> bytes:
-        """The body, once: the call does not keep it."""
+        """The body, once: it is not kept."""
         if self._asked or self.started:
             raise RuntimeError("a body is read once, before the reply")
         self._asked = True
         if not (self.whole or self.left or self._refusal):
-            if "expect" in self.headers and not self._old:
-                self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if "expect" in self.headers and not (self._http10 or self._transport.is_closing()):
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             loop = asyncio.get_running_loop()
             self._asked_at = loop.time()
             self._progress = (self._size, self._asked_at)
@@ -110,7 +110,7 @@ class Call:
     def start(self, status: int, lines: bytes, length: int | None) -> bytes:
         """Returns the head, for `send` to write together with the first piece."""
         if self.started:
-            raise RuntimeError("a call is answered once")
+            raise RuntimeError("a request is answered once")
         self.started = True
         self._parts = []
         self._bodiless = self.method == "HEAD"
@@ -118,7 +118,7 @@ class Call:
             self._bodiless = True
         elif length is not None:
             lines += b"content-length: %d\r\n" % length
-        elif self._old:
+        elif self._http10:
             self._until_close = True
         elif not self._bodiless:
             self._chunked = True
@@ -128,7 +128,7 @@ class Call:
             connection.keep_alive = False
         if not connection.keep_alive:
             lines += b"connection: close\r\n"
-        elif self._old:
+        elif self._http10:
             lines += b"connection: keep-alive\r\n"
         return b"%b%b\r\n" % (status_line(status), lines)
 
@@ -179,8 +179,8 @@ class Call:
     def on_left(self) -> None:
         self.left = True
         self._wake()
-        if self.watcher:
-            self.watcher.client_left()
+        if self.producer:
+            self.producer.client_left()
 
     def refuse(self, refusal: Refusal) -> None:
         """Make `read` raise. The handler answers, as it knows the API's error format."""
@@ -206,7 +206,3 @@ class Call:
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)

@@ -6,14 +6,14 @@ import re
 from kvfence.errors import InputError
 from kvfence.gateway.admission.node import (
     Json,
-    Node,
-    Role,
-    SilentError,
+    NoAnswerError,
+    NodeInfo,
+    NodeRole,
     read_models,
     read_node,
     read_workers,
 )
-from kvfence.gateway.http import Pool
+from kvfence.gateway.http import HttpPool
 from kvfence.gateway.settings import Upstream
 from kvfence.gateway.urls import parse_url
 
@@ -35,13 +35,13 @@ def same_host(router: str, worker: str) -> bool:
     return theirs.scheme in (ours.scheme, "https") and (len(hosts) == 1 or hosts <= _LOOPBACK)
 
 
-class Survey:
-    def __init__(self, upstream: Upstream, pool: Pool, key: str | None) -> None:
+class NodeLimits:
+    def __init__(self, upstream: Upstream, pool: HttpPool, key: str | None) -> None:
         self._upstream = upstream
         self._pool = pool
         self._key = key
-        self._pools: dict[str, Pool] = {}
-        self.nodes: dict[Pool, Node] = {}  # each one's last answer
+        self._pools: dict[str, HttpPool] = {}
+        self.nodes: dict[HttpPool, NodeInfo] = {}  # each one's last answer
         self.listed: dict[str, Json] | None = None  # the URL's /v1/models
         self.lists_nothing = False  # it has no such route
         self.limit: int | None = None  # known to hold for every node
@@ -67,7 +67,7 @@ class Survey:
                 await self._ask_url()
             else:
                 await self._ask_workers(workers)
-        except SilentError as error:
+        except NoAnswerError as error:
             self.problem = f"the URL gave {error}"
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class Survey:
     async def _list_models(self) -> None:
         try:
             listed = await read_models(self._pool)
-        except SilentError:
+        except NoAnswerError:
             return
         self.lists_nothing = listed is None
         self.listed = listed
@@ -88,8 +88,8 @@ class Survey:
         self._keep([])
         self.total = None
         self.nodes = {self._pool: node} if node else {}
-        self.single_node = node is not None and node.role is Role.SINGLE
-        self.limit = node.limit if node and node.role in (Role.SINGLE, Role.BOTH) else None
+        self.single_node = node is not None and node.role is NodeRole.SINGLE
+        self.limit = node.limit if node and node.role in (NodeRole.SINGLE, NodeRole.BOTH) else None
         self.problem = (
             f"the URL is a lone {node.role} node"
             if node
@@ -108,7 +108,7 @@ class Survey:
         for url in self._pools.keys() - set(urls):
             self._pools.pop(url).retire()
         for url in set(urls) - self._pools.keys():
-            self._pools[url] = Pool(url, key=self._key, ca_file=self._upstream.ca_file)
+            self._pools[url] = HttpPool(url, key=self._key, ca_file=self._upstream.ca_file)
         self.nodes = {p: n for p, n in self.nodes.items() if p in self._pools.values()}
 
     async def _ask(self, urls: list[str], *, whole: bool = True) -> None:
@@ -126,14 +126,14 @@ class Survey:
             self.limit = min(node.limit for node in self.nodes.values())
         # `nodes` may name the URL itself.
         itself = [url.rstrip("/") for url in urls] == [self._upstream.url.rstrip("/")]
-        self.single_node = itself and roles == {Role.SINGLE}
+        self.single_node = itself and roles == {NodeRole.SINGLE}
 
     async def _ask_node(self, index: int, url: str) -> str | None:
         """Record the node's answer, or return what is wrong."""
         pool = self._pools[url]
         try:
             node = await read_node(pool, await read_models(pool) or {})
-        except SilentError as error:
+        except NoAnswerError as error:
             return f"`nodes[{index}]` gave {error}"
         if node is None:
             return f"`nodes[{index}]` does not report a limit"
@@ -143,18 +143,18 @@ class Survey:
         return None
 
 
-def _uneven_total(nodes: list[Node]) -> int | None:
+def _uneven_total(nodes: list[NodeInfo]) -> int | None:
     """Prefill's, if a decode node takes more: it would wait for a request that prefill refused."""
-    least = min((n.total for n in nodes if n.total and n.role is Role.PREFILL), default=None)
-    decodes = (node for node in nodes if node.role is Role.DECODE)
+    least = min((n.total for n in nodes if n.total and n.role is NodeRole.PREFILL), default=None)
+    decodes = (node for node in nodes if node.role is NodeRole.DECODE)
     return least if least and any(not n.total or n.total > least for n in decodes) else None
 
 
-def _lacking(roles: set[Role], count: int) -> str | None:
-    if Role.PREFILL in roles and Role.DECODE not in roles:
+def _lacking(roles: set[NodeRole], count: int) -> str | None:
+    if NodeRole.PREFILL in roles and NodeRole.DECODE not in roles:
         return "decode node"
-    if Role.DECODE in roles and Role.PREFILL not in roles:
+    if NodeRole.DECODE in roles and NodeRole.PREFILL not in roles:
         return "prefill node"
-    if Role.EITHER in roles and count < 2:
+    if NodeRole.EITHER in roles and count < 2:
         return "second half of the pair"
     return None if roles else "engine"

@@ -1,4 +1,4 @@
-"""Hold a decoded body against the catalog's allow-lists."""
+"""Check a decoded body against the catalog's allow-lists."""
 
 import re
 from collections.abc import Collection

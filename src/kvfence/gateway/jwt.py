@@ -45,7 +45,7 @@ class PublicKey:
 
 
 @dataclass(frozen=True, slots=True)
-class Claims:
+class JwtClaims:
     tenant: str
     user: str | None
     group: str | None
@@ -124,7 +124,7 @@ def _invalid(why: str) -> Refusal:
 
 
 class Verifier:
-    """`keys` is replaced only when the set changes, so its identity dates a cached verdict."""
+    """Verifies tokens. `keys` is replaced only when it changes, which voids cached verdicts."""
 
     def __init__(self, settings: Jwt, keys: tuple[PublicKey, ...] = ()) -> None:
         self.settings = settings
@@ -133,7 +133,7 @@ class Verifier:
         self.problem: str | None = None
         self._wanted = asyncio.Event()
 
-    def verify(self, token: str, now: float) -> Claims:
+    def verify(self, token: str, now: float) -> JwtClaims:
         if not self.ready:
             raise Refusal(503, "keys_unavailable", "The token issuer's keys are not loaded yet.")
         if len(token) > MAX_TOKEN:
@@ -170,7 +170,7 @@ class Verifier:
         if tenant is None:
             raise _invalid(f"it has no {settings.tenant_claim} claim")
         user, group = _claim(claims, settings.user_claim), _claim(claims, settings.group_claim)
-        return Claims(tenant, user, group, _claim(claims, settings.class_claim), expires)
+        return JwtClaims(tenant, user, group, _claim(claims, settings.class_claim), expires)
 
     def _key_for(self, header: dict[str, Any]) -> PublicKey:
         """Only `alg` and `kid` are read: a token never says where keys come from."""

@@ -1,4 +1,4 @@
-"""The log: a JSON line for each decision and event. It is given no prompt, key or salt."""
+"""The access log: a JSON line for each decision and event. It is given no prompt, key or salt."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ MAX_PENDING_LINES = 20_000
 _FLUSH_SECONDS = 0.1
 
 
-class Journal:
+class AccessLog:
     def __init__(self, descriptor: int, worker: int = 0) -> None:
         self.dropped = 0
         self._descriptor = descriptor

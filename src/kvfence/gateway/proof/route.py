@@ -1,0 +1,109 @@
+"""The proof of one model, route and shape: a series of salt tests."""
+
+from dataclasses import replace
+from random import Random
+
+from kvfence.gateway.proof.experiment import (
+    AFTER_LEAK,
+    FULL,
+    MAX_WORKERS,
+    SPOT,
+    Conclusion,
+    ProofBounds,
+    SaltTest,
+)
+from kvfence.gateway.proof.prompts import Place, PromptSpec, places
+from kvfence.gateway.proof.samples import Arm, Sample, Samples
+from kvfence.gateway.proof.sender import ProofError, ProofSender, fresh_salt
+from kvfence.wire.messages import Ending, Route
+
+# In words: past a block of 128, then past the smallest prefixes of hosted APIs.
+LENGTHS = (176, 1400, 4800)
+LONG_WORDS = 320  # an external cache tier stores only whole chunks of 256 tokens
+_FIRST_MISSES = 8
+
+
+class RouteProof:
+    def __init__(
+        self, sender: ProofSender, model: str, route: Route, shape: str, random: Random
+    ) -> None:
+        self._sender = sender
+        self._random = random
+        self._spec = PromptSpec(model, route, shape, places(shape)[0], LENGTHS[0])
+        self._misses = _FIRST_MISSES
+        self._workers = 1
+        self._bounds = FULL
+        self._turn = 0
+
+    async def prove(self) -> Conclusion:
+        """A full test at the first length that hits, then a long prompt in each place."""
+        result, tried = Conclusion.NO_HIT, 0
+        for words in LENGTHS:
+            spec = await self._sender.fit(replace(self._spec, words=words), self._random)
+            if spec.words <= tried * 1.2:
+                break
+            result, tried = await self._experiment(spec, self._bounds), spec.words
+            if result is not Conclusion.NO_HIT:
+                break
+        if result is Conclusion.NO_HIT:
+            self._misses = MAX_WORKERS  # a large balancer may be why
+        if result is not Conclusion.SOUND:
+            return result
+        self._spec = replace(self._spec, words=tried)
+        for place in places(self._spec.shape):
+            if (result := await self._spot(place)) is not Conclusion.SOUND:
+                break
+        return result
+
+    async def recheck(self) -> Conclusion:
+        """A spot check of one place, each in its turn."""
+        self._turn += 1
+        choices = places(self._spec.shape)
+        return await self._spot(choices[self._turn % len(choices)])
+
+    async def _spot(self, place: Place) -> Conclusion:
+        spec = replace(self._spec, place=place, words=max(self._spec.words, LONG_WORDS))
+        return await self._experiment(await self._sender.fit(spec, self._random), SPOT)
+
+    async def _experiment(self, spec: PromptSpec, bounds: ProofBounds) -> Conclusion:
+        send, salt = self._sender.send, fresh_salt()
+        fields = spec.fields(self._random)
+        try:
+            first = await send(spec, fields, salt)
+        except ProofError as error:
+            if error.ending is not Ending.REFUSED or not spec.route.generates:
+                raise
+            spec = replace(spec, openai=not spec.openai)
+            fields = spec.fields(self._random)
+            first = await send(spec, fields, salt)
+            self._spec = replace(self._spec, openai=spec.openai)
+        if spec.place is not Place.USER and (first.prompt_tokens or spec.words) < spec.words:
+            # The template leaves this place out, and what remains may be too short to hit.
+            return await self._experiment(replace(spec, place=Place.USER), bounds)
+
+        async def ask(arm: Arm) -> Sample:
+            sent = spec.fields(self._random) if arm is Arm.COLD else fields
+            return await send(spec, sent, salt if arm is Arm.SAME_SALT else fresh_salt())
+
+        samples = Samples(spec.words, first)
+        misses = max(self._misses, self._workers + 1)
+        try:
+            result = await SaltTest(
+                ask,
+                samples,
+                bounds,
+                self._random,
+                misses,
+                self._workers,
+                self._sender.small_pool(spec),
+            ).run()
+        finally:
+            # An error while confirming a leak must not erase the suspicion.
+            if samples.counted(samples.other):
+                self._bounds = AFTER_LEAK
+        if result in (Conclusion.LEAK, Conclusion.SUSPECT):
+            self._bounds = AFTER_LEAK
+        # A spot check's misses may be evictions, which would make every later one dearer.
+        if bounds.proves and result is Conclusion.SOUND and samples.counted(samples.same):
+            self._workers = samples.workers
+        return result
