@@ -1,8 +1,9 @@
 import pytest
 
-from kvfence.check.baseline import capacity_drift, save_baseline
+from kvfence.check.baseline import save_baseline
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Role, Unresolved
 from kvfence.check.inventory import Deployment, Inventory
+from kvfence.check.rules.capacity_drift import capacity_drift
 from kvfence.errors import InputError
 
 

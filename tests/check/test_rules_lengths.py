@@ -1,7 +1,7 @@
 import pytest
 
 from kvfence.check.facts import Event, EventKind, Origin
-from kvfence.check.rules.capacity import effective_pool
+from kvfence.check.rules.helpers.pool import effective_pool
 from tests.check.inventories import AT, GUARD, fact, findings, gateway, sglang, vllm, worst
 
 POOL, PAST = "pool-below-context", "past-exposure"

@@ -65,7 +65,7 @@ CASES = {
     "transfer-batch": [
         ("fail", sglang("prefill", "0.5.19", more=NO_ENV)),
         ("fail", sglang("prefill", "0.5.20")),
-        ("pass", sglang("prefill", "0.5.20", env={BOUND: "1024"})),
+        ("pass", sglang("prefill", "0.5.20", env={BOUND.name: "1024"})),
         ("inconclusive", sglang("prefill", "0.5.21", more=NO_ENV)),
         ("inconclusive", sglang("prefill", None)),
         ("pass", sglang("prefill", "0.5.22", more=NO_ENV)),

@@ -9,7 +9,7 @@ from kvfence.catalog.advisories import advisories
 from kvfence.catalog.engines import engines
 from kvfence.check.facts import UnreadInput, Unresolved
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules import RULES, judge
+from kvfence.check.rules import FLAGS, RULES, judge
 from kvfence.cli.explain import explain
 from kvfence.errors import InputError
 from kvfence.findings import Report
@@ -85,6 +85,7 @@ def test_a_crash_is_inconclusive_and_quotes_nothing(monkeypatch):
 
 _NAMES = sorted(
     {name for row in engines().default for name in row.values}
+    | {flag.name for flag in FLAGS}
     | {tier.flag for tier in engines().tier}
     | {"dcp_size", "max_total_tokens", "context_length", "device", "mini_lb", "KVFENCE_GUARD"}
 )

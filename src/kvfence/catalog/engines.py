@@ -13,7 +13,7 @@ Scalar = bool | int | float | str
 
 @lru_cache(maxsize=1024)
 def release(text: str) -> Version | None:
-    """None for what names no release: a tag, or the 0.0.0 or 0.1.dev of an untagged build."""
+    """The release in a version. None for a tag, or the 0.0.0 or 0.1.dev of an untagged build."""
     try:
         version = Version(Version(text).public)
     except (InvalidVersion, ValueError):
@@ -23,6 +23,8 @@ def release(text: str) -> Version | None:
 
 
 class Span(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A half-open range of releases."""
+
     since: str = ""
     before: str = ""
 
@@ -32,6 +34,12 @@ class Span(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
         return (not self.since or start >= Version(self.since)) and (
             not self.before or version < Version(self.before)
         )
+
+    def is_known(self, program: str, version: Version | None) -> bool:
+        """Whether it surely covers the release: it is open at both ends, or that one was read."""
+        if not (self.since or self.before):
+            return True
+        return version is not None and not is_newer(program, version) and self.covers(version)
 
 
 class Feature(Span, frozen=True):
@@ -92,11 +100,8 @@ def is_newer(program: str, version: Version) -> bool:
 
 @lru_cache(maxsize=1024)
 def default(program: str, name: str, version: Version | None) -> Scalar | None:
-    """None where it goes by release, and the release is unknown or not in the catalogue."""
+    """A flag's default. None where it goes by release, and this one is not in the catalogue."""
     for row in engines().default:
-        if row.program == program and name in row.values:
-            if not (row.since or row.before):
-                return row.values[name]
-            if version and not is_newer(program, version) and row.covers(version):
-                return row.values[name]
+        if row.program == program and name in row.values and row.is_known(program, version):
+            return row.values[name]
     return None

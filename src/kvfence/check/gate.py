@@ -3,7 +3,7 @@
 import time
 
 from kvfence.check.facts import Node, Reading
-from kvfence.check.rules.capacity import context_length, effective_pool
+from kvfence.check.rules.helpers.pool import context_length, effective_pool
 from kvfence.check.sources.live import ASK_AGAIN, read_urls
 from kvfence.check.views import joined
 from kvfence.errors import OutageError

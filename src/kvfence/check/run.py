@@ -9,14 +9,15 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from kvfence.check import waivers
-from kvfence.check.baseline import capacity_drift, save_baseline
+from kvfence.check.baseline import save_baseline
 from kvfence.check.facts import Fact, Node, Position, Program, Reading, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
 from kvfence.check.redact import Redactor
 from kvfence.check.rules import RULES, judge
-from kvfence.check.rules.capacity import effective_pool
-from kvfence.check.rules.nodes import PAIR, backend, role
+from kvfence.check.rules.capacity_drift import capacity_drift
+from kvfence.check.rules.helpers.nodes import PAIR, backend, role
+from kvfence.check.rules.helpers.pool import effective_pool
 from kvfence.check.views import flag
 from kvfence.errors import InputError
 from kvfence.findings import Report, Severity, worst_first

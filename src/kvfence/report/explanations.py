@@ -17,9 +17,7 @@ def by_kind() -> Mapping[str, Mapping[str, Explanation]]:
     """The explanations by id, under "rule", "probe", "claim" and "advisory"."""
     data = msgspec.convert(read_data("explanations.toml"), dict[str, dict[str, Explanation]])
     kinds = {
-        "rule": {
-            id: getattr(r, "explanation", None) or data["rule"][id] for id, r in RULES.items()
-        },
+        "rule": {id: rule.explanation for id, rule in RULES.items()},
         "probe": {
             id: getattr(p, "explanation", None) or data["probe"][id] for id, p in PROBES.items()
         },

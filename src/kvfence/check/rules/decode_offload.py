@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.nodes import sglang_in
+from kvfence.check.rules.helpers.nodes import sglang_in
+from kvfence.check.rules.helpers.settings import as_typed, switch
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import spelt, switch
 from kvfence.findings import Severity, Verdict
 
 _FLAG = "disaggregation_decode_enable_offload_kvcache"
@@ -22,11 +23,26 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 "Decode offloads pages to host memory. That copy can race with their reuse by "
                 "another request."
             )
-            yield Result(node, Verdict.FAIL, summary, f"Remove {spelt(_FLAG)}.", [offloads.at])
+            yield Result(node, Verdict.FAIL, summary, f"Remove {as_typed(_FLAG)}.", [offloads.at])
         else:
             yield Result(node, Verdict.PASS, "Decode does not offload its pages.")
 
 
 RULE = Rule(
-    "decode-offload", Severity.MEDIUM, check, "There is no SGLang decode node among the inputs."
+    "decode-offload",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="Decode's offload to host memory can race with the reuse of its pages",
+        text="""
+        `--disaggregation-decode-enable-offload-kvcache` copies decode's pages in the background.
+        That copy can race with their reuse by another request, as a late write does. The rule fails
+        wherever the flag is on, since no release is known to be safe.
+        """,
+        remedy="Remove the flag, or waive the finding once you have tested your release.",
+        controls=("AIS-14",),
+        threats=("late-writes",),
+        order=80,
+    ),
+    skipped="There is no SGLang decode node among the inputs.",
 )

@@ -1,18 +1,25 @@
 """A prompt that SGLang's decode accepts, and then never finds room for."""
 
 from collections.abc import Iterator
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
-from kvfence.check.rules.guard import admits, guarded, logged
-from kvfence.check.rules.nodes import gateway_limit, role, role_unknown, sglang_in
+from kvfence.check.rules.helpers.guard import admits, guarded, logged
+from kvfence.check.rules.helpers.nodes import gateway_limit, role, role_unknown, sglang_in
+from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.helpers.settings import GET_LOG, number
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import GET_LOG, number
 from kvfence.findings import Severity, Verdict
 
 _LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
+
+
+class ReserveEvidence(TypedDict):
+    room: int
+    clients_may_send: int
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -57,10 +64,28 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
         "Enlarge the pool, lower --num-reserved-decode-tokens, or set a gateway's "
         f"max_input_tokens to {fits} or less.",
         [pool.at, reserved.at],
-        evidence={"room": fits, "clients_may_send": sent},
+        evidence=ReserveEvidence(room=fits, clients_may_send=sent),
     )
 
 
 RULE = Rule(
-    "decode-reserve", Severity.MEDIUM, check, "There is no SGLang decode node among the inputs."
+    "decode-reserve",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="SGLang's decode accepts a prompt that it can never find room for",
+        text="""
+        Decode starts a transfer only when its pool has room for the prompt plus
+        `--num-reserved-decode-tokens`, 512 by default. It accepts longer prompts anyway, so if the
+        pool only just holds the context, the longest prompts hang. Nothing leaks.
+
+        Behind a gateway, the longest prompt is its `max_input_tokens`. The rule passes if decode's
+        guard has admission on, since the guard refuses such a prompt.
+        """,
+        remedy="Make decode's pool larger than the context by the reserve, or lower the reserve.",
+        controls=("I&S-02",),
+        threats=("lost-prompt",),
+        order=20,
+    ),
+    skipped="There is no SGLang decode node among the inputs.",
 )

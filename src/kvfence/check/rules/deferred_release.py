@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard_credit import with_credit
-from kvfence.check.rules.nodes import NOT_DISAGGREGATED, PAIR, backend, role, role_unknown
+from kvfence.check.rules.helpers.guard_coverage import with_coverage
+from kvfence.check.rules.helpers.nodes import NOT_DISAGGREGATED, PAIR, backend, role, role_unknown
+from kvfence.check.rules.helpers.settings import (
+    Setting,
+    has,
+    known_version,
+    label,
+    number,
+    switch,
+    version,
+)
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import Setting, catalogued, has, label, number, switch, version
 from kvfence.findings import Severity, Verdict
 
 SWITCH = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
@@ -18,12 +27,12 @@ _GUARDED = "The guard enforces on both roles, and holds aborted pages until pref
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
-    for node, credit in with_credit(inventory, *PAIR):
-        yield credit.apply(_judge(node) if role(node) else role_unknown(node), _GUARDED)
+    for node, coverage in with_coverage(inventory, *PAIR):
+        yield coverage.apply(_judge(node) if role(node) else role_unknown(node), _GUARDED)
 
 
 def _judge(node: Node) -> Result:
-    on, transfer, release = switch(node, SWITCH), backend(node), catalogued(node)
+    on, transfer, release = switch(node, SWITCH), backend(node), known_version(node)
     mori = transfer.value == "mori"
     upgrade = f"Upgrade to {'0.5.22' if 'mooncake' in str(transfer.value) else '0.5.23'} or later"
     if has(node, "deferred-release-mori" if mori else "deferred-release") is False:
@@ -56,4 +65,27 @@ def _judge(node: Node) -> Result:
     return Result(node, Verdict.PASS, summary, untested=("a write that outlasts the hold",))
 
 
-RULE = Rule("deferred-release", Severity.HIGH, check, NOT_DISAGGREGATED)
+RULE = Rule(
+    "deferred-release",
+    Severity.HIGH,
+    check,
+    Explanation(
+        title="An aborted request's pages are reused before prefill has stopped writing",
+        text="""
+        A transfer cannot be cancelled, so decode must hold an aborted request's pages until prefill
+        acknowledges the abort. SGLang does so if `SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE`
+        is set on both roles. It is off by default in 0.5.20 and on from 0.5.21, and works with MORI
+        only from 0.5.22. 0.5.19 has the variable but loses the acknowledgement. The rule also fails
+        if the hold times out in under 30 seconds, or on 0.5.20 in under 60.
+
+        Logs and `/server_info` do not show the environment, so give the manifest or the output of
+        `env` too. The rule passes where the guard covers the pair (see `guard-inactive`), since the
+        guard then holds the pages itself.
+        """,
+        remedy="Run 0.5.23 or later and leave the variable and its `_TIMEOUT` alone.",
+        controls=("AIS-14", "DSP-07", "DSP-10"),
+        threats=("late-writes",),
+        order=60,
+    ),
+    skipped=NOT_DISAGGREGATED,
+)

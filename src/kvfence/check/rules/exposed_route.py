@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from ipaddress import ip_address
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Program
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.settings import Setting, has, known_version, setting, switch
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import Setting, catalogued, has, setting, switch
 from kvfence.findings import Severity, Verdict
 
 _HARMLESS = ("/health", "/version", "/ping")
@@ -15,6 +17,10 @@ _FENCE = (
     "Bind it to 127.0.0.1, or let only `kvfence gateway` or a proxy with an allow-list of routes "
     "reach it."
 )
+
+
+class OpenRoutesEvidence(TypedDict):
+    routes: list[str]
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -62,16 +68,15 @@ def _judge(node: Node, fronted: bool) -> Result:
             places = [*(route.at for route in seen), None if seen else host.at or key.at]
             severity = Severity.LOW if routes == [_METRICS] else None
             remedy = "Let only `kvfence gateway` or a proxy with an allow-list of routes reach it."
-            return Result(
-                node, Verdict.FAIL, summary, remedy, places, severity, evidence={"routes": routes}
-            )
+            evidence = OpenRoutesEvidence(routes=routes)
+            return Result(node, Verdict.FAIL, summary, remedy, places, severity, evidence=evidence)
     if local and not node.published:
         return Result(node, Verdict.PASS, "The engine listens only on loopback.")
     if key.value:
         needed = (
             [host]
             if node.program is Program.VLLM
-            else [host, catalogued(node), switch(node, "enable_metrics")]
+            else [host, known_version(node), switch(node, "enable_metrics")]
         )
         if missing := next((found for found in needed if found.unknown), None):
             return missing.inconclusive(node)
@@ -122,4 +127,27 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-RULE = Rule("exposed-route", Severity.HIGH, check, "There is no engine among the inputs.")
+RULE = Rule(
+    "exposed-route",
+    Severity.HIGH,
+    check,
+    Explanation(
+        title="A route that bypasses keys is in the open",
+        text="""
+        vLLM's key covers only paths under `/v1`, `/v2`, `/inference` and `/cohere`, so
+        `/invocations` runs the model for anyone. SGLang's misses the `/v1/realtime` WebSocket
+        before 1.0.1. `/metrics`, which shows cache hits, needs no key on either. The rule fails
+        when:
+
+        - an engine has a key and such routes, listens beyond loopback, and has no gateway;
+        - a live node with a key answered a route without it;
+        - an engine is published with no key (an unpublished one is taken to be private);
+        - vLLM is in development mode.
+        """,
+        remedy="Let only a gateway or proxy with an allow-list of routes reach the engine.",
+        controls=("I&S-06",),
+        threats=("key-bypass",),
+        order=180,
+    ),
+    skipped="There is no engine among the inputs.",
+)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import guard_mode, samples
-from kvfence.check.rules.nodes import engines, events
+from kvfence.check.rules.helpers.guard import guard_mode, samples
+from kvfence.check.rules.helpers.nodes import engines, events
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.findings import Severity, Verdict
 
@@ -44,4 +45,27 @@ def _draining(node: Node) -> Iterator[Result]:
         yield Result(node, Verdict.FAIL, summary, remedy, places[:1])
 
 
-RULE = Rule("guard-alarm", Severity.MEDIUM, check, "The inputs show no guard at work.")
+RULE = Rule(
+    "guard-alarm",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="The guard found wrong pages, or is draining",
+        text="""
+        The guard logs and counts each request whose seal was missing or wrong, whose page was freed
+        or given to another request, or whose page changed after it was sealed. The rule fails on
+        any of these. In the mode `observe` they were answered anyway, so the finding is critical.
+        Requests that were only refused at admission do not count.
+
+        The rule also fails a node that is draining: it takes no new requests, because more of its
+        pages are in quarantine than its budget allows.
+        """,
+        remedy="Run the guard in `enforce`, restart a draining node, and find the cause from the "
+        "log's reasons.",
+        controls=("AIS-14", "DSP-23"),
+        threats=("unnoticed-corruption",),
+        questions=("detection",),
+        order=130,
+    ),
+    skipped="The inputs show no guard at work.",
+)

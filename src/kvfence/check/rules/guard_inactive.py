@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node, Origin
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import OFF, asked_mode, guard_mode, logged_mode, samples, unverified
-from kvfence.check.rules.nodes import engines, events, has_started
+from kvfence.check.rules.helpers.guard import (
+    OFF,
+    asked_mode,
+    guard_mode,
+    logged_mode,
+    samples,
+    unverified,
+)
+from kvfence.check.rules.helpers.nodes import engines, events, has_started
+from kvfence.check.rules.helpers.settings import GET_LOG, setting
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import GET_LOG, setting
 from kvfence.findings import Severity, Verdict
 
 _INSTALL = (
@@ -75,4 +83,31 @@ def _judge(node: Node) -> Result | None:
     return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [asked.at])
 
 
-RULE = Rule("guard-inactive", Severity.HIGH, check, "Nothing in the inputs asks for the guard.")
+RULE = Rule(
+    "guard-inactive",
+    Severity.HIGH,
+    check,
+    Explanation(
+        title="The guard was asked for and is not verifying",
+        text="""
+        If a plugin fails to load, SGLang logs the error and serves without it. So where
+        `KVFENCE_GUARD` is set, the rule looks for `kvfence guard active` in the log, or the gauge
+        `kvfence_guard_active`. It fails on a gauge of 0, on `kvfence guard failed`, and on a node
+        that has served requests, past SGLang's warm-up, while the guard counted none. It is
+        inconclusive if the log shows a guard, but the metrics lack it or the environment now asks
+        for a weaker mode.
+
+        Other rules count a guard as **in force** only when it verifies in the mode `enforce`. They
+        read `admission` and `require_salt` from its log line, or else from the node's environment.
+        The guard **covers a pair** when both roles are among the inputs, it is in force on every
+        prefill and decode node, and each runs SGLang 0.5.19 or 0.5.23. Only on those was it tried
+        against a rejected prompt and a late write, and only on a CPU.
+        """,
+        remedy="Correct the cause that the log gives, and restart the node.",
+        controls=("DSP-23", "LOG-03"),
+        threats=("unnoticed-corruption",),
+        questions=("detection",),
+        order=120,
+    ),
+    skipped="Nothing in the inputs asks for the guard.",
+)

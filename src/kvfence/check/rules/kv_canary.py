@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator
 
 from kvfence.catalog import engines as catalog
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node, Position, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import guarded
-from kvfence.check.rules.nodes import device, engines, events, has_started
+from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.nodes import device, engines, events, has_started
+from kvfence.check.rules.helpers.settings import GET_LOG, Flag, has, known_version, label, setting
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import GET_LOG, catalogued, has, label, setting
 from kvfence.findings import Severity, Verdict
 
+CANARY = Flag(Program.SGLANG, "kv_canary", default="none")  # server_args.py
 _GUARD = "the kvfence guard (KVFENCE_GUARD=enforce)"
 
 
@@ -22,7 +24,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
 def _judge(node: Node) -> Result:
     if guarded(node):
         return Result(node, Verdict.PASS, "A guard is in force, so the canary is not needed.")
-    mode, kind = setting(node, "kv_canary"), device(node)
+    mode, kind = CANARY.read(node), device(node)
     installed = events(node, EventKind.CANARY_INSTALLED)
     if not kind.unknown and kind.value != "cuda":
         where = "a CPU" if kind.value == "cpu" else "this device"
@@ -35,7 +37,7 @@ def _judge(node: Node) -> Result:
     if has(node, "kv-canary") is False:
         remedy = f"Upgrade to 0.5.23 or later and add --kv-canary raise, or run {_GUARD}."
         return Result(
-            node, Verdict.FAIL, f"{label(node)} has no KV canary.", remedy, [catalogued(node).at]
+            node, Verdict.FAIL, f"{label(node)} has no KV canary.", remedy, [known_version(node).at]
         )
     if mode.unknown:
         return mode.inconclusive(node)
@@ -64,4 +66,22 @@ def _mla(node: Node) -> Position | None:
     )
 
 
-RULE = Rule("kv-canary", Severity.LOW, check, "There is no SGLang node among the inputs.")
+RULE = Rule(
+    "kv-canary",
+    Severity.LOW,
+    check,
+    Explanation(
+        title="With no guard in force, the KV canary is off or cannot run",
+        text="""
+        From 0.5.13, SGLang can tag KV slots and verify the tags as it reads them. It needs a CUDA
+        device and an MHA, sliding-window or DeepSeek-V4 pool. It does not cover MLA models, which
+        the rule recognises by name and by attention backend. Only a node that has started can pass.
+        """,
+        remedy="Add `--kv-canary raise`.",
+        controls=("DSP-23", "LOG-03"),
+        threats=("unnoticed-corruption",),
+        questions=("detection",),
+        order=110,
+    ),
+    skipped="There is no SGLang node among the inputs.",
+)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import EventKind, Node, Role
+from kvfence.catalog.explanations import Explanation
+from kvfence.check.facts import EventKind, Node, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import guarded
-from kvfence.check.rules.nodes import (
+from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.nodes import (
     NOT_DISAGGREGATED,
     PAIR,
     device,
@@ -15,20 +16,21 @@ from kvfence.check.rules.nodes import (
     role_unknown,
     sglang_in,
 )
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import (
+from kvfence.check.rules.helpers.settings import (
     GET_LOG,
-    catalogued,
+    Flag,
+    as_typed,
     has,
+    known_version,
     label,
     number,
-    spelt,
-    switch,
     version,
 )
+from kvfence.check.rules.rule import Result, Rule
 from kvfence.findings import Severity, Verdict
 
-_FLAG = "disaggregation_enable_kv_checksum"
+# From server_args.py, then arg_groups/fields/.
+CHECKSUM = Flag(Program.SGLANG, "disaggregation_enable_kv_checksum", default=False)
 _LAYOUT = ("tp_size", "pp_size", "page_size")
 _GUARD = "run the kvfence guard (KVFENCE_GUARD=enforce)"
 _UNCHECKED = (
@@ -40,7 +42,7 @@ _UNCHECKED = (
 def check(inventory: Inventory) -> Iterator[Result]:
     for deployment in inventory.deployments:
         nodes = list(sglang_in(Inventory([deployment]), *PAIR))
-        results = [_alone(node) for node in nodes]
+        results = [_judge(node) for node in nodes]
         doubt = _pair_doubt(nodes, results)
         decodes = [node for node in nodes if role(node) is not Role.PREFILL]
         seals_checked = bool(decodes) and all(map(guarded, decodes))
@@ -53,12 +55,12 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 yield result
 
 
-def _alone(node: Node) -> Result:
+def _judge(node: Node) -> Result:
     if guarded(node):
         return Result(node, Verdict.PASS, "A guard is in force, so the checksum is not needed.")
     if role(node) is None:
         return role_unknown(node)
-    on, kind = switch(node, _FLAG), device(node)
+    on, kind = CHECKSUM.read(node), device(node)
     if kind.value == "cpu":
         return Result(
             node,
@@ -68,13 +70,13 @@ def _alone(node: Node) -> Result:
             [kind.at],
         )
     if has(node, "kv-checksum") is False:
-        remedy = f"Upgrade to 0.5.23 or later and add {spelt(_FLAG)} to both roles, or {_GUARD}."
+        remedy = f"Upgrade to 0.5.23 or later and add {CHECKSUM} to both roles, or {_GUARD}."
         return Result(
             node,
             Verdict.FAIL,
             f"{label(node)} has no transfer checksum.",
             remedy,
-            [catalogued(node).at],
+            [known_version(node).at],
         )
     if skipped := events(node, EventKind.CHECKSUM_SKIPPED):
         summary = "The checksum is skipped, because prefill's KV layout differs from decode's."
@@ -83,13 +85,13 @@ def _alone(node: Node) -> Result:
     if on.unknown:
         return on.inconclusive(node)
     if not on.value:
-        remedy = f"Add {spelt(_FLAG)} to both roles (from 0.5.21), or {_GUARD}."
+        remedy = f"Add {CHECKSUM} to both roles (from 0.5.21), or {_GUARD}."
         return Result(node, Verdict.FAIL, "The transfer checksum is off.", remedy, [on.at])
     if kind.unknown or not has_started(node):
         summary = "The checksum is asked for, but the node is not seen to start with it."
         return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [on.at])
     if kind.value == "npu" and version(node) is None:
-        return catalogued(node).inconclusive(node)
+        return known_version(node).inconclusive(node)
     if kind.value != "cuda" and not (kind.value == "npu" and has(node, "kv-checksum-npu")):
         summary = "The transfer checksum cannot run on this device."
         return Result(node, Verdict.FAIL, summary, f"Use a CUDA device, or {_GUARD}.", [kind.at])
@@ -98,20 +100,40 @@ def _alone(node: Node) -> Result:
 
 def _pair_doubt(nodes: list[Node], results: list[Result]) -> tuple[str, str] | None:
     """Why a node that is right by itself may still verify nothing: the checksum takes two."""
-    ready = all(r.verdict is Verdict.PASS and switch(r.node, _FLAG).value for r in results)
+    ready = all(r.verdict is Verdict.PASS and CHECKSUM.read(r.node).value for r in results)
     if not ready or {role(node) for node in nodes} != set(PAIR):
         return (
             "The checksum is on here, but is not seen to run on every node of both roles.",
-            f"Add {spelt(_FLAG)} to both roles, and give the log of each.",
+            f"Add {CHECKSUM} to both roles, and give the log of each.",
         )
     for name in _LAYOUT:
         if len({number(node, name).value for node in nodes} - {None}) > 1:
             return (
-                f"The nodes differ in {spelt(name)}, and the checksum is skipped between "
+                f"The nodes differ in {as_typed(name)}, and the checksum is skipped between "
                 "differing KV layouts.",
-                f"Give both roles the same {spelt(name)}, or {_GUARD}.",
+                f"Give both roles the same {as_typed(name)}, or {_GUARD}.",
             )
     return None
 
 
-RULE = Rule("kv-checksum", Severity.LOW, check, NOT_DISAGGREGATED)
+RULE = Rule(
+    "kv-checksum",
+    Severity.LOW,
+    check,
+    Explanation(
+        title="With no guard in force, the transfer checksum is off or cannot run",
+        text="""
+        From 0.5.21, disaggregated SGLang can compare a checksum of the pages on both sides of a
+        transfer. It needs the flag on both roles and a CUDA device (or an NPU, from 1.0.1). SGLang
+        skips it where the roles differ in tensor parallelism, pipeline stage or page size, and it
+        misses a write that lands after the comparison. It is not needed once every decode node
+        checks the guard's seal.
+        """,
+        remedy="Add `--disaggregation-enable-kv-checksum` to both roles.",
+        controls=("DSP-23",),
+        threats=("unnoticed-corruption",),
+        questions=("detection",),
+        order=100,
+    ),
+    skipped=NOT_DISAGGREGATED,
+)

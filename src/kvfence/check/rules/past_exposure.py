@@ -2,18 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Event, EventKind, Node, Origin, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import guarded, logged
-from kvfence.check.rules.guard_credit import NEVER_RUN, guarded_between, guarded_then
-from kvfence.check.rules.nodes import engines, events, role, role_unknown
+from kvfence.check.rules.helpers.guard import guarded, logged
+from kvfence.check.rules.helpers.guard_coverage import NEVER_RUN, guarded_between, guarded_by_log
+from kvfence.check.rules.helpers.nodes import engines, events, role, role_unknown
+from kvfence.check.rules.helpers.settings import has, switch, version
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import has, switch, version
 from kvfence.findings import Severity, Verdict
 
 _NO_TRACE = "late writes, which leave no trace"
 _EXAMPLES = 3
+
+# Also a node's detail in a pass: the time that its log covers.
+Window = TypedDict("Window", {"from": str | None, "to": str | None})
+
+
+class ExposedRequest(TypedDict):
+    time: str | None
+    id: str | None
+    tokens: int | None
+
+
+class ExposureEvidence(TypedDict):
+    window: Window
+    requests: list[ExposedRequest]
+
+
+class ExposureDetail(TypedDict, total=False):
+    requests: int  # in a failure
+    rejections: int  # where the version is unknown
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -36,7 +57,7 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
     runs = [run for run in node.runs if _role(run, node) in (Role.PREFILL, None)]
     for run in runs:
         suspect, prefills = _suspect(run), _role(run, node) is Role.PREFILL
-        if suspect and prefills and guarded_then(run):
+        if suspect and prefills and guarded_by_log(run):
             if _decode_guarded(decodes, run, suspect):
                 refused += len(suspect)
                 continue
@@ -54,7 +75,7 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
     if refused:
         summary += " Those that it has came while the guard enforced on both roles."
         untested += (NEVER_RUN,)
-    detail = {"from": runs[0].started, "to": runs[-1].last_seen}
+    detail: Window = {"from": runs[0].started, "to": runs[-1].last_seen}
     return [], [Result(node, Verdict.PASS, summary, untested=untested, detail=detail)]
 
 
@@ -99,7 +120,7 @@ def _doubt(node: Node, run: Node, suspect: list[Event]) -> Result | None:
             "Give the version that wrote this log with --engine-version, and one run at a time "
             "if it changed.",
             [rejected[0].at],
-            detail={"rejections": len(rejected)},
+            detail=ExposureDetail(rejections=len(rejected)),
         )
     harmless = (
         has(run, "rejection-stops-decode") and switch(run, "allow_auto_truncate").value is False
@@ -114,7 +135,7 @@ def _failures(exposed: list[tuple[Node, list[Event]]]) -> Iterator[Result]:
     """One finding for all nodes: it is one incident, with one list of requests."""
     every = sorted((e for _, stale in exposed for e in stale), key=lambda e: e.time or "")
     times = [event.time for event in every if event.time]
-    evidence = {
+    evidence: ExposureEvidence = {
         "window": {"from": min(times, default=None), "to": max(times, default=None)},
         "requests": [{"time": e.time, "id": e.request_id, "tokens": e.tokens} for e in every],
     }
@@ -135,7 +156,7 @@ def _failures(exposed: list[tuple[Node, list[Event]]]) -> Iterator[Result]:
     )
     for node, stale in exposed:
         places = [event.at for event in stale[:_EXAMPLES]]
-        detail = {"requests": len(stale)}
+        detail = ExposureDetail(requests=len(stale))
         yield Result(node, Verdict.FAIL, summary, remedy, places, evidence=evidence, detail=detail)
 
 
@@ -143,6 +164,28 @@ RULE = Rule(
     "past-exposure",
     Severity.CRITICAL,
     check,
-    "There is no SGLang prefill log among the inputs. To look for past leaks, add each one: "
-    "`kubectl logs POD > prefill.log`, and again with --previous.",
+    Explanation(
+        title="A log shows a rejected or truncated prompt that went on to decode",
+        text="""
+        The rule reads every run in each SGLang prefill log. It reports each truncated prompt, and
+        before 0.5.20 each rejected one. `evidence.requests` gives their times, ids and lengths, and
+        `evidence.window` the first and last time, in the log's own zone.
+
+        Each id is of a request that read stale pages. The log does not show whose text was in them.
+        Late writes are not logged, so a pass says nothing of those, nor of any time outside the
+        log.
+
+        Turning the guard on later does not clear a prompt. The logs of prefill and of every decode
+        node must show that it was enforcing at that time, on a release on which it was tried. The
+        logs' clocks are assumed to agree. If prefill's guard had admission on and no log shows
+        decode's guard, the rule is inconclusive.
+        """,
+        remedy="Find those replies, and tell the customers whom the decode nodes had served "
+        "before them.",
+        controls=("DSP-17", "TVM-03"),
+        threats=("stale-pages",),
+        order=50,
+    ),
+    skipped="There is no SGLang prefill log among the inputs. To look for past leaks, add each "
+    "one: `kubectl logs POD > prefill.log`, and again with --previous.",
 )

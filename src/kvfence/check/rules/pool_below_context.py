@@ -3,15 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
-from kvfence.check.rules.capacity import context_length, effective_pool, longest_prompt
-from kvfence.check.rules.guard_credit import admits_for_both
-from kvfence.check.rules.nodes import PAIR, gateway_limit, role
+from kvfence.check.rules.helpers.guard_coverage import admits_for_both
+from kvfence.check.rules.helpers.nodes import PAIR, gateway_limit, role
+from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.helpers.settings import GET_LOG, has, label
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import GET_LOG, has, label
 from kvfence.findings import Severity, Verdict
+
+
+class PoolEvidence(TypedDict):
+    admits: int
+    clients_may_send: int
+
+
+class PoolDetail(TypedDict):
+    role: Role | None
+    pool: int | None
+    context: int | None
 
 
 @dataclass(frozen=True)
@@ -136,19 +149,48 @@ def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result
     who = part.capitalize() if part in PAIR and part else "The node"
     summary = f"{who} admits {admitted:,} tokens, but clients may send {sent.value:,}. {effect}"
     same_line = (at.file, at.line) == (sent.at.file, sent.at.line)
-    evidence = {"admits": admitted, "clients_may_send": sent.value}
+    evidence = PoolEvidence(admits=admitted, clients_may_send=sent.value)
     places = [at] if same_line else [at, sent.at]
     return Result(node, Verdict.FAIL, summary, remedy, places, severity, evidence=evidence)
 
 
 def _with_sizes(result: Result) -> Result:
     pool, context = effective_pool(result.node), context_length(result.node)
-    detail = {
-        "role": role(result.node),
-        "pool": pool.least or pool.most,
-        "context": context.value if context else None,
-    }
+    detail = PoolDetail(
+        role=role(result.node),
+        pool=pool.least or pool.most,
+        context=context.value if context else None,
+    )
     return replace(result, detail=detail)
 
 
-RULE = Rule("pool-below-context", Severity.HIGH, check, "There is no engine among the inputs.")
+RULE = Rule(
+    "pool-below-context",
+    Severity.HIGH,
+    check,
+    Explanation(
+        title="A node's effective pool is below the largest context that clients may send",
+        text="""
+        The pool is the KV memory of a node, in tokens. If a prompt fits the context but not
+        prefill's pool, prefill rejects it after decode has reserved pages for it. Before SGLang
+        0.5.20, decode then answers from other requests' pages, with HTTP 200 (critical). Later
+        releases hang (high). A single node only refuses the prompt (low). A prefill context below
+        decode's is the same fault. vLLM refuses to start with a small pool, so it fails only where
+        the two roles differ in length.
+
+        The pool's size is read from `max_req_input_len`, or else from the log or metrics, counting
+        decode context parallelism once. `--max-total-tokens` is only an upper bound: it can show a
+        failure, but never a pass.
+
+        Behind a gateway, its `max_input_tokens` counts in place of the context. From SGLang 1.0.1,
+        also give that gateway its `nodes`, since prefill counts `max_tokens` against its pool.
+        """,
+        remedy="Lower the context on every node, enlarge the pool, or bound prompts at a "
+        "gateway. Compare again after any change of weights, quantisation, parallelism or "
+        "memory fraction.",
+        controls=("AIS-14", "I&S-02"),
+        threats=("stale-pages",),
+        order=10,
+    ),
+    skipped="There is no engine among the inputs.",
+)

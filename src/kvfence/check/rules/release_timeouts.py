@@ -1,17 +1,23 @@
 """Holds that ran out before prefill acknowledged."""
 
 from collections.abc import Iterator
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Origin, Program, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.deferred_release import HOLD
-from kvfence.check.rules.guard import guarded
-from kvfence.check.rules.nodes import engines, events, role
+from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.nodes import engines, events, role
 from kvfence.check.rules.rule import Result, Rule
 from kvfence.findings import Severity, Verdict
 
 _COUNTER = "sglang:decode_deferred_kv_release_total"
 _UNGUARDED_THEN = " These were SGLang's own holds, and the guard that runs now cannot undo that."
+
+
+class TimeoutDetail(TypedDict):
+    timeouts: float
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -34,7 +40,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
                     logged[0].at if logged else None,
                     counted.at if counted and counted.value else None,
                 ],
-                detail={"timeouts": max(len(logged), counted.value if counted else 0)},
+                detail=TimeoutDetail(timeouts=max(len(logged), counted.value if counted else 0)),
             )
         elif role(node) in (Role.PREFILL, Role.SINGLE):
             continue
@@ -55,5 +61,22 @@ RULE = Rule(
     "release-timeouts",
     Severity.HIGH,
     check,
-    "There is no SGLang decode log or release counter among the inputs.",
+    Explanation(
+        title="Held pages are released by timeout, not by acknowledgement",
+        text="""
+        SGLang holds an aborted request's pages until prefill acknowledges. If the hold times out,
+        it reuses them although prefill may still write to them. The rule looks for timeouts in
+        decode's log and in `sglang:decode_deferred_kv_release_total`, and is skipped if it has
+        neither.
+
+        A running guard does not clear this finding. The guard turns SGLang's holds off, so one that
+        timed out dates from before the guard.
+        """,
+        remedy="Find the stalled or dead prefill node, lengthen the hold, and alert on "
+        '`outcome="timeout"`.',
+        controls=("AIS-14", "DSP-10"),
+        threats=("late-writes",),
+        order=90,
+    ),
+    skipped="There is no SGLang decode log or release counter among the inputs.",
 )

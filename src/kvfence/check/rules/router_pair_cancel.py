@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard_credit import admits_for_both
-from kvfence.check.rules.nodes import PAIR, role
-from kvfence.check.rules.routers import behaviour, title
+from kvfence.check.rules.helpers.guard_coverage import admits_for_both
+from kvfence.check.rules.helpers.nodes import PAIR, role
+from kvfence.check.rules.helpers.routers import behaviour, title
+from kvfence.check.rules.helpers.settings import switch
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import switch
 from kvfence.findings import Severity, Verdict
 
 
@@ -55,5 +56,21 @@ RULE = Rule(
     "router-pair-cancel",
     Severity.MEDIUM,
     check,
-    "The inputs show no router in front of disaggregated nodes.",
+    Explanation(
+        title="The router leaves one half of a failed pair running",
+        text="""
+        When prefill refuses a request, decode keeps its pages reserved until it times out, unless
+        the router cancels it. sglang-router up to 0.3.2 and `--mini-lb` do not cancel it, nor does
+        smg 1.13.0 for a streamed request. A router or release that was never measured is
+        inconclusive.
+
+        On SGLang the rule passes if the guard is in force, with admission on, on every node of both
+        roles. On vLLM the guard does not end the request on the other node.
+        """,
+        remedy="Keep prompts that prefill would refuse from the router; then waive the finding.",
+        controls=("AIS-14",),
+        threats=("late-writes",),
+        order=140,
+    ),
+    skipped="The inputs show no router in front of disaggregated nodes.",
 )

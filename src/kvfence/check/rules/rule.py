@@ -1,21 +1,27 @@
 """What a rule is, and how its verdicts on many nodes become a few findings."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Position
 from kvfence.check.inventory import Inventory
 from kvfence.check.redact import locate
-from kvfence.findings import Finding, Severity, Verdict
+from kvfence.findings import Finding, Location, Severity, Verdict
 
+WHOLE = "deployment"  # the subject of a finding that is about no one node
 _NODES_SHOWN = 3
+
+
+class Fields(TypedDict):
+    """Accepts any TypedDict and no plain dict, so a rule must give its evidence a type."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """A verdict on one node. Those that read the same become one finding."""
+    """A rule's verdict on one node."""
 
     node: Node
     verdict: Verdict
@@ -24,25 +30,47 @@ class Result:
     at: Sequence[Position | None] = ()
     severity: Severity | None = None  # where it is not the rule's own
     untested: tuple[str, ...] = ()
-    # `evidence` must be the same wherever the words are. `detail` is kept for each node.
-    evidence: Mapping[str, Any] = field(default_factory=dict)
-    detail: Mapping[str, Any] = field(default_factory=dict)
+    # The finding's: it must be the same in all results with the same summary.
+    evidence: Fields = field(default_factory=Fields)
+    detail: Fields = field(default_factory=Fields)  # this node's, in `evidence.nodes`
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A check of a deployment's settings and logs, with all that is said about it."""
+
     id: str
     severity: Severity
-    check: (
-        Callable[[Inventory], Iterable[Result]] | None
-    )  # None if it needs more than the inventory
-    skipped: str = ""  # why, when it applies to no node
+    check: Callable[[Inventory], Iterable[Result]] | None  # a result for each node it applies to
+    explanation: Explanation
+    skipped: str = "The rule applies to no node."  # said if there is none. Empty says nothing
 
-    def findings(self, results: Iterable[Result]) -> Iterator[Finding]:
+    def run(self, inventory: Inventory) -> list[Finding]:
+        """Results that read the same become one finding. A crash is inconclusive."""
+        if self.check is None:
+            return []
         groups = defaultdict(list)
-        for r in _with_passes_folded(list(results)):
-            groups[r.verdict, r.severity, r.summary, r.remedy, r.untested].append(r)
-        return map(self._merged, groups.values())
+        try:
+            for r in _with_passes_folded(list(self.check(inventory))):
+                groups[r.verdict, r.severity, r.summary, r.remedy, r.untested].append(r)
+            if groups or not self.skipped:
+                return list(map(self._merged, groups.values()))
+        except Exception as error:
+            # Only the type: the message may quote the input, and so a key.
+            summary = f"The rule crashed ({type(error).__name__}), so it shows nothing."
+            remedy = "Report this as a bug in kvfence."
+            return [self.finding(Verdict.INCONCLUSIVE, WHOLE, summary, remedy)]
+        return [self.finding(Verdict.SKIPPED, WHOLE, self.skipped)]
+
+    def finding(
+        self,
+        verdict: Verdict,
+        subject: str,
+        summary: str,
+        remedy: str = "",
+        locations: tuple[Location, ...] = (),
+    ) -> Finding:
+        return Finding(self.id, verdict, self.severity, subject, summary, {}, remedy, (), locations)
 
     def _merged(self, group: list[Result]) -> Finding:
         first = group[0]

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypedDict
 
 from packaging.version import Version
 
 from kvfence.catalog import engines as catalog
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.caches import any_cache, tiers
-from kvfence.check.rules.guard import requires_salt
-from kvfence.check.rules.nodes import behind_gateway
-from kvfence.check.rules.routers import behaviour, title
+from kvfence.check.rules.helpers.caches import any_cache, tiers
+from kvfence.check.rules.helpers.guard import requires_salt
+from kvfence.check.rules.helpers.nodes import behind_gateway
+from kvfence.check.rules.helpers.routers import behaviour, title
+from kvfence.check.rules.helpers.settings import as_typed, has, known_version, label, version
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import catalogued, has, label, spelt, version
 from kvfence.findings import Severity, Verdict
 
 _TEST = "Test it with two accounts: `kvfence audit URL --salted --probe prefix-sharing`."
@@ -21,6 +23,10 @@ _NO_FIELD = {
     Program.SGLANG: "embeddings and /api/generate, which take no salt: keep tenants from them",
     Program.VLLM: "audio, realtime and /cohere/v2/chat, which take no salt: keep tenants from them",
 }
+
+
+class LostSaltEvidence(TypedDict):
+    routes: list[str]
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -57,19 +63,23 @@ def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
                 yield Result(node, Verdict.INCONCLUSIVE, summary, _TEST, [on.at])
         elif tier.fixed and release is None:
             summary = f"Before {tier.fixed}, {tier.title} ignores the salt. The version is unknown."
-            yield replace(catalogued(node).inconclusive(node), summary=summary, at=[on.at])
+            yield replace(known_version(node).inconclusive(node), summary=summary, at=[on.at])
         else:
             summary = (
                 f"On {label(node)}, {tier.title} ignores the salt, so tenants share what it stores."
             )
             remedy = f"Upgrade to {tier.fixed} or later, or remove" if tier.fixed else "Remove"
             yield Result(
-                node, Verdict.FAIL, summary, f"{remedy} {tier.title} ({spelt(tier.flag)}).", [on.at]
+                node,
+                Verdict.FAIL,
+                summary,
+                f"{remedy} {tier.title} ({as_typed(tier.flag)}).",
+                [on.at],
             )
 
 
 def _engine(node: Node, enforced: bool) -> Iterator[Result]:
-    release = catalogued(node)
+    release = known_version(node)
     feature = f"{node.program}-salt"
     if version(node) is None:
         if not enforced:
@@ -91,7 +101,7 @@ def _engine(node: Node, enforced: bool) -> Iterator[Result]:
                 f"or block {named} at your proxy and waive this.",
                 [release.at],
                 Severity.MEDIUM,
-                evidence={"routes": routes},
+                evidence=LostSaltEvidence(routes=routes),
             )
 
 
@@ -113,7 +123,7 @@ def _router(router: Node, relied_on: bool, enforced: bool) -> Iterator[Result]:
             "route; or block those routes and waive this.",
             [router.version.at if router.version else None],
             None if relied_on else Severity.MEDIUM,
-            evidence={"routes": list(drops)},
+            evidence=LostSaltEvidence(routes=list(drops)),
         )
     elif relied_on and drops is None:
         yield Result(
@@ -127,5 +137,23 @@ RULE = Rule(
     "salt-dropped",
     Severity.HIGH,
     check,
-    "No cache relies on salts, and no router or tier is known to drop them.",
+    Explanation(
+        title="A route, router or cache tier loses the tenant's salt",
+        text="""
+        A salt can be lost with no error, and tenants then share the cache. sglang-router 0.3.2
+        drops it on chat, responses and `/generate`. SGLang ignores it on `/v1/messages` before
+        1.0.1, in HiCache storage before 0.5.20 and in LMCache before 0.5.21. vLLM's
+        LMCacheConnectorV1 and HF3FS connector are reported to drop it.
+
+        A gateway tests that the salt works on each route, and a guard can refuse a request without
+        one. Neither can see into a cache tier. Where salts are relied on, a tier whose handling of
+        them was never traced is inconclusive.
+        """,
+        remedy="Upgrade or remove the part that the finding names, and confirm with `kvfence "
+        "audit --salted`.",
+        controls=("AIS-14", "I&S-06"),
+        threats=("forged-scope",),
+        order=160,
+    ),
+    skipped="No cache relies on salts, and no router or tier is known to drop them.",
 )

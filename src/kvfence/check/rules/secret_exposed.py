@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from typing import TypedDict
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Position, Program
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.settings import as_typed, has, setting
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import has, setting, spelt
 from kvfence.findings import Severity, Verdict
 
 _FLAGS = ("api_key", "admin_api_key", "tenant_api_key", "hf_token", "ssl_keyfile_password")
@@ -20,6 +22,10 @@ _VARIABLES = (
 )
 # A mask, a placeholder, or a reference that something else fills in.
 _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\}|")
+
+
+class SecretEvidence(TypedDict):
+    settings: list[str]
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -47,7 +53,7 @@ def _literals(node: Node) -> Iterator[tuple[str, Position]]:
             continue
         values = fact.value if isinstance(fact.value, list | tuple) else [fact.value]
         if any(type(v) in (str, int) and not _NOT_A_KEY.fullmatch(str(v)) for v in values):
-            yield spelt(name), Position(fact.at.file, fact.at.line)  # without the line's text
+            yield as_typed(name), Position(fact.at.file, fact.at.line)  # without the line's text
 
 
 def _prints_keys(node: Node) -> bool:
@@ -64,9 +70,27 @@ def _failure(node: Node, found: list[tuple[str, Position]]) -> Result:
         )
     summary = f"The value of {' and '.join(names)} is in plain text. Whoever can read this has it."
     places = list(dict.fromkeys(at for _, at in found))[:3]
-    return Result(node, Verdict.FAIL, summary, remedy, places, evidence={"settings": names})
+    return Result(
+        node, Verdict.FAIL, summary, remedy, places, evidence=SecretEvidence(settings=names)
+    )
 
 
 RULE = Rule(
-    "secret-exposed", Severity.HIGH, check, "The inputs hold no node's flags or environment."
+    "secret-exposed",
+    Severity.HIGH,
+    check,
+    Explanation(
+        title="A key is printed in a log or reply, or written in a manifest or script",
+        text="""
+        The rule fails on a key that is written out in any input. Before 1.0.1, SGLang prints its
+        keys in the `server_args` log line and returns them from `/server_info`. A reference to a
+        Secret or a variable passes. The finding never shows the key.
+        """,
+        remedy="Rotate the key, take it from a secret store, and restrict the logs that hold the "
+        "old one.",
+        controls=("DSP-17",),
+        threats=("key-bypass",),
+        order=190,
+    ),
+    skipped="The inputs hold no node's flags or environment.",
 )

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import Node, Role
+from kvfence.catalog.explanations import Explanation
+from kvfence.check.facts import Node, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.nodes import backend, role, role_unknown, sglang_in
+from kvfence.check.rules.helpers.nodes import backend, role, role_unknown, sglang_in
+from kvfence.check.rules.helpers.settings import Flag, has, known_version, label
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import catalogued, has, label, number
 from kvfence.findings import Severity, Verdict
 
-BOUND = "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES"
+# From environ.py.
+BOUND = Flag(Program.SGLANG, "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES", 0, since="0.5.20")
 _MOONCAKE = ("mooncake", "mooncake_tcp", "ascend")  # Ascend's manager is a subclass
 
 
@@ -25,16 +27,16 @@ def _judge(node: Node) -> Result:
         return Result(node, Verdict.PASS, summary)
     if role(node) is None:
         return role_unknown(node)
-    for needed in (backend(node), catalogued(node)):
+    for needed in (backend(node), known_version(node)):
         if needed.unknown:
             return needed.inconclusive(node)
     effect = "A large transfer that fails can go on writing after its pages are reused."
     if not has(node, "batch-bound"):
         summary = f"{label(node)} cannot bound Mooncake's batch. {effect}"
         return Result(
-            node, Verdict.FAIL, summary, "Upgrade to 0.5.22 or later.", [catalogued(node).at]
+            node, Verdict.FAIL, summary, "Upgrade to 0.5.22 or later.", [known_version(node).at]
         )
-    bound = number(node, BOUND)
+    bound = BOUND.read(node)
     if bound.unknown:
         return bound.inconclusive(node)
     if bound.value < 1:
@@ -45,4 +47,21 @@ def _judge(node: Node) -> Result:
     return Result(node, Verdict.PASS, "Mooncake's batch is bounded.")
 
 
-RULE = Rule("transfer-batch", Severity.MEDIUM, check, "No SGLang prefill node sends with Mooncake.")
+RULE = Rule(
+    "transfer-batch",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="An unbounded Mooncake batch can outlast the hold on its pages",
+        text="""
+        Before SGLang 0.5.22, a Mooncake transfer that fails can go on writing after its pages are
+        reused. From 0.5.20, `SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES` on prefill limits how much
+        is in flight. Its default, 0, means no limit.
+        """,
+        remedy="Run 0.5.22 or later, or set a bound on prefill.",
+        controls=("AIS-14", "DSP-10"),
+        threats=("late-writes",),
+        order=70,
+    ),
+    skipped="No SGLang prefill node sends with Mooncake.",
+)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.settings import GET_LOG
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import GET_LOG
 from kvfence.findings import Severity, Verdict
 
 
@@ -25,4 +26,19 @@ def check(inventory: Inventory) -> Iterator[Result]:
             yield Result(node, Verdict.INCONCLUSIVE, summary, remedy)
 
 
-RULE = Rule("unread-input", Severity.MEDIUM, check, "Nothing was left unread.")
+RULE = Rule(
+    "unread-input",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="Part of the input may describe a node, and could not be read",
+        text="""
+        The rules cannot judge a node that kvfence could not read: an unrendered template, a node
+        whose engine is not named, or the engine behind a router. The finding is inconclusive, so
+        the check does not exit 0.
+        """,
+        remedy="Give what the finding asks for, such as the rendered manifest or the engine's log.",
+        order=210,
+    ),
+    skipped="",
+)

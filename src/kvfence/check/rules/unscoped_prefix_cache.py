@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.caches import any_cache
-from kvfence.check.rules.guard import requires_salt
-from kvfence.check.rules.nodes import behind_gateway
+from kvfence.check.rules.helpers.caches import any_cache
+from kvfence.check.rules.helpers.guard import requires_salt
+from kvfence.check.rules.helpers.nodes import behind_gateway
+from kvfence.check.rules.helpers.settings import Setting
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import Setting
 from kvfence.findings import Severity, Verdict
 
 
@@ -50,4 +51,22 @@ def _failure(node: Node, cache: Setting, *, bypassed: bool) -> Result:
     return Result(node, Verdict.FAIL, summary, remedy, [cache.at])
 
 
-RULE = Rule("unscoped-prefix-cache", Severity.MEDIUM, check, "There is no engine among the inputs.")
+RULE = Rule(
+    "unscoped-prefix-cache",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="A prefix cache is on, and nothing binds it to tenants",
+        text="""
+        Tenants that share cached prefixes can tell from token counts or latency what another has
+        sent. The rule passes if every cache and tier is off, or if each tenant has a `cache_salt`.
+        It accepts three signs of that: a gateway that cannot be bypassed, a guard that requires
+        salts, or your own word (`--salted`).
+        """,
+        remedy="Give each tenant a salt that callers cannot choose, or switch the cache off.",
+        controls=("AIS-14", "DSP-07", "I&S-06"),
+        threats=("shared-prefix-cache",),
+        order=150,
+    ),
+    skipped="There is no engine among the inputs.",
+)

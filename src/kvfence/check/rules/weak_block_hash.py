@@ -3,21 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.caches import any_cache
-from kvfence.check.rules.nodes import engines
+from kvfence.check.rules.helpers.caches import any_cache
+from kvfence.check.rules.helpers.nodes import engines
+from kvfence.check.rules.helpers.settings import Flag
 from kvfence.check.rules.rule import Result, Rule
-from kvfence.check.rules.settings import setting
 from kvfence.findings import Severity, Verdict
 
+# From config/cache.py in 0.33.0 and 0.35.0. The start of the range was not checked.
+HASH = Flag(Program.VLLM, "prefix_caching_hash_algo", default="sha256", since="0.11.0")
 _SAFE, _WEAK = ("sha256", "sha256_cbor"), ("xxhash", "xxhash_cbor", "builtin", "sha256_cbor_64bit")
 _FIX = "Set --prefix-caching-hash-algo sha256."
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
     for node in engines(inventory, Program.VLLM):
-        algorithm, cache = setting(node, "prefix_caching_hash_algo"), any_cache(node)
+        algorithm, cache = HASH.read(node), any_cache(node)
         if cache.value is False:
             yield Result(node, Verdict.PASS, "The prefix cache is off, so no block is shared.")
         elif algorithm.unknown:
@@ -41,4 +44,20 @@ def check(inventory: Inventory) -> Iterator[Result]:
             )
 
 
-RULE = Rule("weak-block-hash", Severity.MEDIUM, check, "There is no vLLM node among the inputs.")
+RULE = Rule(
+    "weak-block-hash",
+    Severity.MEDIUM,
+    check,
+    Explanation(
+        title="Cached blocks are keyed by a hash that can be made to collide",
+        text="""
+        vLLM finds cached blocks by hash alone, so a collision crosses salts. `sha256` and
+        `sha256_cbor` are safe; `xxhash`, `xxhash_cbor` and the older `builtin` are not.
+        """,
+        remedy="Set `--prefix-caching-hash-algo sha256`.",
+        controls=("AIS-14",),
+        threats=("forged-scope",),
+        order=170,
+    ),
+    skipped="There is no vLLM node among the inputs.",
+)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from kvfence.catalog.flags import FlagTable, Kind, flag_table
 from kvfence.check.facts import ROLES, Fact, Node, Program, Role, Unresolved
+from kvfence.check.rules import FLAGS
 from kvfence.check.sources.words import (
     HOLE,
     SPREAD,
@@ -37,10 +39,17 @@ class ParsedFlags:
     stray: list[Word] = field(default_factory=list)  # neither a flag nor a flag's value
 
 
+@cache
 def table_for(program: Program) -> FlagTable:
-    if program.is_engine:
-        return flag_table(program.value)
-    return flag_table("gateway" if program is Program.GATEWAY else "router")
+    """The program's flags in the catalogue, and those that rules declare."""
+    other = "gateway" if program is Program.GATEWAY else "router"
+    table = flag_table(program.value if program.is_engine else other)
+    declared = {
+        flag.name: Kind.SWITCH if isinstance(flag.default, bool) else Kind.VALUE
+        for flag in FLAGS
+        if flag.program is program and not flag.name.isupper()
+    }
+    return replace(table, kinds=declared | table.kinds)
 
 
 def parse_flags(words: Sequence[Word], table: FlagTable) -> ParsedFlags:

@@ -1,4 +1,4 @@
-"""When a guard stands in for an SGLang pair's own defences. A transfer takes both halves."""
+"""Whether the guard covers an SGLang pair, so that the engine's own defences are not needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.guard import admits, guard_mode, guarded, logged, logged_mode
-from kvfence.check.rules.nodes import PAIR, role, sglang_in
+from kvfence.check.rules.helpers.guard import admits, guard_mode, guarded, logged, logged_mode
+from kvfence.check.rules.helpers.nodes import PAIR, role, sglang_in
+from kvfence.check.rules.helpers.settings import version
 from kvfence.check.rules.rule import Result
-from kvfence.check.rules.settings import version
 from kvfence.findings import Verdict
 
 NEVER_RUN = "the guard on a GPU or over RDMA, where it was never run"
 
 
 @dataclass(frozen=True)
-class Credit:
+class GuardCoverage:
     """Whether the guard covers every transfer of a deployment."""
 
-    given: bool = False
+    covered: bool = False
     why_not: str = ""  # empty where there is no guard to speak of
 
     def explain(self, result: Result) -> Result:
@@ -29,18 +29,18 @@ class Credit:
 
     def apply(self, result: Result, how: str) -> Result:
         """`how` says what the guard does about the rule's fault."""
-        if not self.given:
+        if not self.covered:
             return self.explain(result)
         untested = (NEVER_RUN, "nodes that are not among the inputs")
         return Result(result.node, Verdict.PASS, how, untested=untested)
 
 
-def with_credit(inventory: Inventory, *roles: Role) -> Iterator[tuple[Node, Credit]]:
+def with_coverage(inventory: Inventory, *roles: Role) -> Iterator[tuple[Node, GuardCoverage]]:
     """The SGLang nodes that have one of these roles, or may have."""
     for deployment in inventory.deployments:
         alone = Inventory([deployment])
-        credit = _credit(list(sglang_in(alone, *PAIR)))
-        yield from ((node, credit) for node in sglang_in(alone, *roles))
+        coverage = _coverage(list(sglang_in(alone, *PAIR)))
+        yield from ((node, coverage) for node in sglang_in(alone, *roles))
 
 
 def admits_for_both(pair: Sequence[Node]) -> bool:
@@ -48,8 +48,8 @@ def admits_for_both(pair: Sequence[Node]) -> bool:
     return _is_whole(pair) and all(n.program is Program.SGLANG and admits(n) for n in pair)
 
 
-def guarded_then(run: Node) -> bool:
-    """By the run's own log: metrics tell only of the process that runs today."""
+def guarded_by_log(run: Node) -> bool:
+    """Whether a past run was guarded, by its own log. Metrics tell only of today's process."""
     return logged_mode(run) == "enforce" and _was_tried(run)
 
 
@@ -60,21 +60,21 @@ def guarded_between(node: Node, start: str, end: str) -> bool:
         return False
     begun = [at for at, run in enumerate(runs) if run.started and run.started <= start]
     return bool(begun) and all(
-        guarded_then(run) for run in runs[begun[-1] :] if (run.started or "") <= end
+        guarded_by_log(run) for run in runs[begun[-1] :] if (run.started or "") <= end
     )
 
 
-def _credit(pair: Sequence[Node]) -> Credit:
+def _coverage(pair: Sequence[Node]) -> GuardCoverage:
     if not any(guard_mode(node) or logged_mode(node) for node in pair):
-        return Credit()
+        return GuardCoverage()
     if not (_is_whole(pair) and all(map(guarded, pair))):
         why = "it is not seen to enforce on every prefill and decode node"
     elif not all(map(_was_tried, pair)):
         tried = " and ".join(catalog.engines().guard_tried)
         why = f"it was shown to stop this only on SGLang {tried}"
     else:
-        return Credit(given=True)
-    return Credit(why_not=f"The guard gets no credit: {why}.")
+        return GuardCoverage(covered=True)
+    return GuardCoverage(why_not=f"The guard gets no credit: {why}.")
 
 
 def _is_whole(pair: Sequence[Node]) -> bool:
@@ -82,5 +82,5 @@ def _is_whole(pair: Sequence[Node]) -> bool:
 
 
 def _was_tried(run: Node) -> bool:
-    """The guard logs the release that it found, which outranks a tag or the user's word."""
+    """Whether the guard was tested on this release. Its log outranks a tag or the user's word."""
     return set(logged(run, "version") or [str(version(run))]) <= set(catalog.engines().guard_tried)

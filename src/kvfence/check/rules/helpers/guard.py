@@ -3,8 +3,8 @@
 import re
 
 from kvfence.check.facts import EventKind, Fact, Node, Origin
-from kvfence.check.rules.nodes import events
-from kvfence.check.rules.settings import number, setting
+from kvfence.check.rules.helpers.nodes import events
+from kvfence.check.rules.helpers.settings import number, setting
 
 OFF = ("", "0", "off")
 _ON = ("1", "on", "true")

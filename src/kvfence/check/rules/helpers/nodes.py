@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import ROLES, Event, EventKind, Fact, Node, Origin, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
+from kvfence.check.rules.helpers.settings import Setting, setting
 from kvfence.check.rules.rule import Result
-from kvfence.check.rules.settings import Setting, setting
 from kvfence.findings import Verdict
 
 PAIR = (Role.PREFILL, Role.DECODE)

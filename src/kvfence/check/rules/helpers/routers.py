@@ -2,12 +2,12 @@
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program
-from kvfence.check.rules.settings import catalogued, label, switch
+from kvfence.check.rules.helpers.settings import known_version, label, switch
 
 
 def behaviour(node: Node) -> catalog.Router | None:
     """None for a router, or a release of one, that was never measured."""
-    mini, release = switch(node, "mini_lb").value is True, catalogued(node)
+    mini, release = switch(node, "mini_lb").value is True, known_version(node)
     for row in catalog.engines().router:
         if (
             row.program == node.program

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from kvfence.catalog import limits
 from kvfence.check.facts import Fact, Node, Position, Program, Unresolved
-from kvfence.check.rules.settings import has, number, version
+from kvfence.check.rules.helpers.settings import has, number, version
 
 # Speculative and diffusion decoding take a few more tokens off that limit.
 _RESERVING = ("speculative_algorithm", "dllm_algorithm")
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolBounds:
     """Bounds on the tokens of one request that fit. They are equal when the size is known."""
 
     least: int = 0
@@ -29,7 +29,7 @@ def context_length(node: Node) -> Fact[int] | None:
     )
 
 
-def effective_pool(node: Node) -> Pool:
+def effective_pool(node: Node) -> PoolBounds:
     """From max_req_input_len where the pool sets that, else the reported pool, else the flag."""
     reported, limit, context = _reported(node), node.max_input_tokens, context_length(node)
     if not limit:
@@ -37,13 +37,15 @@ def effective_pool(node: Node) -> Pool:
     held = limits.sglang_capacity(limit.value)
     if context and held >= context.value:  # the context sets the limit, so the pool is no smaller
         least = max(held, reported.least)
-        return Pool(least, reported.most and max(least, reported.most), reported.at or limit.at)
+        return PoolBounds(
+            least, reported.most and max(least, reported.most), reported.at or limit.at
+        )
     reserves = any((fact := node.flags.get(name)) and fact.value for name in _RESERVING)
     if context and reserves and context.value - held <= limits.SGLANG_LARGEST_RESERVE:
         return reported
     if context or reported.tokens == held:
-        return Pool(held, held, reported.at if reported.tokens == held else limit.at)
-    return Pool(held, reported.most and max(held, reported.most), limit.at)
+        return PoolBounds(held, held, reported.at if reported.tokens == held else limit.at)
+    return PoolBounds(held, reported.most and max(held, reported.most), limit.at)
 
 
 def longest_prompt(node: Node, capacity: int) -> int:
@@ -52,22 +54,22 @@ def longest_prompt(node: Node, capacity: int) -> int:
     return limits.longest_prompt(engine, capacity, version(node))
 
 
-def _reported(node: Node) -> Pool:
+def _reported(node: Node) -> PoolBounds:
     running = node.pool_tokens
     size = running or _count(node, "max_total_tokens")
     if not size:
-        return Pool()
+        return PoolBounds()
     if node.program is Program.VLLM:
-        return Pool(size.value, size.value, size.at)
+        return PoolBounds(size.value, size.value, size.at)
     # The flag is for one rank. So is the reported figure, until a release multiplies it itself.
     counted = has(node, "pool-counts-dcp") if running else False
     if counted:
-        return Pool(size.value, size.value, size.at)
+        return PoolBounds(size.value, size.value, size.at)
     ranks = _count(node, "dcp_size")
     whole = size.value * (ranks.value if ranks else 1)
     least = (size.value if counted is None else whole) if running else 0
     unresolved = (fact := node.flags.get("dcp_size")) and isinstance(fact.value, Unresolved)
-    return Pool(least, None if unresolved else whole, size.at)
+    return PoolBounds(least, None if unresolved else whole, size.at)
 
 
 def _count(node: Node, flag: str) -> Fact[int] | None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program, Role, Unresolved
-from kvfence.check.rules.nodes import role
-from kvfence.check.rules.settings import Setting, setting, switch
+from kvfence.check.rules.helpers.nodes import role
+from kvfence.check.rules.helpers.settings import Setting, setting, switch
 
 
 def tiers(node: Node) -> Iterator[tuple[catalog.Tier, Setting]]:

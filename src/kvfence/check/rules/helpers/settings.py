@@ -25,7 +25,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)([kKmMgG])(i?)")
 
 @dataclass(frozen=True)
 class Setting:
-    """`value` is None when unknown, and then `why` and `remedy` say what is missing."""
+    """A value read from a node. If unknown it is None, and `why` and `remedy` say what to add."""
 
     value: Any = None
     at: Position | None = None  # None for a default
@@ -40,23 +40,49 @@ class Setting:
         return Result(node, Verdict.INCONCLUSIVE, self.why, self.remedy, [self.at])
 
 
+@dataclass(frozen=True)
+class Flag:
+    """An engine's flag (`max_foo`) or variable (`MAX_FOO`) that a rule declares in its own file.
+
+    The default's type says how to read it: as a switch, a number or text. Those that other code
+    reads too are in catalog/flags.toml, with their defaults in catalog/engines.toml.
+    """
+
+    program: Program
+    name: str
+    default: engines.Scalar | None = None  # with none, an unset flag is unknown
+    since: str = ""  # the first release with that default, if not every one has it
+
+    def read(self, node: Node) -> Setting:
+        span = engines.Span(since=self.since)
+        applies = node.program is self.program and span.is_known(self.program, version(node))
+        read = {bool: switch, int: number, float: number}.get(type(self.default), setting)
+        return read(node, self.name, self.default if applies else None)
+
+    def __str__(self) -> str:
+        return as_typed(self.name)
+
+
 def version(node: Node) -> Version | None:
     return engines.release(node.version.value) if node.version else None
 
 
 def label(node: Node) -> str:
-    """Such as "SGLang 0.5.19"."""
+    """The program and its release, such as "SGLang 0.5.19"."""
     name = _TITLES.get(node.program, node.program.value) if node.program else "the engine"
     return f"{name} {version(node) or 'of unknown version'}"
 
 
 def has(node: Node, feature: str) -> bool | None:
-    """None with no version. A release newer than the catalogue keeps what came before it."""
+    """Whether its release has a `[feature]` of engines.toml, or None if that is unknown.
+
+    A release newer than the catalogue keeps what came before it.
+    """
     number = version(node)
     return None if number is None else engines.engines().feature[feature].covers(number)
 
 
-def catalogued(node: Node) -> Setting:
+def known_version(node: Node) -> Setting:
     """The version, if the catalogue can speak for it."""
     number, program = version(node), str(node.program)
     place = node.version or node.image
@@ -73,31 +99,31 @@ def catalogued(node: Node) -> Setting:
     return Setting(number, at)
 
 
-def spelt(name: str) -> str:
+def as_typed(name: str) -> str:
     return name if name.isupper() else f"--{name.replace('_', '-')}"
 
 
-def setting(node: Node, name: str) -> Setting:
-    """`name` is a variable's if in capitals, else a flag's."""
+def setting(node: Node, name: str, default: engines.Scalar | None = None) -> Setting:
+    """The value of a flag, or of a variable if `name` is in capitals."""
     fact = node.env.get(name) if name.isupper() else node.flags.get(name)
     if fact and isinstance(fact.value, Disputed):
         why = f"The node's environment and what launches it disagree on {name}."
         remedy = "Restart a node whose manifest is newer, and give the engine's /proc/PID/environ."
         return Setting(None, fact.at, why, remedy)
     if fact and isinstance(fact.value, Unresolved):
-        why = f"The input does not spell out the value of {spelt(name)}."
+        why = f"The input does not spell out the value of {as_typed(name)}."
         return Setting(None, fact.at, why, _where(node, name))
     if fact and fact.value is not None:
         return Setting(fact.value, fact.at)
     if fact or (node.all_env if name.isupper() else node.all_flags):
-        return _default(node, name)
-    why = f"The input does not show whether {spelt(name)} is set."
+        return _default(node, name, default)
+    why = f"The input does not show whether {as_typed(name)} is set."
     return Setting(None, None, why, _where(node, name))
 
 
-def switch(node: Node, name: str) -> Setting:
+def switch(node: Node, name: str, default: engines.Scalar | None = None) -> Setting:
     """A boolean, parsed as the node's engine would."""
-    found = setting(node, name)
+    found = setting(node, name, default)
     if found.unknown or isinstance(found.value, bool):
         return found
     text = str(found.value).lower()
@@ -107,14 +133,16 @@ def switch(node: Node, name: str) -> Setting:
     if text in _WORDS:
         return replace(found, value=_WORDS[text])
     if name.isupper() and has(node, "on-off-booleans") is False:
-        return replace(_default(node, name), at=found.at)  # it warns, and takes the default
+        return replace(
+            _default(node, name, default), at=found.at
+        )  # it warns, and takes the default
     if name.isupper() and text in ("on", "off"):
-        return replace(found, value=text == "on") if version(node) else catalogued(node)
+        return replace(found, value=text == "on") if version(node) else known_version(node)
     return _bad(found, name)
 
 
-def number(node: Node, name: str) -> Setting:
-    found = setting(node, name)
+def number(node: Node, name: str, default: engines.Scalar | None = None) -> Setting:
+    found = setting(node, name, default)
     if found.unknown:
         return found
     text = str(found.value)
@@ -129,21 +157,21 @@ def number(node: Node, name: str) -> Setting:
     return replace(found, value=value) if math.isfinite(value) else _bad(found, name)
 
 
-def _default(node: Node, name: str) -> Setting:
-    value = engines.default(str(node.program), name, version(node))
+def _default(node: Node, name: str, own: engines.Scalar | None) -> Setting:
+    value = engines.default(str(node.program), name, version(node)) if own is None else own
     if value is not None:
         return Setting(value)
-    known = catalogued(node)
-    why = f"{spelt(name)} is not set, and its default goes by release."
+    known = known_version(node)
+    why = f"{as_typed(name)} is not set, and its default goes by release."
     if known.unknown:
         return replace(known, why=f"{why} {known.why}")
     why += f" The catalogue has none for {label(node)}."
-    return Setting(None, None, why, f"Set {spelt(name)} explicitly.")
+    return Setting(None, None, why, f"Set {as_typed(name)} explicitly.")
 
 
 def _bad(found: Setting, name: str) -> Setting:
-    why = f"{spelt(name)} has a value that the engine does not accept."
-    return Setting(None, found.at, why, f"Correct {spelt(name)}.")
+    why = f"{as_typed(name)} has a value that the engine does not accept."
+    return Setting(None, found.at, why, f"Correct {as_typed(name)}.")
 
 
 def _where(node: Node, name: str) -> str:

@@ -1,0 +1,1 @@
+"""What several rules ask of a node. Nothing here is a rule."""
