@@ -4,7 +4,7 @@ import pytest
 
 from kvfence.check.run import Options, run_check
 from kvfence.check.sources.metrics import read_metrics
-from kvfence.guard import board
+from kvfence.guard import counters
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.metrics import exposition
 from kvfence.guard.monitor import Monitor
@@ -21,8 +21,8 @@ VLLM = 'vllm:request_success_total{{engine="0",finished_reason="{}"}} 3.0\n'
 
 @pytest.fixture
 def monitor(tmp_path, monkeypatch):
-    (tmp_path / "board").mkdir()
-    monkeypatch.setenv(board._FOLDER, str(tmp_path / "board"))
+    (tmp_path / "counters").mkdir()
+    monkeypatch.setenv(counters._FOLDER, str(tmp_path / "counters"))
     return lambda mode=Mode.ENFORCE, **settings: Monitor(Settings(mode, **settings))
 
 
@@ -52,7 +52,7 @@ def check(tmp_path):
 
 
 def page(mode=Mode.ENFORCE, own=None):
-    return (own or SGLANG.format(0.0)) + exposition(mode, board.totals())
+    return (own or SGLANG.format(0.0)) + exposition(mode, counters.totals())
 
 
 def test_the_bare_line_counts_at_start_up_and_not_once_callers_can_write(monitor, logged, check):
@@ -100,7 +100,7 @@ def test_serving_with_nothing_verified(monitor, check, own, figure, verdict):
 
 def test_the_guards_metrics_are_read_without_the_engines(monitor):
     monitor().activate({})
-    (node,) = read_metrics("f", exposition(Mode.ENFORCE, board.totals())).nodes
+    (node,) = read_metrics("f", exposition(Mode.ENFORCE, counters.totals())).nodes
     assert (node.program, node.counters["kvfence_guard_active{mode=enforce}"].value) == (None, 1)
 
 
@@ -152,7 +152,7 @@ def test_draining(monitor, logged, check):
 
 def test_a_page_of_only_the_guards_metrics_joins_its_nodes_log(monitor, logged, check):
     monitor().activate({})
-    off = exposition(Mode.ENFORCE, board.totals() | {"active": 0})
+    off = exposition(Mode.ENFORCE, counters.totals() | {"active": 0})
     assert check("guard-inactive", prefill_log=logged(), prefill_metrics=off).verdict == "fail"
 
 
