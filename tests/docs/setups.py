@@ -71,17 +71,16 @@ SETUPS = {
     "docs/guides/deploy.md": [clone],
     "docs/guides/gateway.md": [nodes],
     "docs/guides/guard.md": [files, nodes],
-    "docs/gateway.md": [nodes],
-    "docs/guard.md": [files, nodes],
+    "docs/reference/gateway-settings.md": [nodes],
 }
 
 # The names that a page's Python leaves to the reader, and what must hold afterwards.
 PYTHON = {
-    "docs/salts.md": (
+    "docs/reference/gateway-settings.md": (
         """secret, body = b"s" * 32, b'{"messages": [{"role": "user", "content": "Hi"}]}'""",
         "assert salt.encode() in body",
     ),
-    "docs/timing.md": (
+    "docs/internals/timing.md": (
         "hit_seconds, miss_seconds = [0.1] * 99, [0.2] * 99",
         "assert result.shared",
     ),

@@ -20,8 +20,8 @@ LOADERS = {
     ("docs/guides/reports.md", "json"): saved.load,
     ("docs/guides/audit.md", "toml"): lambda path: load_accounts(config=path),
     ("docs/reference/providers.md", "toml"): lambda path: load_accounts(config=path),
-    ("docs/gateway-config.md", "toml"): config.load,
-    ("docs/guard-vllm.md", "json"): read_declarations,
+    ("docs/reference/gateway-settings.md", "toml"): config.load,
+    ("docs/guides/guard.md", "json"): read_declarations,
     ("docs/guides/reports.md", "toml"): lambda path: read_waivers(path, RULES),
 }
 BLOCKS = [

@@ -19,7 +19,7 @@ UP = '[[upstream]]\nurl = "http://127.0.0.1:30000"\n'
 ACME = f'[[tenant]]\nid = "acme"\nkey_sha256 = ["{HASH}"]\n'
 GOOD = TOP + UP + ACME
 JWT = '[jwt]\nissuer = "i"\naudience = "a"\n'
-MANUAL = (Path(__file__).parents[2] / "docs/gateway-config.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/gateway-settings.md").read_text()
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def load(tmp_path, monkeypatch):
 
 
 def test_the_manuals_smallest_configuration_loads(load):
-    loaded = load(re.sub("<.*>", HASH, MANUAL.split("```")[1].removeprefix("toml")))
+    loaded = load(re.sub("<.*>", HASH, MANUAL.split("```toml")[1].split("```")[0]))
     assert (loaded.listen, loaded.secret) == (("127.0.0.1", 8080), SECRET.encode())
     assert loaded.upstream_keys == {"127.0.0.1:30000": None}
     assert "hunter2" not in repr(loaded)
