@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from lab import models, namespace
+from lab import models, namespace, tiny
 from lab.deployment import Deployment, log_folder
 from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
 from lab.sglang.installer import install
 from lab.supervisor import Node, Supervisor
+from lab.venv import Venv
 
 # Logged after the warm-up request. Polling /health instead would put requests through the pool.
 WARMED_UP = "fired up"
@@ -22,6 +23,12 @@ WARMED_UP = "fired up"
 LAUNCHER = ("-m", "sglang.launch_server")
 # -P keeps this folder's modules off the engine's path.
 FORKING_LAUNCHER = ("-P", str(Path(__file__).with_name("forking.py")))
+# `-m sglang_router.launch_router`, without the seconds that it spends importing SGLang in search
+# of a tracing module which none of these releases has.
+ROUTER = (
+    "import runpy, sys; sys.modules['sglang'] = None; "
+    "runpy.run_module('sglang_router.launch_router', run_name='__main__')"
+)
 ON_A_CPU = (
     "--device=cpu",
     "--attention-backend=torch_native",
@@ -85,7 +92,7 @@ def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContex
     ) -> Iterator[Cluster]:
         """Run one node. Sizes are in tokens; `flags` and `env` override the lab's."""
         check(flags, context=context, pool=pool)
-        python, served, variables = _prepare(version, model, env)
+        python, served, variables = _prepare(version, model, fork, env)
         front, metrics, port = free_ports(3)
         node = [*_node(python, served, fork, port, context, pool, cache_report), *flags]
         router = [*_router(python, front, metrics), "--worker-urls", url(port)]
@@ -128,7 +135,7 @@ def pair(
     check(flags, context=context, prefill_pool=prefill_pool, decode_pool=decode_pool)
     check(prefill_flags)
     check(decode_flags)
-    python, served, variables = _prepare(version, model, env)
+    python, served, variables = _prepare(version, model, fork, env)
     front, metrics, *ports = free_ports(8)
     router = [*_router(python, front, metrics), "--pd-disaggregation"]
     nodes: dict[str, Server] = {}
@@ -166,16 +173,21 @@ def _run(
 
 
 def _prepare(
-    version: str, model: str | None, extra: Mapping[str, str] | None
+    version: str, model: str | None, fork: bool, extra: Mapping[str, str] | None
 ) -> tuple[str, models.Model, dict[str, str]]:
     namespace.require_isolation()
     served = models.fetch(model)
-    return str(install(version) / "bin/python"), served, torch_environment(VARIABLES, extra)
+    venv, variables = Venv(install(version)), dict(VARIABLES)
+    if fork and (family := tiny.FAMILIES.get(served.name)):
+        # Otherwise SGLang imports each of its two hundred models, to learn their names.
+        modules = {path.stem for path in venv.site.glob("sglang/srt/models/*.py")}
+        variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(modules - {*family.sglang_modules})
+    return str(venv.python), served, torch_environment(variables, extra)
 
 
 def _router(python: str, port: int, metrics: int) -> list[str]:
     return [
-        *(python, "-m", "sglang_router.launch_router", "--host", HOST, "--port", str(port)),
+        *(python, "-c", ROUTER, "--host", HOST, "--port", str(port)),
         *("--prometheus-host", HOST, "--prometheus-port", str(metrics)),
     ]
 

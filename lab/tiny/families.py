@@ -18,6 +18,8 @@ class Family:
     """Its `config.json`."""
     tensors: Callable[[Config], Shapes]
     """The names and shapes in a checkpoint with that config."""
+    sglang_modules: tuple[str, ...]
+    """Its modules in `sglang.srt.models`, any draft's included. A forked start loads no others."""
 
 
 COMMON = {
@@ -74,5 +76,6 @@ FAMILIES = {
             "head_dim": 32,
         },
         _llama_tensors,
+        sglang_modules=("llama",),
     ),
 }
