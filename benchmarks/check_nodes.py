@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvfence.check.run import Options, run_check
+from kvfence.check.run import CheckOptions, run_check
 from kvfence.report import json
 
 TARGET = 12
@@ -45,7 +45,7 @@ def _write(folder: Path, nodes: int) -> None:
 
 def _seconds(folder: Path, nodes: int) -> float:
     started = time.process_time()
-    report = run_check(Options([str(folder)]))
+    report = run_check(CheckOptions([str(folder)]))
     json.render(report)
     spent = time.process_time() - started
     if len(report.target["nodes"]) != nodes:

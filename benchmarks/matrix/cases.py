@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvfence.audit.accounts import with_fresh_salts
 from kvfence.audit.options import AuditOptions
-from kvfence.demo.story import audited
+from kvfence.demo.stages import audited
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Verdict
 from kvfence.guard.errors import Reason

@@ -3,7 +3,7 @@
 from datetime import date
 
 from kvfence.check.rules import RULES
-from kvfence.check.run import Options, run_check
+from kvfence.check.run import CheckOptions, run_check
 from kvfence.check.waivers import Waiver, read_waivers
 from tests.check.captures import FOLDER
 
@@ -11,7 +11,7 @@ SAMPLES = FOLDER.parent / "formats"
 
 
 def test_a_baseline_of_version_1():
-    options = Options([str(FOLDER / "sglang-0.5.19")], baseline=SAMPLES / "baseline-1.json")
+    options = CheckOptions([str(FOLDER / "sglang-0.5.19")], baseline=SAMPLES / "baseline-1.json")
     drift = [f for f in run_check(options).findings if f.id == "capacity-drift"]
     assert {f.subject: f.verdict for f in drift} == {"prefill": "pass", "decode": "pass"}
     assert all("the 16 settings" in finding.summary for finding in drift)

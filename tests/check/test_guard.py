@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfence.check.run import Options, run_check
+from kvfence.check.run import CheckOptions, run_check
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.guard import counters
 from kvfence.guard.errors import GuardError, Reason
@@ -45,7 +45,7 @@ def check(tmp_path):
         paths = [tmp_path / name.replace("_", ".") for name in files]
         for path, text in zip(paths, files.values(), strict=True):
             path.write_text(text)
-        found = run_check(Options(list(map(str, paths)))).findings
+        found = run_check(CheckOptions(list(map(str, paths)))).findings
         return next(finding for finding in found if finding.id == rule)
 
     return run

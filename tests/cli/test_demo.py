@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvfence.demo import gateway, page, story
+from kvfence.demo import gateway, page, stages
 from kvfence.errors import OutageError
 from kvfence.findings import Finding, Report, Severity, Verdict
 from kvfence.report.saved import Run
@@ -15,7 +15,7 @@ def report(tmp_path, monkeypatch):
     return tmp_path / "kvfence-demo.html"
 
 
-def test_the_story_is_told_and_replaces_its_earlier_report(kvfence, report):
+def test_the_demo_runs_and_replaces_its_earlier_report(kvfence, report):
     report.write_bytes(page.MARK + b"an earlier run")
     result = kvfence("demo")
     assert result.status == 0, result.out
@@ -40,7 +40,7 @@ def test_the_story_is_told_and_replaces_its_earlier_report(kvfence, report):
 
 
 def test_a_simulator_that_does_not_leak_fails_the_demo(kvfence, report, monkeypatch):
-    monkeypatch.setattr(story, "LEAKING", SimConfig(context_length=512))
+    monkeypatch.setattr(stages, "LEAKING", SimConfig(context_length=512))
     result = kvfence("demo", "--output", "other.html")
     assert result.status == 1
     assert "did not show that one account's text reaches the other, or that the pool" in result.out
@@ -48,7 +48,7 @@ def test_a_simulator_that_does_not_leak_fails_the_demo(kvfence, report, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("verdicts", "as_told"),
+    ("verdicts", "as_expected"),
     [
         ({"a": "pass", "b": "pass"}, True),
         ({}, False),
@@ -58,16 +58,16 @@ def test_a_simulator_that_does_not_leak_fails_the_demo(kvfence, report, monkeypa
         ({"a": "pass", "b": "pass", "c": "fail"}, False),
     ],
 )
-def test_a_clean_act_needs_every_probe_to_pass(verdicts, as_told):
+def test_a_clean_stage_needs_every_probe_to_pass(verdicts, as_expected):
     findings = tuple(Finding(i, Verdict(v), Severity.HIGH, "", "") for i, v in verdicts.items())
-    act = story.Act("", "", Run("", Report(findings)), "", Verdict.PASS, ("a", "b"))
-    assert act.as_told is as_told
-    assert not replace(act, verdict=Verdict.FAIL).as_told
+    stage = stages.Stage("", "", Verdict.PASS, ("a", "b"), "", Run("", Report(findings)))
+    assert stage.as_expected is as_expected
+    assert not replace(stage, verdict=Verdict.FAIL).as_expected
 
 
 def test_a_failure_on_one_node_is_told_beside_a_pass_on_another():
     findings = tuple(Finding("a", Verdict(v), Severity.HIGH, "", "") for v in ("pass", "fail"))
-    assert story.Act("", "", Run("", Report(findings)), "", Verdict.FAIL, ("a",)).as_told
+    assert stages.Stage("", "", Verdict.FAIL, ("a",), "", Run("", Report(findings))).as_expected
 
 
 @pytest.mark.parametrize("content", [b"", b"<!doctype html>mine", b"\xff\xfe"])
@@ -85,7 +85,7 @@ def test_a_link_is_not_followed(kvfence, report):
     assert not (report.parent / "elsewhere.html").exists()
 
 
-def test_a_folder_that_cannot_be_written_fails_before_the_story(kvfence, report):
+def test_a_folder_that_cannot_be_written_fails_before_the_demo(kvfence, report):
     result = kvfence("demo", "--output", "missing/demo.html")
     assert (result.status, result.out) == (2, "")
     assert "cannot write missing/demo.html" in result.err
@@ -94,5 +94,5 @@ def test_a_folder_that_cannot_be_written_fails_before_the_story(kvfence, report)
 async def test_a_gateway_that_is_never_ready_says_why():
     async with running(SimConfig(server_info=False)) as simulator:
         with pytest.raises(OutageError, match=r"did not get ready: \S"):
-            async with gateway.gateway_before(simulator.url, story.ROUTES, seconds=0.2):
+            async with gateway.gateway_before(simulator.url, stages.ROUTES, seconds=0.2):
                 pass

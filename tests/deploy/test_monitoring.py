@@ -18,7 +18,7 @@ from kvfence.gateway.proof import RouteState
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
 from kvfence.watch.metrics import WatchCollector
-from kvfence.watch.settings import Settings
+from kvfence.watch.settings import WatchSettings
 from kvfence.watch.watcher import Watcher
 from kvfence.wire.endpoint import Endpoint
 from tests.deploy.tools import DEPLOY, ROOT, needs, read_yaml, succeed
@@ -46,7 +46,7 @@ def watch_text():
     options = AuditOptions(
         Endpoint.parse("http://127.0.0.1:1"), load_accounts(salted=True), salted=True
     )
-    return generate_latest(WatchCollector(Watcher(options, Settings(), print))).decode()
+    return generate_latest(WatchCollector(Watcher(options, WatchSettings(), print))).decode()
 
 
 @pytest.fixture(scope="module")

@@ -24,8 +24,10 @@ REPORT = Report((FINDING,), fail_on=Severity.HIGH)
 TEXT = render(REPORT).replace("\\u6a21", "模")
 REAL = {
     "audit": lambda: judge(read_history(HISTORY)),
-    "check": lambda: check.run_check(check.Options([str(FIXTURES / "captures/sglang-0.5.19")])),
-    "verify": lambda: verify.run_verify(verify.Options("free-on-abort"), lambda *_: None),
+    "check": lambda: check.run_check(
+        check.CheckOptions([str(FIXTURES / "captures/sglang-0.5.19")])
+    ),
+    "verify": lambda: verify.run_verify(verify.VerifyOptions("free-on-abort"), lambda *_: None),
 }
 
 

@@ -3,7 +3,7 @@
 from functools import wraps
 
 from kvfence.protocol import DecodeNode
-from kvfence.verify.logic import Step
+from kvfence.verify.logic import Transition
 from kvfence.verify.model import ACTIONS
 
 
@@ -14,7 +14,7 @@ class AsksOnce(DecodeNode):
 
 
 def changed(name, change):
-    """`change` takes the action's Step and then its arguments, and returns another Step."""
+    """`change` takes the action's Transition and then its arguments, and returns another."""
 
     @wraps(ACTIONS[name])
     def action(*arguments):
@@ -24,11 +24,13 @@ def changed(name, change):
 
 
 def stricter(name, guard):
-    return changed(name, lambda step, *terms: Step([*step.requires, guard(*terms)], step.changes))
+    return changed(
+        name, lambda step, *terms: Transition([*step.requires, guard(*terms)], step.changes)
+    )
 
 
 def without_effect(name, relation):
     def drop(step, *_):
-        return Step(step.requires, {k: v for k, v in step.changes.items() if k != relation})
+        return Transition(step.requires, {k: v for k, v in step.changes.items() if k != relation})
 
     return changed(name, drop)

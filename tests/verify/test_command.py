@@ -10,12 +10,12 @@ import pytest
 
 from kvfence.findings import Verdict
 from kvfence.protocol.designs import DESIGNS, FAULTY, SOUND
-from kvfence.verify import claims, proof, run, story
+from kvfence.verify import claims, proof, run, trace
 from kvfence.verify.claims import Claim
 from kvfence.verify.model import ACTIONS
 from kvfence.verify.moves import every_move
 from kvfence.verify.scenarios import EXPOSED_IN, OVER_DECODE, OVER_PREFILL
-from kvfence.verify.world import Rules
+from kvfence.verify.world import System
 from tests.cli.conftest import kvfence  # noqa: F401
 
 QUICK = DESIGNS["rejected-goes-on"]
@@ -50,19 +50,19 @@ def test_a_faulty_design_fails_with_its_steps(verify):
 
 
 @pytest.mark.parametrize("design", FAULTY, ids=lambda design: design.name)
-def test_every_story_marks_its_fault(design):
+def test_every_trace_marks_its_fault(design):
     finding = claims.refutation(Claim(claims.REFUTED, design.name), design)
     assert finding.verdict is Verdict.PASS
     assert any("The fault: " in step["text"] for step in finding.evidence["trace"])
 
 
 def test_no_sound_step_is_marked():
-    rules = Rules(SOUND, OVER_PREFILL)
-    worlds = [rules.start()]
+    system = System(SOUND, OVER_PREFILL)
+    worlds = [system.start()]
     for world in worlds:
-        for move in list(every_move(rules, world)):
-            assert not story.tell(rules, world, [move])[0].faulty
-            if (after := rules.apply(world, move)) not in worlds:
+        for move in list(every_move(system, world)):
+            assert not trace.describe(system, world, [move])[0].faulty
+            if (after := system.apply(world, move)) not in worlds:
                 worlds.append(after)
     assert len(worlds) > 1
 

@@ -4,7 +4,7 @@ import z3
 from kvfence.findings import Verdict
 from kvfence.verify import proof
 from kvfence.verify.invariant import invariant
-from kvfence.verify.logic import Step, after, fresh, letters_of, never
+from kvfence.verify.logic import Transition, after, fresh, letters_of, never
 from kvfence.verify.model import ACTIONS, VARIABLE
 from kvfence.verify.proof import any_state, completes, prove
 from tests.verify.mutants import changed, stricter, without_effect
@@ -42,7 +42,7 @@ def test_no_step_of_the_induction_is_vacuous(name):
 )
 def test_every_guard_is_needed(name, index):
     def drop(step, *_):
-        return Step(step.requires[:index] + step.requires[index + 1 :], step.changes)
+        return Transition(step.requires[:index] + step.requires[index + 1 :], step.changes)
 
     assert failures({name: changed(name, drop)[name]}) == [f"{name} keeps the invariant"]
 

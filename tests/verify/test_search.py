@@ -11,41 +11,41 @@ from kvfence.protocol.designs import FAULTY, SOUND
 from kvfence.verify import search as search_module
 from kvfence.verify.conformance import Conformance
 from kvfence.verify.model import ACTIONS
-from kvfence.verify.scenarios import EXPOSED_IN, OVER_PREFILL, Request, Scenario
+from kvfence.verify.scenarios import EXPOSED_IN, OVER_PREFILL, RequestSpec, Scenario
 from kvfence.verify.search import search
-from kvfence.verify.world import Rules
+from kvfence.verify.world import System
 from tests.verify.mutants import AsksOnce, stricter, without_effect
 
-ONE = Scenario("one", (Request("a"),), retries=1)
+ONE = Scenario("one", (RequestSpec("a"),), retries=1)
 CACHE = Scenario(
     "cache",
-    (Request("a", calm=True),) * 2,
+    (RequestSpec("a", calm=True),) * 2,
     pages=2,
     calm_arrive_first=True,
     shares=True,
     offloads=1,
 )
-GROWS = Scenario("grows", (Request("a", calm=True),), pages=2, grows=True)
+GROWS = Scenario("grows", (RequestSpec("a", calm=True),), pages=2, grows=True)
 
 
 def conform(design, scenario, actions=ACTIONS):
-    rules = Rules(design, scenario)
-    return search(rules, Conformance(rules, actions)).broken
+    system = System(design, scenario)
+    return search(system, Conformance(system, actions)).broken
 
 
 def test_the_sound_design_passes_and_takes_every_action_of_the_model():
     exercised = set()
     for scenario in (ONE, CACHE, GROWS, OVER_PREFILL):
-        rules = Rules(SOUND, scenario)
-        conformance = Conformance(rules)
-        assert search(rules, conformance).broken == ""
+        system = System(SOUND, scenario)
+        conformance = Conformance(system)
+        assert search(system, conformance).broken == ""
         exercised |= conformance.exercised
     assert exercised == set(ACTIONS)
 
 
 @pytest.mark.parametrize("design", FAULTY, ids=lambda design: design.name)
 def test_each_faulty_design_is_refuted(design):
-    found = search(Rules(design, EXPOSED_IN[design.name]))
+    found = search(System(design, EXPOSED_IN[design.name]))
     if design.name == "cancel-one-half":
         assert found.broken == "recovery"
         assert "never comes back" in found.trace[-1].text
@@ -58,9 +58,9 @@ def test_a_trace_does_not_depend_on_the_hash_seed():
     script = """
 from kvfence.protocol.designs import DESIGNS
 from kvfence.verify.scenarios import EXPOSED_IN
-from kvfence.verify.search import Rules, search
+from kvfence.verify.search import System, search
 for name in ("cancel-one-half", "counting-tokens", "unscoped-prefix", "release-on-timeout"):
-    print(search(Rules(DESIGNS[name], EXPOSED_IN[name])))
+    print(search(System(DESIGNS[name], EXPOSED_IN[name])))
 """
     first, second = (
         subprocess.check_output(
@@ -120,7 +120,7 @@ def swallowing(kind):
     ],
 )
 def test_a_change_to_the_classes_alone_fails_even_where_it_does_no_harm(design):
-    assert search(Rules(design, ONE)).broken == ""
+    assert search(System(design, ONE)).broken == ""
     assert conform(design, ONE) == "conformance"
 
 
@@ -132,7 +132,7 @@ class CommitsEarly(DecodeNode):
 
 
 def test_safety_follows_what_the_engine_is_told():
-    assert search(Rules(replace(SOUND, decode=CommitsEarly), ONE)).broken == "safety"
+    assert search(System(replace(SOUND, decode=CommitsEarly), ONE)).broken == "safety"
 
 
 class KeepsSources(PrefillRank):
@@ -158,4 +158,4 @@ class KeepsOwners(PageLedger):
     ],
 )
 def test_a_design_that_loses_a_page_fails_recovery(design):
-    assert search(Rules(design, ONE)).broken == "recovery"
+    assert search(System(design, ONE)).broken == "recovery"

@@ -8,8 +8,8 @@ from kvfence.errors import InputError
 from kvfence.protocol import PUBLIC, PrefillRank, Reply, Router
 from kvfence.protocol.designs import DESIGNS, FAULTY, SOUND, Design
 from kvfence.verify.stress import stress
-from kvfence.verify.stress.pool import Pool
-from kvfence.verify.stress.world import FAULTS, Violation
+from kvfence.verify.stress.loop import FAULTS, Violation
+from kvfence.verify.stress.pool import FakePool
 from tests.verify.mutants import AsksOnce
 
 REQUESTS, SEED = 10_000, 0
@@ -91,7 +91,7 @@ def test_a_seed_replays_a_failure_under_any_hash_seed():
 
 
 def test_a_violation_names_the_public_scope_in_words():
-    pool, stamp = Pool("decode", 1, shards=1), (0, 0, "tenant a")
+    pool, stamp = FakePool("decode", 1, shards=1), (0, 0, "tenant a")
     pool.shards[0][0] = stamp
     with pytest.raises(Violation, match="Request 1 of the public scope read"):
         pool.read(1, PUBLIC, (0,), [stamp])

@@ -12,7 +12,7 @@ from kvfence.audit.options import AuditOptions
 from kvfence.sim import SimConfig, running
 from kvfence.watch.clock import Clock
 from kvfence.watch.metrics import WatchCollector
-from kvfence.watch.settings import Settings
+from kvfence.watch.settings import WatchSettings
 from kvfence.watch.watcher import Watcher
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
@@ -97,7 +97,7 @@ def watch(clock):
             }
             watcher = Watcher(
                 AuditOptions(Endpoint.parse(simulator.url), **defaults | (options or {})),
-                Settings(**settings),
+                WatchSettings(**settings),
                 lambda line: watched.runs.append(Scrape(watcher, line)),
                 clock,
             )

@@ -6,7 +6,7 @@ from aiohttp import web
 from kvfence.audit.history import History
 from kvfence.errors import InputError
 from kvfence.sim import Fault
-from kvfence.watch.ledger import Ledger
+from kvfence.watch.budget import DailyBudget
 from kvfence.watch.settings import DAY
 from kvfence.wire.messages import Route
 
@@ -211,10 +211,10 @@ async def test_no_history_outlives_its_run(watch):
 
 
 def test_spending_expires_after_a_day_and_no_sooner(clock):
-    ledger = Ledger(100, clock)
-    ledger.spend(70)
+    budget = DailyBudget(100, clock)
+    budget.spend(70)
     clock.time = DAY - 1
-    ledger.spend(40)
-    assert ledger.left == 0
+    budget.spend(40)
+    assert budget.left == 0
     clock.time = DAY + 60
-    assert ledger.left == 60
+    assert budget.left == 60

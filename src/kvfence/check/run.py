@@ -32,7 +32,7 @@ _TIERS = {
 
 
 @dataclass(frozen=True)
-class Options:
+class CheckOptions:
     targets: Sequence[str]  # files, folders, URLs, or - for standard input
     engine_versions: Sequence[str] = ()
     salted: bool = False
@@ -45,7 +45,7 @@ class Options:
     fail_on: Severity = Severity.INFO
 
 
-def run_check(options: Options) -> Report:
+def run_check(options: CheckOptions) -> Report:
     versions = dict(map(_engine_version, options.engine_versions))
     waived = waivers.read_waivers(options.waivers, RULES) if options.waivers else ()
     urls = [t for t in options.targets if t.lower().startswith(("http://", "https://"))]
@@ -75,7 +75,7 @@ def _told(item: UnreadInput) -> str:
     return f"{place}{item.problem.rstrip('.')}. {item.remedy}"
 
 
-def _read_live(urls: list[str], options: Options) -> list[Reading]:
+def _read_live(urls: list[str], options: CheckOptions) -> list[Reading]:
     if not urls:
         return []
     from kvfence.check.sources.live import read_urls  # the HTTP client is slow to import

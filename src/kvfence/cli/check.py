@@ -51,7 +51,7 @@ def check(
     output: OutputOption = None,
 ) -> None:
     """Tell from logs, manifests and live nodes whether a deployment is, or was, exposed."""
-    from kvfence.check.run import Options, run_check
+    from kvfence.check.run import CheckOptions, run_check
     from kvfence.environment import secret
 
     if not 0 < timeout <= 3600:
@@ -59,7 +59,7 @@ def check(
     named = (*map(Path, targets), waivers)
     require_writable(output, inputs=(*named, baseline))
     require_writable(save_baseline, inputs=(*named, output))
-    options = Options(
+    options = CheckOptions(
         targets=targets,
         engine_versions=engine_version or (),
         salted=salted,

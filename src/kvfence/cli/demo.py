@@ -1,12 +1,16 @@
 """`kvfence demo`: a leak, its cause and its cure, on the simulator."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvfence.cli.output import require_writable, show
 from kvfence.findings import ExitStatus
+
+if TYPE_CHECKING:
+    from kvfence.demo.stages import Stage
 
 
 def demo(
@@ -17,16 +21,28 @@ def demo(
     """Find a leak in the simulator, name its cause and stop it. Needs no GPU and no network."""
     import asyncio
 
-    from kvfence.demo import page, story, terminal
+    from kvfence.demo.stages import play
 
-    require_writable(output)
-    page.require_ours(output)
-    acts = asyncio.run(story.play(lambda act: show(terminal.render(act))))
-    page.write(output, [act.run for act in acts])
-    show(terminal.ending(acts, output))
-    if not all(act.as_told for act in acts):
-        raise typer.Exit(ExitStatus.FAILED)
+    if status := present(lambda each: asyncio.run(play(each)), output):
+        raise typer.Exit(status)
     show(
         "This was a simulator. To audit an endpoint of your own:\n"
         "  kvfence audit URL --key-env KEY_A --key-env KEY_B --dry-run\n"
     )
+
+
+def present(play: Callable[[Callable[["Stage"], None]], None], output: Path) -> ExitStatus:
+    """Show each stage that `play` runs, then write the report."""
+    from kvfence.demo import page, terminal
+
+    def each(stage: "Stage") -> None:
+        stages.append(stage)
+        show(terminal.render(stage))
+
+    stages: list[Stage] = []
+    require_writable(output)
+    page.require_ours(output)
+    play(each)
+    page.write(output, [stage.run for stage in stages])
+    show(terminal.ending(stages, output))
+    return ExitStatus.CLEAN if all(s.as_expected for s in stages) else ExitStatus.FAILED

@@ -32,7 +32,7 @@ def verify(
     output: OutputOption = None,
 ) -> None:
     """Prove the KV hand-over protocol safe, and show how its faulty variants fail."""
-    from kvfence.verify.run import Options, run_verify
+    from kvfence.verify.run import VerifyOptions, run_verify
 
     if not 0 < timeout <= 3600:
         raise InputError(f"--timeout must be above 0 and at most 3,600, not {timeout}")
@@ -42,7 +42,7 @@ def verify(
         raise InputError("--seed needs --stress: nothing else is random")
     require_writable(output)
     with _progress() as observe:
-        report = run_verify(Options(design, timeout, stress, seed or 0), observe)
+        report = run_verify(VerifyOptions(design, timeout, stress, seed or 0), observe)
     finish(report, form, output)
 
 

@@ -46,11 +46,11 @@ def watch(
     """Repeat the safe probes on a schedule, within a budget, and serve Prometheus metrics."""
     import asyncio
 
-    from kvfence.watch.settings import Settings, parse_address, parse_duration
+    from kvfence.watch.settings import WatchSettings, parse_address, parse_duration
     from kvfence.watch.watcher import Watcher
 
     options = target.options(budget=budget)
-    settings = Settings(
+    settings = WatchSettings(
         every=parse_duration("--every", every),
         hold=parse_duration("--hold", hold),
         daily_budget=daily_budget,

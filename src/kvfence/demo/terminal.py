@@ -1,4 +1,4 @@
-"""The story for a person: each act's setting and findings, and how it ended."""
+"""The demo on a terminal: each stage's setting and findings, and how it ended."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,16 +6,16 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from kvfence.demo.story import Act
+from kvfence.demo.stages import Stage
 from kvfence.report import diagnostic, terminal
 from kvfence.text import printable
 
 
-def render(act: Act) -> RenderableType:
-    parts: list[RenderableType] = [Text(f"== {act.title}", "bold"), Text(act.setting), Text()]
-    if not act.as_told:
-        return Group(*parts, terminal.render(act.run.report), Text())
-    for finding in act.findings:
+def render(stage: Stage) -> RenderableType:
+    parts: list[RenderableType] = [Text(f"== {stage.title}", "bold"), Text(stage.setting), Text()]
+    if not stage.as_expected:
+        return Group(*parts, terminal.render(stage.run.report), Text())
+    for finding in stage.findings:
         if finding.locations:
             parts += diagnostic.draw(finding)
         else:
@@ -23,10 +23,10 @@ def render(act: Act) -> RenderableType:
     return Group(*parts, Text())
 
 
-def ending(acts: Sequence[Act], page: Path) -> str:
+def ending(stages: Sequence[Stage], page: Path) -> str:
     text = (
         f"Open {printable(str(page))} in a browser: two runs from before the fix, then one after.\n"
     )
-    if unmet := [act.claim for act in acts if not act.as_told]:
+    if unmet := [stage.claim for stage in stages if not stage.as_expected]:
         text += f"The demo did not show that {', or that '.join(unmet)}.\n"
     return text

@@ -8,9 +8,9 @@ from kvfence.findings import Finding, Severity, Verdict
 from kvfence.protocol.designs import SOUND, Design
 from kvfence.report.sequence import mermaid
 from kvfence.verify.scenarios import EXPOSED_IN, Scenario
-from kvfence.verify.search import Search, search
+from kvfence.verify.search import SearchResult, search
 from kvfence.verify.stress import stress
-from kvfence.verify.world import Rules
+from kvfence.verify.world import System
 
 if TYPE_CHECKING:
     from kvfence.verify.proof import Obligation
@@ -80,9 +80,9 @@ def completion(claim: Claim, seconds: float) -> Finding:
 def sound_search(claim: Claim, scenario: Scenario) -> Finding:
     from kvfence.verify.conformance import Conformance
 
-    rules = Rules(SOUND, scenario)
-    conformance = Conformance(rules)
-    result = search(rules, conformance)
+    system = System(SOUND, scenario)
+    conformance = Conformance(system)
+    result = search(system, conformance)
     evidence = _searched(scenario, result)
     evidence["actions"] = sorted(conformance.exercised)
     if result.broken:
@@ -113,7 +113,7 @@ def coverage(claim: Claim, searches: Sequence[Finding]) -> Finding:
 def faulty_search(claim: Claim, design: Design) -> Finding:
     """One faulty design, judged as if it were meant to serve."""
     scenario = EXPOSED_IN[design.name]
-    result = search(Rules(design, scenario))
+    result = search(System(design, scenario))
     evidence = _searched(scenario, result)
     if result.broken:
         summary = f"{design.summary} {_refutation(result)}."
@@ -155,11 +155,11 @@ def _unmet(unmet: Sequence["Obligation"], total: int, how: str) -> str:
     return f'{len(unmet)} of {total} obligations {how}, first "{first.claim}" ({first.detail}).'
 
 
-def _refutation(result: Search) -> str:
+def _refutation(result: SearchResult) -> str:
     return f"In {len(result.trace)} steps, {_BROKEN[result.broken]}"
 
 
-def _searched(scenario: Scenario, result: Search) -> dict[str, Any]:
+def _searched(scenario: Scenario, result: SearchResult) -> dict[str, Any]:
     bounds = {
         "requests": len(scenario.requests),
         "pages": scenario.pages,

@@ -7,7 +7,7 @@ from kvfence.protocol import PUBLIC, DecodeNode, State
 from kvfence.verify.finite import Fact, Facts, FiniteModel
 from kvfence.verify.model import ACTIONS, FIXED
 from kvfence.verify.proof import Actions
-from kvfence.verify.world import Rules, World
+from kvfence.verify.world import System, World
 
 _PHASES = {
     State.WAITING: "waiting",
@@ -19,15 +19,15 @@ _PHASES = {
 class Conformance:
     """Reads each world as the model's facts, and asks which actions explain a change in them."""
 
-    def __init__(self, rules: Rules, actions: Actions = ACTIONS) -> None:
-        scenario = rules.scenario
+    def __init__(self, system: System, actions: Actions = ACTIONS) -> None:
+        scenario = system.scenario
         domains = {
-            "Ticket": rules.tickets,
+            "Ticket": system.tickets,
             "Page": range(scenario.pages),
-            "Rank": rules.ranks,
+            "Rank": system.ranks,
             "Source": range(scenario.sources),
         }
-        self._rules = rules
+        self._system = system
         self._model = FiniteModel(domains, actions)
         self._interned: dict[Facts, Facts] = {}
         self._facts = cache(self._abstract)
@@ -57,7 +57,7 @@ class Conformance:
         for write, _ in world.writes:
             yield ("in_flight", write.ticket, write.rank, *write.pages, *write.sources)
         for page, shares in enumerate(world.memory):
-            for rank, author in zip(self._rules.ranks, shares, strict=True):
+            for rank, author in zip(self._system.ranks, shares, strict=True):
                 if author is not None:
                     yield ("holds", page, rank, author)
         yield from (("source_holds", *row) for row in world.sources)
@@ -66,9 +66,9 @@ class Conformance:
                 yield ("saved_whole", page, prefix.author)
 
     def _books_of(self, index: int, number: int) -> Iterator[Fact]:
-        party = self._rules.snapshots[number]
+        party = self._system.snapshots[number]
         if index == 0:  # the router's part in the model is to give each ticket its scope
-            scopes = list(enumerate(request.scope for request in self._rules.scenario.requests))
+            scopes = list(enumerate(request.scope for request in self._system.scenario.requests))
             yield from (("public", t) for t, scope in scopes if scope is PUBLIC)
             yield from (("same_scope", t, u) for t, a in scopes for u, b in scopes if a == b)
         elif index == 1:
@@ -79,7 +79,7 @@ class Conformance:
 
     def _decode_books(self, decode: DecodeNode) -> Iterator[Fact]:
         ledger = decode.ledger
-        for ticket in self._rules.tickets:
+        for ticket in self._system.tickets:
             state = decode.state_of(ticket)
             if state not in (State.NEW, State.ADMITTED):
                 yield ("opened", ticket)

@@ -29,7 +29,7 @@ _CONNECTIVES: dict[int, Callable[..., Any]] = {
 
 
 class FiniteModel:
-    """`domains` lists the members of each sort, by the sort's name."""
+    """The model's actions over finite `domains`: the members of each sort, by its name."""
 
     def __init__(
         self, domains: Mapping[str, Sequence[Hashable]], actions: Actions = ACTIONS

@@ -24,18 +24,18 @@ _SORTS = {
 
 
 @dataclass(frozen=True)
-class Step:
+class Transition:
     """What must hold for an action to be taken, and the relations that it redefines."""
 
     requires: list[Formula]
     changes: dict[str, Relation]
 
 
-def step(*requires: Formula, **changes: Relation) -> Step:
-    return Step(list(requires), changes)
+def step(*requires: Formula, **changes: Relation) -> Transition:
+    return Transition(list(requires), changes)
 
 
-def after(state: State, taken: Step) -> State:
+def after(state: State, taken: Transition) -> State:
     return State(**{**vars(state), **taken.changes})
 
 

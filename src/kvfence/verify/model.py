@@ -12,8 +12,8 @@ from z3 import And, If, Implies, Not, Or
 from kvfence.verify.logic import (
     Formula,
     State,
-    Step,
     Term,
+    Transition,
     every,
     minus,
     never,
@@ -52,10 +52,10 @@ VARIABLE = {
     "saved_whole": "pu",
 }
 
-ACTIONS: dict[str, Callable[..., Step]] = {}
+ACTIONS: dict[str, Callable[..., Transition]] = {}
 
 
-def action(function: Callable[..., Step]) -> Callable[..., Step]:
+def action(function: Callable[..., Transition]) -> Callable[..., Transition]:
     ACTIONS[function.__name__] = function
     return function
 
@@ -78,22 +78,22 @@ def _all_drained(m: State, t: Term) -> Formula:
 
 
 @action
-def take(m: State, t: Term, p: Term) -> Step:
+def take(m: State, t: Term, p: Term) -> Transition:
     return step(Not(m.opened(t)), _free(m, p), owns=plus(m.owns, t, p), mine=plus(m.mine, t, p))
 
 
 @action
-def borrow(m: State, t: Term, p: Term, u: Term) -> Step:
+def borrow(m: State, t: Term, p: Term, u: Term) -> Transition:
     return step(m.cached(p, u), allowed(m, t, u), borrows=plus(m.borrows, t, p, u))
 
 
 @action
-def enlist(m: State, t: Term, r: Term) -> Step:
+def enlist(m: State, t: Term, r: Term) -> Transition:
     return step(Not(m.opened(t)), party=plus(m.party, t, r))
 
 
 @action
-def reserve(m: State, t: Term) -> Step:
+def reserve(m: State, t: Term) -> Transition:
     return step(
         Not(m.opened(t)),
         some(lambda r: m.party(t, r)),
@@ -103,12 +103,12 @@ def reserve(m: State, t: Term) -> Step:
 
 
 @action
-def turn_away(m: State, t: Term) -> Step:
+def turn_away(m: State, t: Term) -> Transition:
     return step(no(lambda p: m.mine(t, p)), opened=plus(m.opened, t))
 
 
 @action
-def compute(m: State, t: Term, r: Term, s: Term) -> Step:
+def compute(m: State, t: Term, r: Term, s: Term) -> Transition:
     return step(
         no(lambda u: m.pinned(u, r, s)),
         pinned=plus(m.pinned, t, r, s),
@@ -117,7 +117,7 @@ def compute(m: State, t: Term, r: Term, s: Term) -> Step:
 
 
 @action
-def post(m: State, t: Term, r: Term, p: Term, s: Term) -> Step:
+def post(m: State, t: Term, r: Term, p: Term, s: Term) -> Transition:
     return step(
         m.opened(t),
         m.mine(t, p),
@@ -129,7 +129,7 @@ def post(m: State, t: Term, r: Term, p: Term, s: Term) -> Step:
 
 
 @action
-def land(m: State, t: Term, r: Term, p: Term, s: Term) -> Step:
+def land(m: State, t: Term, r: Term, p: Term, s: Term) -> Transition:
     """It asks nobody, carries what the source holds now, and can happen again: a retry."""
 
     def holds(q: Term, r2: Term, u: Term) -> Formula:
@@ -142,27 +142,27 @@ def land(m: State, t: Term, r: Term, p: Term, s: Term) -> Step:
 
 
 @action
-def settle(m: State, t: Term, r: Term, p: Term, s: Term) -> Step:
+def settle(m: State, t: Term, r: Term, p: Term, s: Term) -> Transition:
     return step(in_flight=minus(m.in_flight, t, r, p, s))
 
 
 @action
-def claim(m: State, t: Term, r: Term, p: Term) -> Step:
+def claim(m: State, t: Term, r: Term, p: Term) -> Transition:
     return step(m.landed(t, r, p), claims=plus(m.claims, t, r, p))
 
 
 @action
-def drain(m: State, t: Term, r: Term) -> Step:
+def drain(m: State, t: Term, r: Term) -> Transition:
     return step(no(lambda p, s: m.in_flight(t, r, p, s)), drained=plus(m.drained, t, r))
 
 
 @action
-def unpin(m: State, t: Term, r: Term, s: Term) -> Step:
+def unpin(m: State, t: Term, r: Term, s: Term) -> Transition:
     return step(no(lambda p: m.in_flight(t, r, p, s)), pinned=minus(m.pinned, t, r, s))
 
 
 @action
-def commit(m: State, t: Term) -> Step:
+def commit(m: State, t: Term) -> Transition:
     return step(
         m.waiting(t),
         _all_drained(m, t),
@@ -173,12 +173,12 @@ def commit(m: State, t: Term) -> Step:
 
 
 @action
-def hold(m: State, t: Term) -> Step:
+def hold(m: State, t: Term) -> Transition:
     return step(m.waiting(t), waiting=minus(m.waiting, t), held=plus(m.held, t))
 
 
 @action
-def release(m: State, t: Term) -> Step:
+def release(m: State, t: Term) -> Transition:
     return step(
         m.opened(t),
         _all_drained(m, t),
@@ -190,7 +190,7 @@ def release(m: State, t: Term) -> Step:
 
 
 @action
-def grow(m: State, t: Term, p: Term) -> Step:
+def grow(m: State, t: Term, p: Term) -> Transition:
     return step(
         m.reading(t),
         _free(m, p),
@@ -200,7 +200,7 @@ def grow(m: State, t: Term, p: Term) -> Step:
 
 
 @action
-def publish(m: State, t: Term, p: Term) -> Step:
+def publish(m: State, t: Term, p: Term) -> Transition:
     return step(
         m.reading(t),
         m.owns(t, p),
@@ -211,7 +211,7 @@ def publish(m: State, t: Term, p: Term) -> Step:
 
 
 @action
-def evict(m: State, p: Term) -> Step:
+def evict(m: State, p: Term) -> Transition:
     return step(
         no(lambda t, u: m.borrows(t, p, u)),
         no(lambda u: m.copying(p, u)),
@@ -220,12 +220,12 @@ def evict(m: State, p: Term) -> Step:
 
 
 @action
-def begin_offload(m: State, p: Term, u: Term) -> Step:
+def begin_offload(m: State, p: Term, u: Term) -> Transition:
     return step(m.cached(p, u), copying=plus(m.copying, p, u))
 
 
 @action
-def end_offload(m: State, p: Term, u: Term) -> Step:
+def end_offload(m: State, p: Term, u: Term) -> Transition:
     return step(
         m.copying(p, u),
         copying=minus(m.copying, p, u),
@@ -235,7 +235,7 @@ def end_offload(m: State, p: Term, u: Term) -> Step:
 
 
 @action
-def restore(m: State, p: Term, u: Term, q: Term) -> Step:
+def restore(m: State, p: Term, u: Term, q: Term) -> Transition:
     def holds(p2: Term, r: Term, v: Term) -> Formula:
         return If(p2 == q, And(m.saved_whole(p, u), v == u, m.party(u, r)), m.holds(p2, r, v))
 
@@ -243,12 +243,12 @@ def restore(m: State, p: Term, u: Term, q: Term) -> Step:
 
 
 @action
-def discard(m: State, p: Term, u: Term) -> Step:
+def discard(m: State, p: Term, u: Term) -> Transition:
     return step(saved=minus(m.saved, p, u), saved_whole=minus(m.saved_whole, p, u))
 
 
 @action
-def fence(m: State) -> Step:
+def fence(m: State) -> Transition:
     """The decode process ends, at any moment. It forgets its books, and its pages stay dirty."""
     books = ("waiting", "reading", "held", "owns", "cached", "borrows", "copying", "saved")
     return step(

@@ -7,10 +7,10 @@ import z3
 
 from kvfence.findings import Verdict
 from kvfence.verify.invariant import initial, invariant, theorem
-from kvfence.verify.logic import Formula, State, Step, after, declare, fresh, letters_of
+from kvfence.verify.logic import Formula, State, Transition, after, declare, fresh, letters_of
 from kvfence.verify.model import ACTIONS, FIXED, VARIABLE
 
-Actions = Mapping[str, Callable[..., Step]]
+Actions = Mapping[str, Callable[..., Transition]]
 
 # One request's way from reservation to release, with the variables that each action takes.
 COMPLETION = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvfence.protocol import DECODE, ROUTER, Cancel, Open, State, Write
 from kvfence.protocol.messages import Page, Party
 from kvfence.verify.moves import decoding, handover
-from kvfence.verify.world import Move, Rules, World
+from kvfence.verify.world import Move, System, World
 
 
 class Recovery:
@@ -15,9 +15,9 @@ class Recovery:
     return them. Decode's own deadline for a transfer is never used: it would hide a hang.
     """
 
-    def __init__(self, rules: Rules, dead: Party | None) -> None:
-        self._rules, self._dead = rules, dead
-        start = rules.start()
+    def __init__(self, system: System, dead: Party | None) -> None:
+        self._system, self._dead = system, dead
+        start = system.start()
         self._pages = frozenset(row for row in start.free if row[0] != dead)
         self._recovers: set[World] = set()
 
@@ -33,13 +33,13 @@ class Recovery:
                     return first, list(path.values()), min(missing)
                 break
             path[key] = move
-            world = self._rules.apply(world, move)
+            world = self._system.apply(world, move)
         self._recovers.update(path)
         return None
 
     def _missing(self, world: World) -> frozenset[tuple[Party, Page]]:
         """A page is back when the allocator has it and the ledger would let it be taken."""
-        ledger = self._rules.decode(world).ledger
+        ledger = self._system.decode(world).ledger
         booked = {(DECODE, page) for page in (*ledger.owners, *ledger.cached)}
         return (self._pages - world.free) | booked
 
@@ -50,17 +50,17 @@ class Recovery:
         return World(*books, memory=(), history=fenced, restarting=world.restarting)
 
     def _fair_moves(self, world: World) -> Iterator[Move]:
-        rules, decode = self._rules, self._rules.decode(world)
-        for ticket in rules.tickets:
-            for move in handover(rules, world, ticket, consume=True):
+        system, decode = self._system, self._system.decode(world)
+        for ticket in system.tickets:
+            for move in handover(system, world, ticket, consume=True):
                 if self._dead is None or _actor(move) != self._dead:
                     yield move
-        for ticket in rules.tickets:
-            yield from decoding(rules, world, ticket)
+        for ticket in system.tickets:
+            yield from decoding(system, world, ticket)
         yield from (("end_offload", page) for page in decode.ledger.copying)
         if self._dead and world.restarting:
             yield ("restart",)
-        yield from (("call", ROUTER, "cancel", ticket) for ticket in rules.router(world).pairs)
+        yield from (("call", ROUTER, "cancel", ticket) for ticket in system.router(world).pairs)
         for ticket, transfer in decode.transfers.items():
             if transfer.state in (State.HELD, State.QUARANTINED):
                 yield ("call", DECODE, "time_out", ticket)

@@ -22,14 +22,14 @@ _LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
-class Options:
+class VerifyOptions:
     design: str | None = None  # None is the sound design, and every faulty one as a control
     timeout: float = 30.0  # for one question to z3
     stress: int | None = None
     seed: int = 0
 
 
-def run_verify(options: Options, observe: Observer) -> Report:
+def run_verify(options: VerifyOptions, observe: Observer) -> Report:
     design = _design(SOUND.name if options.design is None else options.design)
     target: dict[str, Any] = {"command": "verify", "design": options.design}
     if options.stress is not None:
@@ -50,7 +50,7 @@ def _design(name: str) -> Design:
     return DESIGNS[name]
 
 
-def _prove(options: Options, observe: Observer) -> list[Finding]:
+def _prove(options: VerifyOptions, observe: Observer) -> list[Finding]:
     if find_spec("z3") is None:
         raise InputError(
             "the proof needs z3. Install the `verify` extra: in a clone, pip install '.[verify]'"

@@ -1,14 +1,14 @@
-"""Looks at the bytes under each request that decode is reading."""
+"""The safety property: decode reads no page that holds another request's data."""
 
 from kvfence.protocol import PUBLIC
 from kvfence.protocol.messages import Page, Ticket
-from kvfence.verify.world import Rules, World
+from kvfence.verify.world import System, World
 
 
-def foreign_read(rules: Rules, world: World) -> tuple[Ticket, Page, Ticket | None] | None:
+def foreign_read(system: System, world: World) -> tuple[Ticket, Page, Ticket | None] | None:
     """A reader, its page and whose data is there, if that is not for it to read."""
-    decode, requests = rules.decode(world), rules.scenario.requests
-    for ticket in rules.tickets:
+    decode, requests = system.decode(world), system.scenario.requests
+    for ticket in system.tickets:
         if ticket not in world.readers and not decode.may_read(ticket):
             continue
         reserved = [fact[2] for fact in world.history if fact[:2] == ("mine", ticket)]

@@ -6,8 +6,8 @@ from kvfence.protocol.messages import PUBLIC, Scope
 
 
 @dataclass(frozen=True)
-class Request:
-    """A calm request meets no fault, and its hand-over runs at once. It keeps a search small."""
+class RequestSpec:
+    """One request. A `calm` one meets no fault and runs at once, which keeps a search small."""
 
     scope: Scope
     pages: int = 1
@@ -16,14 +16,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Scenario:
-    """A page holds one token and a batch one page, and all requests carry the same request id.
+    """A search's bounds. A page holds one token, a batch one page, and all requests share an id.
 
     Unless `routed`, the router hears nothing and cancels nothing. Each half still ends a request
     by itself at any moment, which is all that a cancellation does to it.
     """
 
     name: str
-    requests: tuple[Request, ...]
+    requests: tuple[RequestSpec, ...]
     pages: int = 1
     ranks: int = 1
     sources: int = 1  # on each rank
@@ -36,15 +36,15 @@ class Scenario:
     offloads: int = 0
 
 
-_A, _CALM_A, _CALM_B = Request("a"), Request("a", calm=True), Request("b", calm=True)
+_A, _CALM_A, _CALM_B = RequestSpec("a"), RequestSpec("a", calm=True), RequestSpec("b", calm=True)
 
-RACE = Scenario("race", (_A, Request("b")))
+RACE = Scenario("race", (_A, RequestSpec("b")))
 LATE_WRITE = Scenario("late-write", (_A, _CALM_B), sources=2, retries=1)
 TWO_RANKS = Scenario("two-ranks", (_A, _CALM_B), ranks=2, sources=2, calm_arrive_first=True)
-BATCHES = Scenario("batches", (Request("a", 2),), pages=3, sources=2, retries=1, grows=True)
-OVER_PREFILL = Scenario("over-prefill-limit", (Request("a", 2),), pages=2, routed=True)
+BATCHES = Scenario("batches", (RequestSpec("a", 2),), pages=3, sources=2, retries=1, grows=True)
+OVER_PREFILL = Scenario("over-prefill-limit", (RequestSpec("a", 2),), pages=2, routed=True)
 OVER_DECODE = Scenario(
-    "over-decode-limit", (Request("a", 2),), sources=2, decode_limit=1, routed=True
+    "over-decode-limit", (RequestSpec("a", 2),), sources=2, decode_limit=1, routed=True
 )
 ROUTED = Scenario("routed", (_A, _CALM_B), routed=True)
 PREFIXES = Scenario(
@@ -56,7 +56,11 @@ PREFIXES = Scenario(
     offloads=1,
 )
 PUBLIC_PREFIX = Scenario(
-    "public-prefix", (Request(PUBLIC, calm=True), _A), pages=2, shares=True, calm_arrive_first=True
+    "public-prefix",
+    (RequestSpec(PUBLIC, calm=True), _A),
+    pages=2,
+    shares=True,
+    calm_arrive_first=True,
 )
 
 SCENARIOS = (

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Snapshots:
-    """Equal objects get one number. Equality looks at every attribute, so none can hide."""
+    """Numbers objects by value. Equality looks at every attribute, so none can hide."""
 
     def __init__(self) -> None:
         self._objects: list[Any] = []

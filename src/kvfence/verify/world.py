@@ -1,4 +1,4 @@
-"""The real classes, joined by a network, a transport and memory that do their worst."""
+"""The searched system: the protocol's real classes, with a faulty network, transport and memory."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -22,12 +22,14 @@ from kvfence.protocol.messages import (
 from kvfence.verify.scenarios import Scenario
 from kvfence.verify.snapshots import Snapshots
 
-Move: TypeAlias = tuple[Any, ...]  # the name of a method of Rules, then its arguments
+Move: TypeAlias = tuple[Any, ...]  # the name of a method of System, then its arguments
 Shares: TypeAlias = tuple[Ticket | None, ...]  # whose data each rank's share of a page is
 
 
 class World(NamedTuple):
-    parties: tuple[int, ...]  # snapshots, in the order of Rules.names
+    """One global state."""
+
+    parties: tuple[int, ...]  # snapshots, in the order of System.names
     network: frozenset[Message]  # a message stays, so it can arrive at any time, again or never
     writes: frozenset[tuple[Write, bool]]  # each with whether it has landed
     free: frozenset[tuple[Party, Page]]  # the allocators' own books
@@ -41,8 +43,8 @@ class World(NamedTuple):
     restarting: bool = False
 
 
-class Rules:
-    """What each move does to a world."""
+class System:
+    """The transition system: what each move does to a world."""
 
     def __init__(self, design: Design, scenario: Scenario) -> None:
         self.design, self.scenario = design, scenario
@@ -50,7 +52,7 @@ class Rules:
         self.ranks = tuple(f"rank {n}" for n in range(scenario.ranks))
         self.names = (ROUTER, DECODE, *self.ranks)
         self.snapshots = Snapshots()
-        self.log: list[tuple[Party, Any]] | None = None  # each call's result, for a story
+        self.log: list[tuple[Party, Any]] | None = None  # each call's result, for a trace
         self._stale: Shares = (None,) * scenario.ranks
         self._pool = frozenset((DECODE, page) for page in range(scenario.pages))
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from kvfence.audit.history import History, HistoryFile
 from kvfence.errors import InputError
-from kvfence.watch.board import Outcome
+from kvfence.watch.state import RunOutcome
 
 _NAME = re.compile(r"watch-(\d{8}T\d{6}\.\d{6}Z-[a-z]+)-([0-9a-f]{16})\.jsonl")
 
 
 class Archive:
-    """A name ends in a digest of the endpoint, the rest of the name and the content.
+    """The history files. Each name ends in a digest of the endpoint, its stem and its content.
 
     So a restarted watch knows its own files from a copy, an edited one or another endpoint's.
     """
@@ -30,7 +30,7 @@ class Archive:
             why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(f"cannot keep histories in {folder}: {why}") from None
 
-    def add(self, history: History, outcome: Outcome, now: float) -> None:
+    def add(self, history: History, outcome: RunOutcome, now: float) -> None:
         try:
             stem = f"{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%S.%f}Z-{outcome}"
             self._paths.append(self._write(history, stem))
@@ -52,7 +52,7 @@ class Archive:
             part.unlink(missing_ok=True)
 
     def _prune(self) -> None:
-        failing = [path for path in self._paths if f"Z-{Outcome.FAIL}-" in path.name]
+        failing = [path for path in self._paths if f"Z-{RunOutcome.FAIL}-" in path.name]
         kept = {*self._paths[-self._keep :], *failing[-1:]}
         old = [path for path in self._paths if path not in kept]
         self._paths = [path for path in self._paths if path in kept]

@@ -27,7 +27,7 @@ def create_app(watcher: Watcher) -> web.Application:
         return web.Response(text="ok\n")
 
     async def report(request: web.Request) -> web.Response:
-        if latest := watcher.board.report:
+        if latest := watcher.state.report:
             return web.json_response(text=json.render(latest))
         return web.json_response({"error": "the first run has not ended"}, status=503)
 

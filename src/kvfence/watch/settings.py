@@ -11,7 +11,7 @@ _UNITS = {"s": 1.0, "m": 60.0, "h": 3600.0, "d": DAY}
 
 
 @dataclass(frozen=True)
-class Settings:
+class WatchSettings:
     every: float = 3600.0  # seconds, as is `hold`
     hold: float = DAY
     daily_budget: int = 5_000_000

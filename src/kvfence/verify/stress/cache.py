@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kvfence.protocol import PageLedger, Prefix
 from kvfence.protocol.messages import Page, Pages
-from kvfence.verify.stress.front import TOPICS, Request
-from kvfence.verify.stress.pool import Pool, Stamp
-from kvfence.verify.stress.world import Violation, World
+from kvfence.verify.stress.clients import TOPICS, ClientRequest
+from kvfence.verify.stress.loop import SeededLoop, Violation
+from kvfence.verify.stress.pool import FakePool, Stamp
 
 _DEPTH = 2  # pages in the longest prefix
 _COPY = 30  # ticks for the slowest copy to host memory
@@ -26,9 +26,9 @@ class _Block:
     copying: bool = False
 
 
-class PrefixCache:
-    def __init__(self, world: World, pool: Pool, ledger: PageLedger) -> None:
-        self._world = world
+class FakeCache:
+    def __init__(self, loop: SeededLoop, pool: FakePool, ledger: PageLedger) -> None:
+        self._loop = loop
         self._pool = pool
         self._ledger = ledger
         self._blocks: dict[tuple[int, int], _Block] = {}  # by topic and position
@@ -37,7 +37,7 @@ class PrefixCache:
     def copying(self) -> bool:
         return any(block.copying for block in self._blocks.values())
 
-    def match(self, request: Request) -> tuple[Pages, list[Stamp]]:
+    def match(self, request: ClientRequest) -> tuple[Pages, list[Stamp]]:
         """The longest prefix that the ledger will lend, and what it is meant to hold."""
         pages, stamps = [], []
         for position in range(_DEPTH):
@@ -51,7 +51,7 @@ class PrefixCache:
             stamps.append(block.stamp)
         return tuple(pages), stamps
 
-    def adopt(self, request: Request, pages: Pages) -> Pages:
+    def adopt(self, request: ClientRequest, pages: Pages) -> Pages:
         """Index those of a prompt's first pages that the cache lacks, and return them."""
         adopted = []
         for position, page in enumerate(pages[:_DEPTH]):
@@ -62,17 +62,17 @@ class PrefixCache:
 
     def churn(self) -> None:
         """Offload or evict one block, as memory pressure would."""
-        world = self._world
-        key = world.below(TOPICS), world.below(_DEPTH)
+        loop = self._loop
+        key = loop.below(TOPICS), loop.below(_DEPTH)
         if (block := self._blocks.get(key)) is None:
             return
         if block.page is None:
             self._discard(block)
         else:
-            if not block.copy and world.below(2) and self._ledger.begin_offload(block.page):
+            if not block.copy and loop.below(2) and self._ledger.begin_offload(block.page):
                 block.copying = True
                 name = block.page, self._ledger.cached[block.page]
-                world.within(_COPY, self._offloaded, block, name)
+                loop.within(_COPY, self._offloaded, block, name)
             self._evict(block)
         if block.page is None and not block.copy and not block.copying:
             del self._blocks[key]
@@ -90,13 +90,13 @@ class PrefixCache:
         if block.page is not None and self._ledger.evict(block.page):
             self._pool.give((block.page,))
             block.page = None
-            self._world.counts["prefix pages evicted"] += 1
+            self._loop.counts["prefix pages evicted"] += 1
 
     def _offloaded(self, block: _Block, name: tuple[Page, Prefix]) -> None:
         block.copy = _Copy(name, [shard[name[0]] for shard in self._pool.shards])
         block.copying = False
         self._ledger.end_offload(name[0])
-        self._world.counts["prefix pages offloaded"] += 1
+        self._loop.counts["prefix pages offloaded"] += 1
 
     def _restore(self, block: _Block) -> None:
         if block.copy and (pages := self._pool.take(1)):
@@ -105,7 +105,7 @@ class PrefixCache:
                 shard[block.page] = stamp
             self._ledger.restore(block.copy.name, block.page)
             self._discard(block)
-            self._world.counts["prefix pages restored"] += 1
+            self._loop.counts["prefix pages restored"] += 1
 
     def _discard(self, block: _Block) -> None:
         if block.copy:

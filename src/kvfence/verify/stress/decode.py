@@ -10,11 +10,11 @@ from kvfence.protocol import DECODE, Abort, Cancel, Commit, Drained, Effect, Fai
 from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import Open, Pages, Party, Refused, Reserve, Restart, Ticket
 from kvfence.protocol.transitions import State
-from kvfence.verify.stress.cache import PrefixCache
-from kvfence.verify.stress.front import DECODE_LIMIT, Front, Request
+from kvfence.verify.stress.cache import FakeCache
+from kvfence.verify.stress.clients import DECODE_LIMIT, ClientRequest, Clients
+from kvfence.verify.stress.loop import SeededLoop, Violation
 from kvfence.verify.stress.network import Network
-from kvfence.verify.stress.pool import Pool, Stamp
-from kvfence.verify.stress.world import Violation, World
+from kvfence.verify.stress.pool import FakePool, Stamp
 
 _PAGES = 512
 _BUDGET = 128  # pages in quarantine
@@ -26,7 +26,7 @@ _STEP = 10  # ticks for the slowest decoding step
 class _Lease:
     """The engine's own record of a reservation, kept apart from the ledger that it checks."""
 
-    request: Request
+    request: ClientRequest
     owned: set[int]
     pages: Pages  # all that the request reads, prefix first
     expected: list[Stamp]
@@ -37,19 +37,19 @@ class _Lease:
 
 class DecodeEngine:
     def __init__(
-        self, world: World, network: Network, front: Front, design: Design, shards: int
+        self, loop: SeededLoop, network: Network, clients: Clients, design: Design, shards: int
     ) -> None:
-        self.pool = Pool(DECODE, _PAGES, shards)
-        self._world = world
+        self.pool = FakePool(DECODE, _PAGES, shards)
+        self._loop = loop
         self._network = network
-        self._front = front
+        self._clients = clients
         self._design = design
         self._leases: dict[Ticket, _Lease] = {}
         self._boot()
         network.attach(DECODE, self._receive)
 
     def rescue(self, ticket: Ticket) -> None:
-        self._world.after(_TIMEOUT, self._expire, ticket)
+        self._loop.after(_TIMEOUT, self._expire, ticket)
 
     def require_ended(self, before: Ticket) -> None:
         for ticket in (*self._leases, *self.node.transfers):
@@ -74,16 +74,16 @@ class DecodeEngine:
             raise Violation("Decode still counts pages in quarantine, although all have come back.")
 
     def _boot(self) -> None:
-        self.floor = self._front.router.next_ticket
+        self.floor = self._clients.router.next_ticket
         self.node = self._design.decode(DECODE_LIMIT, _BUDGET, self.floor, self._design.ledger())
-        self._cache = PrefixCache(self._world, self.pool, self.node.ledger)
+        self._cache = FakeCache(self._loop, self.pool, self.node.ledger)
 
     def _receive(self, message: Open | Cancel | Failed | Drained) -> None:
         if type(message) is Drained and (lease := self._leases.get(message.ticket)):
             lease.silent.discard(message.sender)
         self._carry_out(self.node.receive(message))
         if type(message) is Open:
-            self._world.within(2, self._reserve, message.ticket)
+            self._loop.within(2, self._reserve, message.ticket)
 
     def _carry_out(self, effects: list[Effect]) -> None:
         for effect in effects:
@@ -97,30 +97,30 @@ class DecodeEngine:
                 self._network.send(effect)
                 self._hold(effect.ticket)
             elif isinstance(effect, Restart):
-                self._world.after(1, self._restart)
+                self._loop.after(1, self._restart)
             else:
                 raise Violation(f"Decode asked for {effect}, which is not its to ask.")
 
     def _reserve(self, ticket: Ticket) -> None:
         if self.node.state_of(ticket) is not State.ADMITTED:
             return
-        world, request = self._world, self._front.recent[ticket]
-        if not world.below(3):
+        loop, request = self._loop, self._clients.recent[ticket]
+        if not loop.below(3):
             self._cache.churn()
         if not (pages := self.pool.take(len(request.prompt))):
             self._out_of_pages(ticket)
             return
         prefix, stamps = self._cache.match(request)
-        world.counts["prefix pages borrowed"] += len(prefix)
+        loop.counts["prefix pages borrowed"] += len(prefix)
         self._leases[ticket] = _Lease(
             request, set(pages), prefix + pages, stamps + request.prompt, set(request.ranks)
         )
         self._carry_out(self.node.reserve(ticket, pages, request.ranks, request.scope, prefix))
-        if world.strikes("early deadlines"):
-            world.within(_TIMEOUT // 2, self._expire, ticket)
+        if loop.injects("early deadlines"):
+            loop.within(_TIMEOUT // 2, self._expire, ticket)
 
     def _out_of_pages(self, ticket: Ticket) -> None:
-        self._world.counts["decode pool full"] += 1
+        self._loop.counts["decode pool full"] += 1
         self._carry_out(self.node.abort(ticket))
 
     def _commit(self, ticket: Ticket) -> None:
@@ -129,11 +129,11 @@ class DecodeEngine:
             raise Violation(f"Request {ticket} was committed twice, or without its pages.")
         lease.committed = True
         self._read(lease)
-        self._world.within(_STEP, self._generate, ticket)
+        self._loop.within(_STEP, self._generate, ticket)
 
     def _read(self, lease: _Lease) -> None:
         self.pool.read(lease.request.ticket, lease.request.scope, lease.pages, lease.expected)
-        self._world.counts["pages read"] += len(lease.pages)
+        self._loop.counts["pages read"] += len(lease.pages)
 
     def _generate(self, ticket: Ticket) -> None:
         if (lease := self._leases.get(ticket)) is None:
@@ -141,7 +141,7 @@ class DecodeEngine:
         if not (grown := self.pool.take(1)):
             self._out_of_pages(ticket)
             return
-        request, counts = lease.request, self._world.counts
+        request, counts = lease.request, self._loop.counts
         borrowed = len(lease.pages) > len(request.prompt)
         if not borrowed and (published := self._cache.adopt(request, lease.pages)):
             self.node.publish(ticket, published)
@@ -155,7 +155,7 @@ class DecodeEngine:
         lease.pages += grown
         lease.expected.append(stamp)
         counts["pages generated"] += 1
-        self._world.within(_STEP, self._finish, ticket)
+        self._loop.within(_STEP, self._finish, ticket)
 
     def _finish(self, ticket: Ticket) -> None:
         if lease := self._leases.get(ticket):
@@ -170,24 +170,24 @@ class DecodeEngine:
         self.pool.give(pages)
 
     def _expire(self, ticket: Ticket) -> None:
-        if ticket in self._front.waiting and (effects := self.node.abort(ticket)):
-            self._world.counts["deadlines passed"] += 1
+        if ticket in self._clients.waiting and (effects := self.node.abort(ticket)):
+            self._loop.counts["deadlines passed"] += 1
             self._carry_out(effects)
 
     def _hold(self, ticket: Ticket) -> None:
         if (lease := self._leases.get(ticket)) and not lease.held:
             lease.held = True
-            self._world.counts["holds"] += 1
-            self._world.after(_TIMEOUT, self._time_out, ticket)
+            self._loop.counts["holds"] += 1
+            self._loop.after(_TIMEOUT, self._time_out, ticket)
 
     def _time_out(self, ticket: Ticket) -> None:
         if ticket in self._leases:
-            self._world.counts["hold timeouts"] += 1
+            self._loop.counts["hold timeouts"] += 1
             healthy = self.node.healthy
             self._carry_out(self.node.time_out(ticket))
             if healthy and not self.node.healthy:
-                self._world.counts["quarantines past the budget"] += 1
-            self._world.after(_TIMEOUT, self._time_out, ticket)
+                self._loop.counts["quarantines past the budget"] += 1
+            self._loop.after(_TIMEOUT, self._time_out, ticket)
 
     def _pinned(self, ticket: Ticket) -> bool:
         lease = self._leases.get(ticket)
@@ -196,14 +196,14 @@ class DecodeEngine:
     def _restart(self) -> None:
         """Wait for every hold that can end by itself, fence the rest, and count the pool."""
         if self._cache.copying or not all(map(self._pinned, self._leases)):
-            self._world.after(_STEP, self._restart)
+            self._loop.after(_STEP, self._restart)
             return
         self.node.fenced()
         for lease in self._leases.values():
             self.pool.give(tuple(sorted(lease.owned)))
-            self._world.counts["pages back by a restart"] += len(lease.owned)
+            self._loop.counts["pages back by a restart"] += len(lease.owned)
         self._leases.clear()
         self.require_empty()
-        self._world.counts["decode restarts"] += 1
+        self._loop.counts["decode restarts"] += 1
         self._boot()
-        self._front.disconnect(DECODE)
+        self._clients.disconnect(DECODE)

@@ -1,11 +1,11 @@
-"""Carries messages as badly as the protocol allows."""
+"""A fake network that loses, delays, repeats and reorders messages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from kvfence.protocol.messages import Abort, Drained, Failed, Message, Party, Reserve, Ticket
-from kvfence.verify.stress.world import LONG, World
+from kvfence.verify.stress.loop import LONG, SeededLoop
 
 _USUAL = 4  # ticks
 _LOSSY = frozenset((Reserve, Abort, Failed, Drained))  # those between decode and a rank
@@ -18,8 +18,8 @@ class _Port:
 
 
 class Network:
-    def __init__(self, world: World, on_loss: Callable[[Ticket], None]) -> None:
-        self._world = world
+    def __init__(self, loop: SeededLoop, on_loss: Callable[[Ticket], None]) -> None:
+        self._loop = loop
         self._on_loss = on_loss
         self._ports: dict[Party, _Port] = {}
         self._serial = 0
@@ -34,20 +34,20 @@ class Network:
         return party in self._ports
 
     def send(self, message: Message) -> None:
-        world = self._world
-        if type(message) in _LOSSY and world.strikes("messages lost"):
+        loop = self._loop
+        if type(message) in _LOSSY and loop.injects("messages lost"):
             self._on_loss(message.ticket)
             return
         self._serial += 1
-        delay = LONG if world.strikes("messages delayed") else _USUAL
-        world.within(delay, self._deliver, message, self._serial)
-        if world.strikes("messages repeated"):
-            world.within(_USUAL + world.below(LONG - _USUAL), self._deliver, message, self._serial)
+        delay = LONG if loop.injects("messages delayed") else _USUAL
+        loop.within(delay, self._deliver, message, self._serial)
+        if loop.injects("messages repeated"):
+            loop.within(_USUAL + loop.below(LONG - _USUAL), self._deliver, message, self._serial)
 
     def _deliver(self, message: Message, serial: int) -> None:
         if port := self._ports.get(message.to):
             if serial < port.newest:
-                self._world.counts["messages reordered"] += 1
+                self._loop.counts["messages reordered"] += 1
             else:
                 port.newest = serial
             port.receive(message)

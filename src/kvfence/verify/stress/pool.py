@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from kvfence.protocol.messages import PUBLIC, Page, Pages, Scope, Ticket
-from kvfence.verify.stress.world import Violation
+from kvfence.verify.stress.loop import Violation
 
 Stamp: TypeAlias = tuple[Ticket, int, Scope]  # whose data, from which position, of which scope
 Shard: TypeAlias = list[Stamp | None]  # one rank's part of each page
 
 
-class Pool:
-    """Pages are never wiped, and the last one freed is the first reused, which invites races."""
+class FakePool:
+    """An allocator that invites races: it wipes no page, and reuses the last one freed first."""
 
     def __init__(self, name: str, size: int, shards: int) -> None:
         self.name = name

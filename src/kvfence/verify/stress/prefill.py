@@ -5,11 +5,11 @@ from functools import partial
 
 from kvfence.protocol import Abort, Cancel, Drained, Effect, Failed, Free, Open, PrefillRank
 from kvfence.protocol.messages import Refused, Reserve, Ticket, Write
+from kvfence.verify.stress.clients import Clients
 from kvfence.verify.stress.decode import DecodeEngine
-from kvfence.verify.stress.front import Front
+from kvfence.verify.stress.loop import LONG, SeededLoop, Violation
 from kvfence.verify.stress.network import Network
-from kvfence.verify.stress.pool import Pool
-from kvfence.verify.stress.world import LONG, Violation, World
+from kvfence.verify.stress.pool import FakePool
 
 _PAGES = 128
 _USUAL = 3  # ticks to compute a prompt, or to write a batch
@@ -18,18 +18,18 @@ _USUAL = 3  # ticks to compute a prompt, or to write a batch
 class PrefillEngine:
     def __init__(
         self,
-        world: World,
+        loop: SeededLoop,
         network: Network,
-        front: Front,
+        clients: Clients,
         decode: DecodeEngine,
         rank: PrefillRank,
         shard: int,
     ) -> None:
         self.rank = rank
-        self.pool = Pool(rank.name, _PAGES, shards=1)
-        self._world = world
+        self.pool = FakePool(rank.name, _PAGES, shards=1)
+        self._loop = loop
         self._network = network
-        self._front = front
+        self._clients = clients
         self._decode = decode
         self._target = decode.pool.shards[shard]
         self._memory = self.pool.shards[0]
@@ -41,7 +41,7 @@ class PrefillEngine:
         """The process pauses. Its transport does not."""
         if self._backlog is None:
             self._backlog = []
-            self._world.within(LONG, self._resume, self._backlog)
+            self._loop.within(LONG, self._resume, self._backlog)
 
     def crash(self) -> None:
         """The process says no more, but the writes that it posted can still land."""
@@ -63,7 +63,7 @@ class PrefillEngine:
         elif not self._crashed:
             self._carry_out(self.rank.receive(message))
             if type(message) is Open and (size := self.rank.to_compute(message.ticket)):
-                self._world.within(_USUAL, self._run, self._compute, message.ticket, size)
+                self._loop.within(_USUAL, self._run, self._compute, message.ticket, size)
 
     def _run(self, step: Callable[..., list[Effect]], *args: object) -> None:
         if self._backlog is not None:
@@ -73,11 +73,11 @@ class PrefillEngine:
 
     def _compute(self, ticket: Ticket, size: int) -> list[Effect]:
         if not (sources := self.pool.take(size)):
-            self._world.counts["prefill pool full"] += 1
+            self._loop.counts["prefill pool full"] += 1
             return self.rank.fail(ticket)
         if self._memory[sources[0]]:
-            self._world.counts["source pages reused"] += 1
-        for page, stamp in zip(sources, self._front.recent[ticket].prompt, strict=False):
+            self._loop.counts["source pages reused"] += 1
+        for page, stamp in zip(sources, self._clients.recent[ticket].prompt, strict=False):
             self._memory[page] = stamp
         return self.rank.computed(ticket, sources)
 
@@ -93,34 +93,34 @@ class PrefillEngine:
                 raise Violation(f"A rank asked for {effect}, which is not its to ask.")
 
     def _post(self, write: Write) -> None:
-        world, delay = self._world, _USUAL
+        loop, delay = self._loop, _USUAL
         if write.attempt:
-            world.counts["writes retried"] += 1
-        if world.strikes("writes slow"):
+            loop.counts["writes retried"] += 1
+        if loop.injects("writes slow"):
             delay = LONG
-            world.within(4 * _USUAL, self._run, self.rank.retry, write.ticket)
-        elif world.strikes("writes landing after an error"):
-            world.after(1, self._run, self.rank.fail, write.ticket)
-            world.after(2 + world.below(LONG - 1), self._arrive, write)
+            loop.within(4 * _USUAL, self._run, self.rank.retry, write.ticket)
+        elif loop.injects("writes landing after an error"):
+            loop.after(1, self._run, self.rank.fail, write.ticket)
+            loop.after(2 + loop.below(LONG - 1), self._arrive, write)
             return
-        world.within(delay, self._arrive, write)
+        loop.within(delay, self._arrive, write)
 
     def _arrive(self, write: Write) -> None:
         if self._crashed:
             # Nobody waits for this write any more, so nothing bounds it but decode's restart.
-            self._world.within(LONG << self._world.below(6), self._land, write)
+            self._loop.within(LONG << self._loop.below(6), self._land, write)
         else:
             self._land(write)
 
     def _land(self, write: Write) -> None:
         """The copy reads its source only now, as RDMA does."""
-        world, pages, whole = self._world, write.pages, True
+        loop, pages, whole = self._loop, write.pages, True
         if write.ticket < self._decode.floor:
-            world.counts["writes fenced"] += 1
+            loop.counts["writes fenced"] += 1
             pages, whole = (), False
         elif self._crashed:
-            world.counts["writes landing after a crash"] += 1
-        elif world.strikes("writes torn"):
+            loop.counts["writes landing after a crash"] += 1
+        elif loop.injects("writes torn"):
             pages, whole = pages[:-1], False
         for source, page in zip(write.sources, pages, strict=False):
             self._target[page] = self._memory[source]

@@ -1,4 +1,4 @@
-"""What a watch knows now. Its size depends on the probes and routes, not on the runs."""
+"""A watch's latest verdicts and counters. Its size does not grow with the number of runs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from enum import StrEnum
 from kvfence.audit.history import History
 from kvfence.audit.probes import PROBES
 from kvfence.findings import Cost, ExitStatus, Finding, Report, Verdict, worst_first
-from kvfence.watch.rota import Cell
+from kvfence.watch.schedule import ProbeRoute
 from kvfence.wire.messages import Route
 
 _ROUTES = {route.path: route for route in Route}
 
 
-class Outcome(StrEnum):
+class RunOutcome(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     INCONCLUSIVE = "inconclusive"
@@ -23,7 +23,7 @@ class Outcome(StrEnum):
     HELD = "held"  # an earlier run may have hurt other tenants
 
     @classmethod
-    def of(cls, report: Report) -> "Outcome":
+    def of(cls, report: Report) -> "RunOutcome":
         known = {ExitStatus.CLEAN: cls.PASS, ExitStatus.FAILED: cls.FAIL}
         return known.get(report.exit_status, cls.INCONCLUSIVE)
 
@@ -34,62 +34,62 @@ class Conclusion:
     at: float
 
 
-def cell_of(finding: Finding) -> Cell:
+def key_of(finding: Finding) -> ProbeRoute:
     return finding.id, _ROUTES[finding.subject]
 
 
-class Board:
+class WatchState:
     def __init__(self, probes: Sequence[str], routes: Sequence[Route]) -> None:
-        cells = [(probe, route) for probe in probes for route in routes]
-        self.findings = {cell: _unknown(cell, "Not run yet.") for cell in cells}
-        self.conclusions: dict[Cell, Conclusion] = {}
-        self.failures = dict.fromkeys(cells, 0)
+        keys = [(probe, route) for probe in probes for route in routes]
+        self.findings = {key: _unknown(key, "Not run yet.") for key in keys}
+        self.conclusions: dict[ProbeRoute, Conclusion] = {}
+        self.failures = dict.fromkeys(keys, 0)
         self.lost = dict.fromkeys(routes, False)
-        self.runs: Counter[Outcome] = Counter()
+        self.runs: Counter[RunOutcome] = Counter()
         self.spent = Cost()
         self.last_run = 0.0
         self.report: Report | None = None
         self._answered: set[Route] = set()
 
-    def pay(self, cost: Cost) -> None:
+    def add_cost(self, cost: Cost) -> None:
         self.spent = Cost(
             self.spent.requests + cost.requests,
             self.spent.prompt_tokens + cost.prompt_tokens,
             self.spent.completion_tokens + cost.completion_tokens,
         )
 
-    def forget(self, why: str, keep_failures: bool) -> None:
+    def withdraw(self, why: str, keep_failures: bool) -> None:
         """Withdraw the verdicts. An old failure may stand: unlike an old pass, it lulls nobody."""
-        for cell, finding in self.findings.items():
-            last = self.conclusions.get(cell)
+        for key, finding in self.findings.items():
+            last = self.conclusions.get(key)
             if keep_failures and last and last.finding.verdict is Verdict.FAIL:
                 summary = f"From an earlier run: {last.finding.summary}"
-                self.findings[cell] = replace(last.finding, summary=summary)
+                self.findings[key] = replace(last.finding, summary=summary)
             elif finding.verdict is not Verdict.SKIPPED:
-                self.findings[cell] = _unknown(cell, f"Not run: {why}.")
+                self.findings[key] = _unknown(key, f"Not run: {why}.")
 
-    def learn(self, history: History, report: Report, now: float) -> None:
+    def record(self, history: History, report: Report, now: float) -> None:
         self._answered |= history.served.keys()
         self.lost |= {route: route in self._answered for route in history.unserved}
         self.lost |= dict.fromkeys(history.served, False)
         for finding in report.findings:
-            cell = cell_of(finding)
-            if finding.verdict is Verdict.SKIPPED and self.lost[cell[1]]:
-                finding = _unknown(cell, f"The route used to answer. {finding.summary}")
-            self.findings[cell] = finding
+            key = key_of(finding)
+            if finding.verdict is Verdict.SKIPPED and self.lost[key[1]]:
+                finding = _unknown(key, f"The route used to answer. {finding.summary}")
+            self.findings[key] = finding
             if finding.verdict in (Verdict.PASS, Verdict.FAIL):
-                self.conclusions[cell] = Conclusion(finding, now)
-                self.failures[cell] += finding.verdict is Verdict.FAIL
+                self.conclusions[key] = Conclusion(finding, now)
+                self.failures[key] += finding.verdict is Verdict.FAIL
 
-    def publish(self, run: Report, now: float, outcome: Outcome | None = None) -> Outcome:
+    def publish(self, run: Report, now: float, outcome: RunOutcome | None = None) -> RunOutcome:
         """End a run. Unless it is given, the outcome is that of every probe and route."""
         self.report = replace(run, findings=worst_first(self.findings.values()))
-        outcome = outcome or Outcome.of(self.report)
+        outcome = outcome or RunOutcome.of(self.report)
         self.runs[outcome] += 1
         self.last_run = now
         return outcome
 
 
-def _unknown(cell: Cell, summary: str) -> Finding:
-    probe, route = cell
+def _unknown(key: ProbeRoute, summary: str) -> Finding:
+    probe, route = key
     return PROBES[probe].finding(route, Verdict.INCONCLUSIVE, summary, untested=["all"])

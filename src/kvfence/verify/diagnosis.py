@@ -2,36 +2,26 @@
 
 from collections.abc import Iterator
 
-from kvfence.protocol import (
-    DECODE,
-    Abort,
-    Cancel,
-    Commit,
-    Drained,
-    Free,
-    Open,
-    Refused,
-    State,
-)
+from kvfence.protocol import DECODE, Abort, Cancel, Commit, Drained, Free, Open, Refused, State
 from kvfence.protocol.ledger import may_read
 from kvfence.protocol.messages import Party
-from kvfence.verify.world import Move, Rules, World
+from kvfence.verify.world import Move, System, World
 
 
-def of_move(rules: Rules, before: World, after: World, move: Move) -> Iterator[str]:
-    ledger = rules.decode(before).ledger
+def of_move(system: System, before: World, after: World, move: Move) -> Iterator[str]:
+    ledger = system.decode(before).ledger
     match move:
-        case ("deliver", Refused(ticket=ticket), _) if ticket in rules.router(before).pairs:
+        case ("deliver", Refused(ticket=ticket), _) if ticket in system.router(before).pairs:
             if Cancel(ticket, DECODE) not in after.network:
                 yield "it leaves the other half running"
         case ("deliver", Open(ticket, party, size), _) if party != DECODE:
-            if (rules.rank(after, party).to_compute(ticket) or size) < size:
+            if (system.rank(after, party).to_compute(ticket) or size) < size:
                 yield "the prompt is over its limit, but it goes on with a shorter one"
         case ("deliver", Abort(ticket, party), _):
-            if rules.rank(after, party).state_of(ticket) is State.NEW:
+            if system.rank(after, party).state_of(ticket) is State.NEW:
                 yield "it then forgets the request"
         case ("reserve", ticket, _, prefix):
-            scope = rules.scenario.requests[ticket].scope
+            scope = system.scenario.requests[ticket].scope
             if not all(may_read(scope, ledger.cached[page].scope) for page in prefix):
                 yield "that prefix belongs to another scope"
         case ("evict", page) if page in ledger.copying and (DECODE, page) in after.free:

@@ -1,4 +1,4 @@
-"""Puts a run of moves into words."""
+"""A counterexample's trace: each move as a sentence, and as an arrow of a sequence diagram."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ from kvfence.protocol import (
     Write,
 )
 from kvfence.protocol.messages import Page, Party, Ticket
-from kvfence.verify import mistakes
-from kvfence.verify.world import Move, Rules, World
+from kvfence.verify import diagnosis
+from kvfence.verify.world import Move, System, World
 
 
 @dataclass(frozen=True)
-class Line:
+class TraceStep:
     """One step: a sentence, and an arrow with its label. A step at one party has no `target`."""
 
     text: str
@@ -38,86 +38,88 @@ class Line:
     faulty: bool = False  # the sound design would not have done this
 
 
-def tell(rules: Rules, world: World, moves: Iterable[Move]) -> list[Line]:
+def describe(system: System, world: World, moves: Iterable[Move]) -> list[TraceStep]:
     lines = []
     for move in moves:
-        rules.log = []
-        after = rules.apply(world, move)
-        results = [(party, result) for party, result in rules.log if isinstance(result, list)]
-        rules.log = None
-        line = _event(rules, world, move)
+        system.log = []
+        after = system.apply(world, move)
+        results = [(party, result) for party, result in system.log if isinstance(result, list)]
+        system.log = None
+        line = _event(system, world, move)
         outcome = [text for party, effects in results for text in _outcome(party, effects)]
-        outcome += _notable(rules, world, after, move)
-        wrong = list(mistakes.of_move(rules, world, after, move))
+        outcome += _notable(system, world, after, move)
+        wrong = list(diagnosis.of_move(system, world, after, move))
         for party, effects in results:
-            wrong += (text for each in effects for text in mistakes.of_effect(after, party, each))
+            wrong += (text for each in effects for text in diagnosis.of_effect(after, party, each))
         outcome += (f"the fault: {text}" for text in dict.fromkeys(wrong))
         text = ". ".join(_capital(part) for part in (line.text, *outcome))
-        lines.append(Line(f"{text}.", line.source, line.label, line.target, bool(wrong)))
+        lines.append(TraceStep(f"{text}.", line.source, line.label, line.target, bool(wrong)))
         world = after
     return lines
 
 
-def ending(text: str, label: str = "violation", party: Party = DECODE) -> Line:
-    return Line(text, party, label)
+def ending(text: str, label: str = "violation", party: Party = DECODE) -> TraceStep:
+    return TraceStep(text, party, label)
 
 
-def foreign_read(reader: Ticket, page: Page, author: Ticket | None) -> Line:
+def foreign_read(reader: Ticket, page: Page, author: Ticket | None) -> TraceStep:
     whose = "an earlier customer" if author is None else _name(author)
     text = f"Decode reads page {page} for {_name(reader)}, and it holds {whose}'s data."
     return ending(text, f"{_name(reader)} reads {whose}'s data")
 
 
-def lost(party: Party, page: Page) -> Line:
+def lost(party: Party, page: Page) -> TraceStep:
     text = f"Nothing more can happen, and {party}'s page {page} never comes back."
     return ending(text, f"page {page} is lost", party)
 
 
-def unexplained(changed: Iterable[tuple[Any, ...]]) -> Line:
+def unexplained(changed: Iterable[tuple[Any, ...]]) -> TraceStep:
     facts = ", ".join(sorted(f"{name}{tuple(row)}" for name, *row in changed))
     return ending(f"No step of the proved model changes just these facts: {facts}.")
 
 
-def faults(dropped: frozenset[Message], dead: Party | None) -> list[Line]:
-    lines = [Line(f"{_capital(dead)} crashes.", dead, "crash")] if dead else []
+def faults(dropped: frozenset[Message], dead: Party | None) -> list[TraceStep]:
+    lines = [TraceStep(f"{_capital(dead)} crashes.", dead, "crash")] if dead else []
     if dropped:
-        lines.append(Line("Every message between decode and a rank is lost.", DECODE, "loss"))
+        lines.append(TraceStep("Every message between decode and a rank is lost.", DECODE, "loss"))
     return lines
 
 
-def _event(rules: Rules, world: World, move: Move) -> Line:
+def _event(system: System, world: World, move: Move) -> TraceStep:
     match move:
         case ("deliver", message, _):
             return _arrival(message)
         case ("reserve", ticket, pages, prefix):
             text = f"decode reserves {_pages(pages)} for {_name(ticket)}"
             text += f", and lends it the cached {_pages(prefix)}" if prefix else ""
-            return Line(text, DECODE, f"reserve {_name(ticket)}")
+            return TraceStep(text, DECODE, f"reserve {_name(ticket)}")
         case ("compute", rank, ticket, pages):
-            size = rules.scenario.requests[ticket].pages
+            size = system.scenario.requests[ticket].pages
             part = f"only {len(pages)} of {size} tokens of " if len(pages) < size else ""
             text = f"{rank} computes {part}{_name(ticket)} into source {_pages(pages)}"
-            return Line(text, rank, f"compute {_name(ticket)}")
+            return TraceStep(text, rank, f"compute {_name(ticket)}")
         case ("land", write):
             text = f"{_write(write)} lands"
-            return Line(
+            return TraceStep(
                 text, write.rank, f"{_name(write.ticket)} into {_pages(write.pages)}", DECODE
             )
         case ("settle", write, landed):
             word = "complete" if landed else "given up"
-            return Line(f"{_write(write)} is reported {word}", write.rank, f"write {word}")
+            return TraceStep(f"{_write(write)} is reported {word}", write.rank, f"write {word}")
         case ("call", party, method, ticket, *_):
             text = _CALLS[method].format(party=party, name=_name(ticket))
-            return Line(text, party, f"{method.replace('_', ' ')} {_name(ticket)}")
+            return TraceStep(text, party, f"{method.replace('_', ' ')} {_name(ticket)}")
         case ("grow", ticket, page):
             text = f"decode generates {_name(ticket)}'s reply into page {page}"
-            return Line(text, DECODE, f"grow {_name(ticket)}")
+            return TraceStep(text, DECODE, f"grow {_name(ticket)}")
         case ("restore", (_, prefix), page):
             text = f"decode restores the host copy into page {page}, as {_name(prefix.author)}'s"
-            return Line(text, DECODE, f"restore page {page}")
+            return TraceStep(text, DECODE, f"restore page {page}")
         case (kind, page):
-            return Line(_CACHE[kind].format(page), DECODE, f"{kind.replace('_', ' ')} page {page}")
-    return Line("decode restarts, so no earlier write can land", DECODE, "restart")
+            return TraceStep(
+                _CACHE[kind].format(page), DECODE, f"{kind.replace('_', ' ')} page {page}"
+            )
+    return TraceStep("decode restarts, so no earlier write can land", DECODE, "restart")
 
 
 _CALLS = {
@@ -136,7 +138,7 @@ _CACHE = {
 }
 
 
-def _arrival(message: Message) -> Line:
+def _arrival(message: Message) -> TraceStep:
     name = _name(message.ticket)
     match message:
         case Open():
@@ -157,7 +159,9 @@ def _arrival(message: Message) -> Line:
             sender, written = message.sender, _pages(message.written)
             what = f"word that {sender} has drained {name}, having written {written}"
     receiver = "the router" if message.to == ROUTER else message.to
-    return Line(f"{receiver} gets {what}", sender, f"{type(message).__name__} {name}", message.to)
+    return TraceStep(
+        f"{receiver} gets {what}", sender, f"{type(message).__name__} {name}", message.to
+    )
 
 
 def _outcome(party: Party, effects: Sequence[object]) -> list[str]:
@@ -179,9 +183,9 @@ def _outcome(party: Party, effects: Sequence[object]) -> list[str]:
     return texts
 
 
-def _notable(rules: Rules, before: World, after: World, move: Move) -> list[str]:
+def _notable(system: System, before: World, after: World, move: Move) -> list[str]:
     """What a step did that its effects do not show."""
-    old, new = rules.decode(before), rules.decode(after)
+    old, new = system.decode(before), system.decode(after)
     texts = [
         f"decode holds {_pages(transfer.pages)}"
         for ticket, transfer in new.transfers.items()

@@ -7,7 +7,7 @@ from kvfence.watch.clock import Clock
 from kvfence.watch.settings import DAY
 
 
-class Ledger:
+class DailyBudget:
     def __init__(self, limit: int, clock: Clock) -> None:
         self.limit = limit
         self._clock = clock

@@ -7,29 +7,29 @@ from dataclasses import dataclass
 from kvfence.audit.history import History
 from kvfence.wire.messages import Route
 
-Cell = tuple[str, Route]  # one probe on one route
+ProbeRoute = tuple[str, Route]
 
 
 @dataclass(frozen=True)
-class Scope:
+class Selection:
     probes: tuple[str, ...]
     routes: tuple[Route, ...]  # empty: those that answer
 
 
-class Rota:
-    """A round starts with everything, and later runs take up what it left.
+class Schedule:
+    """The queue of runs. A round starts with everything, and later runs take up what it left.
 
-    Each scope that is queued is smaller than the one that it came from, so a round always ends.
+    Each queued selection is smaller than the one that it came from, so a round always ends.
     """
 
-    def __init__(self, whole: Scope) -> None:
+    def __init__(self, whole: Selection) -> None:
         self._whole = whole
-        self._queue: deque[Scope] = deque()
+        self._queue: deque[Selection] = deque()
 
-    def take(self) -> Scope:
+    def take(self) -> Selection:
         return self._queue.popleft() if self._queue else self._whole
 
-    def carry_over(self, history: History, settled: Collection[Cell]) -> None:
+    def carry_over(self, history: History, settled: Collection[ProbeRoute]) -> None:
         """Queue what a run neither finished nor `settled` on the routes that answered."""
         header = history.header
         groups: defaultdict[tuple[str, ...], list[Route]] = defaultdict(list)
@@ -39,8 +39,8 @@ class Rota:
                 groups[left].append(route)
         for probes, routes in groups.items():
             if history.done:
-                self._queue.append(Scope(probes, tuple(routes)))
-            elif len(header.routes) > 1:  # the same scope would get no further next time
-                self._queue.extend(Scope(probes, (route,)) for route in routes)
+                self._queue.append(Selection(probes, tuple(routes)))
+            elif len(header.routes) > 1:  # the same selection would get no further next time
+                self._queue.extend(Selection(probes, (route,)) for route in routes)
             elif len(header.probes) > 1:
-                self._queue.extend(Scope((probe,), tuple(routes)) for probe in probes)
+                self._queue.extend(Selection((probe,), tuple(routes)) for probe in probes)

@@ -33,7 +33,7 @@ class Violation(Exception):
     """The design broke a promise. The message is one sentence."""
 
 
-class World:
+class SeededLoop:
     def __init__(self, seed: int) -> None:
         self.now = 0
         self.faulty = True
@@ -44,7 +44,7 @@ class World:
     def below(self, bound: int) -> int:
         return int(self.random() * bound)
 
-    def strikes(self, fault: str) -> bool:
+    def injects(self, fault: str) -> bool:
         if self.random() < FAULTS[fault] and self.faulty:
             self.counts[fault] += 1
             return True

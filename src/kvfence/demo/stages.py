@@ -1,8 +1,9 @@
-"""The demo's three acts. Each is a real run, judged by what it reports."""
+"""The demo's three stages. Each is a real run, judged by what it reports."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.judge import judge
@@ -20,17 +21,16 @@ from kvfence.wire.messages import Route
 LEAKING = SimConfig(faults=frozenset({Fault.STALE_PAGES}), prefill_pool=700)
 PROBES = ("cross-canary", "length-boundary")
 ROUTES = (Route.COMPLETIONS,)
-CAUSE = "pool-below-context"
 
 
 @dataclass(frozen=True)
-class Act:
+class Stage:
     title: str
-    setting: str
-    run: Run
     claim: str
     verdict: Verdict  # what each of the findings in `ids` must be for the claim to hold
     ids: tuple[str, ...]
+    setting: str
+    run: Run
 
     @property
     def findings(self) -> list[Finding]:
@@ -42,65 +42,72 @@ class Act:
         return list(worst.values())
 
     @property
-    def as_told(self) -> bool:
+    def as_expected(self) -> bool:
         status = ExitStatus.CLEAN if self.verdict is Verdict.PASS else ExitStatus.FAILED
         found = {(finding.id, finding.verdict) for finding in self.findings}
-        told = {(name, self.verdict) for name in self.ids}
-        return found == told and self.run.report.exit_status is status
+        expected = {(name, self.verdict) for name in self.ids}
+        return found == expected and self.run.report.exit_status is status
 
 
-async def play(tell: Callable[[Act], None]) -> list[Act]:
-    """Run the acts in order, and give each to `tell` as it ends."""
+# Each takes a setting and a run.
+LEAK = partial(
+    Stage, "The audit finds a leak", "one account's text reaches the other", Verdict.FAIL, PROBES
+)
+CAUSE = partial(
+    Stage,
+    "check names the cause",
+    "the pool is below the context",
+    Verdict.FAIL,
+    ("pool-below-context",),
+)
+CURE = partial(
+    Stage,
+    "With the gateway and the guard on, the audit is clean",
+    "both probes pass behind the gateway",
+    Verdict.PASS,
+    PROBES,
+)
+
+
+async def play(show: Callable[[Stage], None]) -> None:
+    """Run the stages in order, and give each to `show` as it ends."""
     async with running(LEAKING) as simulator:
-        tell(leak := await _leak(simulator.url))
-        tell(cause := await _cause(simulator.url))
+        show(await _leak(simulator.url))
+        show(await _cause(simulator.url))
     async with running(replace(LEAKING, guard=True)) as simulator:
-        tell(cure := await _cure(simulator.url))
-    return [leak, cause, cure]
+        show(await _cure(simulator.url))
 
 
-async def _leak(url: str) -> Act:
+async def _leak(url: str) -> Stage:
     report = await audit(url, load_accounts(salted=True))
-    return Act(
-        "The audit finds a leak",
+    return LEAK(
         f"The simulator takes prompts of up to {LEAKING.context_length:,} tokens, but its prefill "
         f"has room for {LEAKING.prefill_capacity:,}. The audit is not told that, and "
         "sends prompts through two accounts.",
         Run("Before: audit of the leaking simulator", report),
-        "one account's text reaches the other",
-        Verdict.FAIL,
-        PROBES,
     )
 
 
-async def _cause(url: str) -> Act:
+async def _cause(url: str) -> Stage:
     # In a thread, as it starts an event loop of its own while this one serves the simulator.
-    report = await asyncio.to_thread(check.run_check, check.AuditOptions([url], salted=True))
-    return Act(
-        "check names the cause",
+    report = await asyncio.to_thread(check.run_check, check.CheckOptions([url], salted=True))
+    return CAUSE(
         "check reads the simulator's /server_info and sends no prompt. That reply has SGLang's "
         "shape, so the advice is worded for SGLang, whose pool is 7 tokens more than it admits. "
         "Rules that need an engine's flags or version are inconclusive, as a simulator has none.",
         Run("Before: check of the leaking simulator", report),
-        "the pool is below the context",
-        Verdict.FAIL,
-        (CAUSE,),
     )
 
 
-async def _cure(url: str) -> Act:
+async def _cure(url: str) -> Stage:
     async with gateway_before(url, ROUTES) as (front, accounts):
         report = await audit(front, accounts)
-    return Act(
-        "With the gateway and the guard on, the audit is clean",
+    return CURE(
         "The simulator restarts with the same faulty prefill and the same pool, and with --guard: "
         "that is the guard's protocol in the simulator, not the engine plugin. The real gateway "
         "stands in front, learns the limit and proves that its salts arrive. The same two "
         "probes go through it with two tenants' keys.",
         Run("After: audit of the simulator, with gateway and guard", report),
-        "both probes pass behind the gateway",
-        Verdict.PASS,
-        PROBES,
     )
 
 

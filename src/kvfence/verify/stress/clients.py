@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from kvfence.protocol import PUBLIC, ROUTER, Cancel, Effect, Finished, Open, Refused, Reply, Router
 from kvfence.protocol.messages import Party, Scope, Ticket
+from kvfence.verify.stress.loop import LONG, PATIENCE, SeededLoop, Violation
 from kvfence.verify.stress.network import Network
 from kvfence.verify.stress.pool import Stamp
-from kvfence.verify.stress.world import LONG, PATIENCE, Violation, World
 
 # A token fills a page. Decode takes longer prompts than prefill, so that only one half refuses.
 PREFILL_LIMIT = 5
@@ -18,7 +18,7 @@ _SCOPES = ("tenant a", "tenant b", "tenant c", PUBLIC)
 
 
 @dataclass(slots=True)
-class Request:
+class ClientRequest:
     ticket: Ticket
     request_id: str
     scope: Scope
@@ -28,36 +28,40 @@ class Request:
     decoded: bool = False
 
 
-class Front:
+class Clients:
     def __init__(
-        self, world: World, network: Network, router: Router, audit: Callable[[Request], None]
+        self,
+        loop: SeededLoop,
+        network: Network,
+        router: Router,
+        audit: Callable[[ClientRequest], None],
     ) -> None:
         self.router = router
-        self.recent: dict[Ticket, Request] = {}
-        self.waiting: dict[Ticket, Request] = {}
-        self._world = world
+        self.recent: dict[Ticket, ClientRequest] = {}
+        self.waiting: dict[Ticket, ClientRequest] = {}
+        self._loop = loop
         self._network = network
         self._audit = audit
         network.attach(ROUTER, self._receive)
 
     def open(self, ranks: tuple[Party, ...]) -> None:
-        world, ticket = self._world, self.router.next_ticket
-        size = 1 + world.below(PREFILL_LIMIT)
-        if world.strikes("prompts over prefill's limit"):
-            size = DECODE_LIMIT - world.below(DECODE_LIMIT - PREFILL_LIMIT)
-        elif world.strikes("prompts over decode's limit"):
+        loop, ticket = self._loop, self.router.next_ticket
+        size = 1 + loop.below(PREFILL_LIMIT)
+        if loop.injects("prompts over prefill's limit"):
+            size = DECODE_LIMIT - loop.below(DECODE_LIMIT - PREFILL_LIMIT)
+        elif loop.injects("prompts over decode's limit"):
             size = DECODE_LIMIT + 1
         request_id = f"r{ticket}"
-        if ticket and world.strikes("request ids reused"):
-            request_id = self.recent[ticket - 1 - world.below(min(ticket, 20))].request_id
-        scope = _SCOPES[world.below(len(_SCOPES))]
+        if ticket and loop.injects("request ids reused"):
+            request_id = self.recent[ticket - 1 - loop.below(min(ticket, 20))].request_id
+        scope = _SCOPES[loop.below(len(_SCOPES))]
         prompt = [(ticket, position, scope) for position in range(size)]
-        request = Request(ticket, request_id, scope, world.below(TOPICS), ranks, prompt)
+        request = ClientRequest(ticket, request_id, scope, loop.below(TOPICS), ranks, prompt)
         self.recent[ticket] = self.waiting[ticket] = request
         self.recent.pop(ticket - 2 * PATIENCE, None)
         self._carry_out(self.router.open(request_id, size, ranks), "refused")
-        if world.strikes("clients leaving"):
-            world.within(30, self._cancel, ticket)
+        if loop.injects("clients leaving"):
+            loop.within(30, self._cancel, ticket)
 
     def disconnect(self, party: Party) -> None:
         """The party's process has ended, which the router sees on each connection to it."""
@@ -83,7 +87,7 @@ class Front:
                 self._network.send(effect)
             elif isinstance(effect, Reply):
                 self._answer(effect)
-                self._world.counts["served" if effect.served else unserved] += 1
+                self._loop.counts["served" if effect.served else unserved] += 1
             else:
                 raise Violation(f"The router asked for {effect}, which is not its to ask.")
 
@@ -96,4 +100,4 @@ class Front:
         if reply.served and not request.decoded:
             raise Violation(f"Request {reply.ticket} was served before decode had finished it.")
         # Time for the slowest Cancel to arrive, and then to wait out the longest stall.
-        self._world.after(2 * LONG + 1, self._audit, request)
+        self._loop.after(2 * LONG + 1, self._audit, request)
