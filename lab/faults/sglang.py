@@ -1,6 +1,6 @@
 """Faults for SGLang, each ordered through the mailbox and made once. They know of no guard.
 
-docs/lab.md lists the orders.
+docs/internals/lab.md lists the orders.
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """Faults in vLLM, each ordered through the mailbox and answered with what it did to the KV bytes.
 
-docs/lab.md lists the orders.
+docs/internals/lab.md lists the orders.
 """
 
 import contextlib

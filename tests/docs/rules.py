@@ -8,7 +8,7 @@ SKIPPED = {
     r"(\S+/python -m )?pip install \S+": "an install, which installs.sh tests",
     r"docker (build|push) .*": "it needs Docker",
     r"(kubectl (create|logs|patch|rollout)|helm install) .*": "it needs a cluster",
-    r"(engine=\$\()?python -m lab (install|isolated|run) .*": "it needs a real engine",
+    r"(engine=\$\()?python -m lab (fetch|install|isolated|run)\b.*": "it needs a real engine",
     r"PYTHONPATH=src \"\$engine/bin/python\" -m benchmarks\..*": "it needs a real engine",
     r"curl -s http://NODE:PORT/metrics .*": "it needs a real engine with the guard",
     r"export KVFENCE_GUARD_\w+_HOSTS=\"[\w./, -]+\"": "it names a real engine's peers",

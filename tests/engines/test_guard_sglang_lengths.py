@@ -11,6 +11,7 @@ from kvfence.guard.errors import Reason
 from lab import models, sglang
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call
+from tests.engines.setups import needs_training
 from tests.engines.sglang_rig import assert_refused, rigged
 
 pytestmark = pytest.mark.engine
@@ -35,6 +36,7 @@ class Admission:
         assert [complete(600) for _ in range(12)] == [400] * 12
         assert complete(8) == 200
 
+    @needs_training
     def test_audit_passes(self, rig, kvfence_audit):
         probes = ("--probe", "cross-canary", "--probe", "length-boundary")
         status, report = kvfence_audit(

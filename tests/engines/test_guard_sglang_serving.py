@@ -118,6 +118,7 @@ class TestUnguardedPair:
 
 class TestUncovered:
     def test_offload_to_host_memory_stops_the_engine(self, tmp_path):
+        models.fetch()  # a missing model must skip the test, not pass for the error below
         options = {"flags": ["--enable-hierarchical-cache"], "env": plugins.environment("enforce")}
         with pytest.raises(LabError), sglang.single("0.5.23", logs=tmp_path, **options):
             pytest.fail("the engine served")

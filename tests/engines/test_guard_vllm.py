@@ -233,6 +233,7 @@ class TestStrictAndAsynchronous:
 
 
 def test_an_uncovered_mode_stops_the_engine(tmp_path_factory):
+    models.fetch()  # a missing model must skip the test, not pass for the error below
     flags = ["--kv-offloading-size=1"]
     with (
         pytest.raises(LabError, match="kvfence guard failed: not covered on vLLM: KV offloading"),
