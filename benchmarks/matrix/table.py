@@ -1,13 +1,13 @@
 """The matrix as Markdown, and its place in the docs."""
 
-import re
 from collections.abc import Mapping
 from enum import StrEnum
 
 from benchmarks.matrix.cases import CASES, Cell, Result
+from docgen.markdown import section
 from lab.errors import LabError
 
-_PLACE = re.compile(r"<!-- make matrix -->\n(.*?)<!-- end -->", re.DOTALL)
+_PLACE = section("make matrix")
 
 
 class Defence(StrEnum):
@@ -33,10 +33,10 @@ def place(page: str, table: str) -> str:
     """Put the table in the page. Rows of engines that it lacks are kept."""
     if len(places := _PLACE.findall(page)) != 1:
         raise LabError("the page needs one `<!-- make matrix -->` line, and an `<!-- end -->`")
-    old, new = (text.splitlines(keepends=True) for text in (places[0], table))
+    old, new = (text.splitlines(keepends=True) for text in (places[0][1], table))
     rows = {tuple(row.split("|")[1:3]): row for row in old[2:] + new[2:]}
-    filled = "".join(["<!-- make matrix -->\n", *new[:2], *sorted(rows.values()), "<!-- end -->"])
-    return _PLACE.sub(lambda _: filled, page)
+    filled = "".join([*new[:2], *sorted(rows.values())])
+    return _PLACE.sub(lambda match: match["start"] + filled, page)
 
 
 def holds(matrix: Matrix) -> bool:

@@ -49,6 +49,15 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"cannot read {path}: it is not UTF-8 or UTF-16 text") from None
 
 
+def read_text(path: Path, limit: int) -> str:
+    """All of a user's file, which may have up to `limit` characters."""
+    with open_text(path) as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        raise InputError(f"{path} is over {limit >> 20} MiB")
+    return text
+
+
 def read_toml(
     path: Path, type: type[T], version: int, hint: str = "", limit: int = MAX_TOML_CHARACTERS
 ) -> T:
@@ -57,10 +66,7 @@ def read_toml(
 
     import msgspec
 
-    with open_text(path) as file:
-        text = file.read(limit + 1)
-    if len(text) > limit:
-        raise InputError(f"{path} is over {limit >> 20} MiB")
+    text = read_text(path, limit)
     try:
         document = tomllib.loads(text)
         found = document.get("version")

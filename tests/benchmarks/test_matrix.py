@@ -11,6 +11,7 @@ from benchmarks.matrix.cases import CASES, Cell, Result, Target
 from benchmarks.matrix.run import CUSTOMERS
 from benchmarks.matrix.setups import SETUPS
 from benchmarks.matrix.table import Defence
+from kvfence.catalog.engines import engines
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.guard.errors import Reason
 from kvfence.sim import Fault, SimConfig, running
@@ -123,3 +124,7 @@ def test_the_docs_have_a_row_for_every_case_and_engine():
     page = (Path(__file__).parents[2] / "docs/reference/results.md").read_text(encoding="utf-8")
     table.place(page, "")
     assert all(f"| {case} | {s.title} |" in page for case in CASES for s in SETUPS.values())
+
+
+def test_check_credits_the_guard_only_on_releases_that_the_matrix_runs():
+    assert {f"sglang-{release}" for release in engines().guard_tried} <= set(SETUPS)

@@ -8,14 +8,14 @@ import pytest
 import yaml
 
 from kvfence.findings import Finding, Report, Severity, Verdict
-from kvfence.report.diff.changes import Kind, compare
+from kvfence.report.diff.changes import ChangeKind, compare
 from kvfence.report.json import render
 from kvfence.report.saved import Run
 from kvfence.sim import Fault
 from tests.audit.harness import sim
 
 CAPTURES = Path(__file__).parents[1] / "fixtures/captures"
-NEW, LOST, FIXED, STILL = Kind
+NEW, LOST, FIXED, STILL = ChangeKind
 OLD_PODS = [f"decode-7d9f8b6c5d-{end}" for end in ("x2k4p", "b7qzn", "m5w9t")]
 NEW_PODS = [f"decode-5c6b7f9d84-{end}" for end in ("h8j2l", "r4s6v", "c9d5f")]
 

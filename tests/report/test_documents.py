@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from kvfence.catalog.explanations import Explanation
 from kvfence.catalog.topics import topics
-from kvfence.cli.draft import Kind
+from kvfence.cli.draft import Document
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Severity, Verdict
 from kvfence.report import json as saved_json
@@ -137,7 +137,7 @@ def test_a_measurement_stands_under_its_question():
     assert "Measured: **not tested**" in second
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", Document)
 def test_hostile_text_stays_text(kind):
     def parsed(text):
         finding = Finding("cross-canary", FAIL, Severity.HIGH, text, text, {}, text, (text,))
@@ -159,7 +159,7 @@ def test_odd_fields_give_a_document(odd):
         run(found("kv-canary", SKIPPED, waiver=odd, nodes=odd), command="check", nodes=odd),
         run(command=odd),
     ]
-    assert all(draft(kind, runs).startswith("# ") for kind in Kind)
+    assert all(draft(kind, runs).startswith("# ") for kind in Document)
 
 
 def test_a_disclosure_of_a_real_leak_holds_no_secret_or_text(audit):

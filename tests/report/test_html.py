@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvfence.findings import Severity
 from kvfence.report import html, markdown, saved
 from kvfence.report import json as plain_json
-from kvfence.report.html.pictures import pictures_of
+from kvfence.report.html.charts import charts_of
 from kvfence.report.merged import Merged
 from kvfence.report.merged import json as merged_json
 from kvfence.sim.config import Fault, SimConfig
@@ -41,7 +41,7 @@ def test_an_audit_is_drawn_alike_from_memory_and_from_its_file(audit, tmp_path):
     path.write_text(plain_json.render(report))
     loaded = saved.load(path)
     assert html.render(report) == html.page([loaded])
-    lengths, timings, matrix = pictures_of(loaded)
+    lengths, timings, matrix = charts_of(loaded)
     evidence = next(f.evidence for f in report.findings if f.id == "length-boundary")
     lost = next(line for line in lengths.alternative if "content lost" in line)
     assert lost.startswith(f"{evidence['first_bad_tokens']:,} ")
@@ -52,7 +52,7 @@ def test_an_audit_is_drawn_alike_from_memory_and_from_its_file(audit, tmp_path):
 def test_the_timings_tell_a_hit_from_a_miss_by_the_clock_that_showed_sharing():
     server = {"pairs": [[0.01, 0.5]], "control_pairs": [[0.02, 0.7]]}
     evidence = {"method": "server", "timing": {"client": {"pairs": [[9, 9]]}, "server": server}}
-    assert pictures_of(run(finding(evidence=evidence)))[0].alternative == [
+    assert charts_of(run(finding(evidence=evidence)))[0].alternative == [
         "Sent before by the same account: median 20 ms of 1 timed",
         "Sent before by another account: median 10 ms of 1 timed",
         "Never sent before: median 600 ms of 2 timed",
@@ -61,7 +61,7 @@ def test_the_timings_tell_a_hit_from_a_miss_by_the_clock_that_showed_sharing():
 
 def test_the_tightest_pools_are_drawn_and_only_a_short_one_is_marked():
     nodes = [{"name": f"n{i}", "pool_tokens": 119 - i, "context_length": 101} for i in range(20)]
-    (picture,) = pictures_of(run(command="check", nodes=nodes))
+    (picture,) = charts_of(run(command="check", nodes=nodes))
     assert picture.alternative[0] == "n19: a pool of 100 tokens for a context of 101, too small"
     assert sum("too small" in line for line in picture.alternative) == 1
     assert "12 tightest of 20" in picture.caption
@@ -202,7 +202,7 @@ def test_no_number_breaks_a_picture(number):
         "timing": {"client": {"pairs": [[value, value]]}},
     }
     nodes = [{"name": "n", "pool_tokens": value, "context_length": value}]
-    pictures = pictures_of(run(finding(evidence=evidence), nodes=nodes))
+    pictures = charts_of(run(finding(evidence=evidence), nodes=nodes))
     assert len(pictures) == (3 if 0 <= value <= 1e9 else 1)
     places = [shape.attributes.get("d", "") for picture in pictures for shape in picture.shapes]
     assert not re.search("nan|inf", " ".join(places))

@@ -10,7 +10,7 @@ from kvfence.check import run as check
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Location, Report, Severity, Verdict
 from kvfence.report import html, saved
-from kvfence.report.diff.changes import Kind, compare
+from kvfence.report.diff.changes import ChangeKind, compare
 from kvfence.report.json import render
 from kvfence.report.merged import Merged
 from kvfence.verify import run as verify
@@ -57,7 +57,7 @@ def test_a_result_of_the_first_release_opens_whole(command, failed):
     run = saved.load(path)
     assert json.loads(render(run.report)) == json.loads(path.read_text())
     assert (run.command, Merged([run]).counts["fail"]) == (command, failed)
-    assert len(compare(run, run).changes[Kind.STILL_FAILING]) == failed
+    assert len(compare(run, run).changes[ChangeKind.STILL_FAILING]) == failed
     assert ("<svg" in html.page([run]), "Waived until" in html.page([run])) == (True, failed == 1)
 
 

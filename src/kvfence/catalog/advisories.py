@@ -38,11 +38,6 @@ class Advisory(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"{self.program} {'; '.join(map(str, self.affected))}"
 
 
-class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
-    version: Literal[1]
-    advisory: tuple[Advisory, ...]
-
-
 @cache
 def advisories() -> tuple[Advisory, ...]:
-    return msgspec.convert(read_data("advisories.toml"), _Catalog).advisory
+    return msgspec.convert(read_data("advisories.toml")["advisory"], tuple[Advisory, ...])

@@ -52,7 +52,7 @@ class Default(Span, frozen=True):
     values: dict[str, Scalar]
 
 
-class Router(Span, frozen=True):
+class RouterBehaviour(Span, frozen=True):
     program: str
     source: str
     mini_lb: bool = False
@@ -72,14 +72,13 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Engines(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    version: Literal[1]
     mla: str
     guard_tried: tuple[str, ...]
     newest: dict[str, str]
     feature: dict[str, Feature]
     default: tuple[Default, ...]
     tier: tuple[Tier, ...]
-    router: tuple[Router, ...]
+    router: tuple[RouterBehaviour, ...]
 
 
 @cache

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
 
 from kvfence.catalog import read_data
 
 
-class Kind(StrEnum):
+class FlagKind(StrEnum):
     SWITCH = "switches"
     VALUE = "values"
     SIZE = "sizes"
@@ -18,7 +17,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class FlagTable:
-    kinds: dict[str, Kind]
+    kinds: dict[str, FlagKind]
     aliases: dict[str, str]
     units: dict[str, int]
     model: str | None  # the flag that names the weights
@@ -35,9 +34,8 @@ class FlagTable:
         return matches.pop() if len(matches) == 1 else name
 
 
-@cache
 def flag_table(family: str) -> FlagTable:
     """Return the table for `sglang`, `vllm`, `router` or `gateway`."""
     table = read_data("flags.toml")[family]
-    kinds = {name: kind for kind in Kind for name in table.get(kind, ())}
+    kinds = {name: kind for kind in FlagKind for name in table.get(kind, ())}
     return FlagTable(kinds, table.get("aliases", {}), table.get("units", {}), table.get("model"))

@@ -45,14 +45,10 @@ class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     time_headers: dict[str, Literal["s", "ms"]] = {}
 
 
-class _Catalog(msgspec.Struct, forbid_unknown_fields=True):
-    version: Literal[1]
-    provider: list[Preset]
-
-
 @cache
 def presets() -> Mapping[str, Preset]:
-    return {p.name: p for p in msgspec.convert(read_data("providers.toml"), _Catalog).provider}
+    listed = msgspec.convert(read_data("providers.toml")["provider"], list[Preset])
+    return {preset.name: preset for preset in listed}
 
 
 def named(name: str) -> Preset:

@@ -8,7 +8,9 @@ from typing import Any
 from kvfence.catalog import read_data
 
 
-class Rule(StrEnum):
+class Policy(StrEnum):
+    """What the gateway does with a field. Each is a key in routes.toml."""
+
     PASS = "pass"
     TEXT = "text"
     FLAG = "flag"
@@ -31,7 +33,7 @@ class Rule(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Field:
-    rule: Rule
+    rule: Policy
     choices: tuple[str | bool, ...] = ()
     table: str = ""  # of the nested objects
     reason: str = ""  # for a refusal
@@ -68,16 +70,16 @@ def field_table(name: str) -> Table:
         fields |= parent.fields
         required += parent.required
     for key, entries in own.items():
-        fields |= _fields(Rule(key), entries)
+        fields |= _fields(Policy(key), entries)
     return Table(fields, required)
 
 
-def _fields(rule: Rule, entries: Any) -> dict[str, Field]:
+def _fields(rule: Policy, entries: Any) -> dict[str, Field]:
     match rule:
-        case Rule.REFUSE:
+        case Policy.REFUSE:
             return {name: Field(rule, reason=why) for why in entries for name in entries[why]}
-        case Rule.CHOICE:
+        case Policy.CHOICE:
             return {name: Field(rule, choices=tuple(entries[name])) for name in entries}
-        case Rule.OBJECT | Rule.LIST | Rule.CONTENT:
+        case Policy.OBJECT | Policy.LIST | Policy.CONTENT:
             return {name: Field(rule, table=entries[name]) for name in entries}
     return dict.fromkeys(entries, Field(rule))

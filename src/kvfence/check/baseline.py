@@ -11,7 +11,7 @@ from kvfence.check.capacity_settings import capacity, model_name
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
 from kvfence.errors import InputError
-from kvfence.text import open_text
+from kvfence.text import read_text
 
 KIND = "kvfence-baseline"
 VERSION = 1
@@ -69,10 +69,7 @@ def _require_replaceable(path: Path) -> None:
 
 
 def read_baseline(path: Path) -> list[Group]:
-    with open_text(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path} is over {MAX_CHARACTERS >> 20} MiB")
+    text = read_text(path, MAX_CHARACTERS)
     try:
         header = msgspec.json.decode(text, type=_Header)
         if (header.kind, header.version) != (KIND, VERSION):

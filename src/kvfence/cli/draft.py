@@ -9,7 +9,7 @@ from typer import Argument, Option
 from kvfence.cli.output import require_writable, show
 
 
-class Kind(StrEnum):
+class Document(StrEnum):
     CONTROLS = "controls"
     THREATS = "threats"
     STATEMENT = "statement"
@@ -19,7 +19,7 @@ class Kind(StrEnum):
 
 
 def draft(
-    kind: Annotated[Kind, Argument(metavar="KIND", help=f"One of: {', '.join(Kind)}.")],
+    kind: Annotated[Document, Argument(metavar="KIND", help=f"One of: {', '.join(Document)}.")],
     files: Annotated[
         list[Path] | None, Argument(metavar="[FILE]...", help="Results saved with --format json.")
     ] = None,

@@ -39,7 +39,7 @@ def _fill(case: Element, finding: Finding) -> None:
     places = [f"{at.file}:{at.line} {at.note}".rstrip() for at in finding.locations]
     notes = prose.notes(finding)
     result = SubElement(case, _TAGS.get(finding.verdict, "system-out"))
-    result.text = "\n".join(map(_text, [finding.summary, *places, *prose.story(finding), *notes]))
+    result.text = "\n".join(map(_text, [finding.summary, *places, *prose.trace(finding), *notes]))
     if finding.verdict is not Verdict.PASS:
         result.set("message", _text(notes[0] if finding.waiver else finding.summary))
     if finding.is_open:

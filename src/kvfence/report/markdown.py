@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kvfence.report.markup import escape
 from kvfence.report.merged import Merged
-from kvfence.report.merged.template import template
 from kvfence.report.saved import Run
+from kvfence.report.template import template
 
 
 def page(runs: Sequence[Run]) -> str:

@@ -19,7 +19,7 @@ def notes(finding: Finding) -> list[str]:
     return lines
 
 
-def story(finding: Finding) -> list[str]:
+def trace(finding: Finding) -> list[str]:
     """The numbered steps that lead to a failure."""
     trace = finding.evidence.get("trace", ()) if finding.is_open else ()
     return [f"{number}. {step['text']}" for number, step in enumerate(trace, 1)]

@@ -98,7 +98,7 @@ def _result(finding: Finding, target: dict[str, Any]) -> dict[str, Any]:
         "message": _message(
             label + finding.summary,
             f"On: {finding.subject}",
-            *prose.story(finding),
+            *prose.trace(finding),
             *prose.notes(finding),
         ),
         "locations": [_location(first)],

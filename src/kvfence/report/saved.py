@@ -12,7 +12,7 @@ import msgspec
 from kvfence.errors import InputError
 from kvfence.findings import Report
 from kvfence.report.json import SCHEMA
-from kvfence.text import open_text
+from kvfence.text import read_text
 
 MAX_CHARACTERS = 1 << 28
 _HINT = "Save one with --format json from audit, judge, check or verify"
@@ -41,10 +41,7 @@ def load_all(files: Iterable[Path]) -> list[Run]:
 
 
 def load(path: Path) -> Run:
-    with open_text(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path} is over {MAX_CHARACTERS >> 20} MiB")
+    text = read_text(path, MAX_CHARACTERS)
     if not text.strip():
         raise InputError(f"{path} is empty. {_HINT}")
     if _HISTORY.match(text):

@@ -1,4 +1,4 @@
-"""A verify report for a person: a line a finding, and the story of each failure."""
+"""A verify report for a person: a line a finding, and the trace of each failure."""
 
 from collections.abc import Iterator, Sequence
 
@@ -35,10 +35,10 @@ def _explained(finding: Finding) -> Iterator[RenderableType]:
     notes = (("=", note) for note in prose.notes(finding))
     yield from (diagnostic.marked_rows([("", finding.summary), *notes]), Text())
     if trace := finding.evidence.get("trace"):
-        yield from (_story(trace), Text(), sequence.Diagram(trace), Text())
+        yield from (_steps(trace), Text(), sequence.Diagram(trace), Text())
 
 
-def _story(trace: Sequence[sequence.Step]) -> Table:
+def _steps(trace: Sequence[sequence.Step]) -> Table:
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")

@@ -2,7 +2,7 @@
 
 import json
 
-from kvfence.catalog.flags import Kind
+from kvfence.catalog.flags import FlagKind
 from kvfence.check.facts import Fact, Node, Origin, Program, Reading
 from kvfence.check.sources import yaml_tree
 from kvfence.check.sources.flags import describe, parse_flags, table_for
@@ -25,9 +25,9 @@ def _words(document: Tree, program: Program) -> list[Word]:
         kind, text = table.kinds.get(table.canonical(flag.value)), tree.text.lower()
         if tree.value is None:
             continue
-        if kind in (None, Kind.SWITCH) and text in ("true", "yes", "on"):
+        if kind in (None, FlagKind.SWITCH) and text in ("true", "yes", "on"):
             words.append(flag)
-        elif kind in (None, Kind.SWITCH) and text in ("false", "no", "off"):
+        elif kind in (None, FlagKind.SWITCH) and text in ("false", "no", "off"):
             # SGLang leaves such a key out. vLLM has switches that are on by default.
             words += [Fact(f"--no-{key}", flag.at)] if program is Program.VLLM else []
         elif tree.fields:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from kvfence.catalog.flags import FlagTable, Kind, flag_table
+from kvfence.catalog.flags import FlagKind, FlagTable, flag_table
 from kvfence.check.facts import ROLES, Fact, Node, Program, Role, Unresolved
 from kvfence.check.rules import FLAGS
 from kvfence.check.sources.words import (
@@ -45,7 +45,7 @@ def table_for(program: Program) -> FlagTable:
     other = "gateway" if program is Program.GATEWAY else "router"
     table = flag_table(program.value if program.is_engine else other)
     declared = {
-        flag.name: Kind.SWITCH if isinstance(flag.default, bool) else Kind.VALUE
+        flag.name: FlagKind.SWITCH if isinstance(flag.default, bool) else FlagKind.VALUE
         for flag in FLAGS
         if flag.program is program and not flag.name.isupper()
     }
@@ -66,7 +66,7 @@ def parse_flags(words: Sequence[Word], table: FlagTable) -> ParsedFlags:
         spelling, _, path = spelling.partition(".")
         negated = spelling.startswith(("--no-", "--no_")) and not equals
         name = table.canonical("--" + spelling[5:] if negated else spelling)
-        kind = Kind.SWITCH if negated else table.kinds.get(name)
+        kind = FlagKind.SWITCH if negated else table.kinds.get(name)
         values = [inline] if equals else []
         while not equals and end < len(words) and _takes(kind, len(values), texts[end]):
             values.append(texts[end])
@@ -79,36 +79,38 @@ def parse_flags(words: Sequence[Word], table: FlagTable) -> ParsedFlags:
         value = False if negated else _value(kind, values, table, dotted=bool(path))
         if path:
             value = _nest(earlier, path.split(".")[:16], value)
-        elif kind is Kind.REPEATED and isinstance(earlier, list) and isinstance(value, list):
+        elif kind is FlagKind.REPEATED and isinstance(earlier, list) and isinstance(value, list):
             value = earlier + value
         parsed.flags[name] = Fact(value, span(words[start:end]))
     parsed.complete &= not spreads
     return parsed
 
 
-def _takes(kind: Kind | None, taken: int, text: str) -> bool:
-    if kind is Kind.SWITCH or _FLAG.match(text):
+def _takes(kind: FlagKind | None, taken: int, text: str) -> bool:
+    if kind is FlagKind.SWITCH or _FLAG.match(text):
         return False
     if not taken:
         return kind is not None or not text.startswith(SPREAD)
-    return kind in (None, Kind.LIST, Kind.REPEATED) and not text.startswith((HOLE, SPREAD, "-"))
+    return kind in (None, FlagKind.LIST, FlagKind.REPEATED) and not text.startswith(
+        (HOLE, SPREAD, "-")
+    )
 
 
-def _value(kind: Kind | None, values: list[str], table: FlagTable, *, dotted: bool) -> Any:
+def _value(kind: FlagKind | None, values: list[str], table: FlagTable, *, dotted: bool) -> Any:
     if not values:
-        return True if kind in (None, Kind.SWITCH) else Unresolved("the flag has no value")
+        return True if kind in (None, FlagKind.SWITCH) else Unresolved("the flag has no value")
     if not all(map(known, values)):
         return value_of(HOLE)
-    if kind is Kind.REPEATED or len(values) > 1:
+    if kind is FlagKind.REPEATED or len(values) > 1:
         return values
     text = values[0]
-    if kind is Kind.SWITCH:
+    if kind is FlagKind.SWITCH:
         return {"true": True, "false": False}.get(text.lower(), Unresolved("it takes no value"))
-    if kind is Kind.SIZE and (size := _SIZE.fullmatch(text)):
+    if kind is FlagKind.SIZE and (size := _SIZE.fullmatch(text)):
         if size[2] not in table.units:
             return Unresolved("the engine has no such unit")
         return int(Decimal(size[1]) * table.units[size[2]])
-    if kind is Kind.JSON or dotted:
+    if kind is FlagKind.JSON or dotted:
         try:
             return json.loads(text)
         except (ValueError, RecursionError):

@@ -5,20 +5,20 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
-from kvfence.catalog.routes import Field, Rule, field_table
+from kvfence.catalog.routes import Field, Policy, field_table
 from kvfence.gateway.refusal import Refusal
 
 Path = tuple[str | int, ...]
-Scoped = list[tuple[Path, Rule]]  # values that `bind` must replace or verify
+Scoped = list[tuple[Path, Policy]]  # values that `bind` must replace or verify
 
 _MAX_COUNT = 2**31 - 1
 _MAX_NAME = 4096  # characters of a value that is hashed
 # Anything else is a path on the engine's disk to SGLang.
 _URL = re.compile(r"https?://|data:")
-_UNKNOWN = Field(Rule.REFUSE, reason="is not on the gateway's allow-list")
-_NAMES = frozenset({Rule.NARROW, Rule.DIGEST, Rule.UUID, Rule.ITEM_ID, Rule.RESPONSE_ID})
-_REMOVED_IF_NULL = _NAMES | {Rule.LORA, Rule.REFUSE, Rule.DROP}
-_NESTED = frozenset({Rule.CONTENT, Rule.LIST, Rule.OBJECT})
+_UNKNOWN = Field(Policy.REFUSE, reason="is not on the gateway's allow-list")
+_NAMES = frozenset({Policy.NARROW, Policy.DIGEST, Policy.UUID, Policy.ITEM_ID, Policy.RESPONSE_ID})
+_REMOVED_IF_NULL = _NAMES | {Policy.LORA, Policy.REFUSE, Policy.DROP}
+_NESTED = frozenset({Policy.CONTENT, Policy.LIST, Policy.OBJECT})
 
 
 def refuse(path: Path, problem: str, code: str = "invalid_field") -> Refusal:
@@ -53,7 +53,7 @@ def screen(
                 removed.append(key)
         elif field.rule in _NESTED:
             _descend(item, field, (*path, key), scoped)
-        elif field.rule is Rule.DROP:
+        elif field.rule is Policy.DROP:
             removed.append(key)
         elif not (field is _UNKNOWN and key in extra_fields and _fold(key) not in _folded(name)):
             _check(item, field, (*path, key), scoped)
@@ -65,11 +65,11 @@ def screen(
 
 
 def _descend(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
-    if field.rule is Rule.OBJECT:
+    if field.rule is Policy.OBJECT:
         screen(value, field.table, path, scoped)
         return
     if type(value) is not list:
-        either = "a string or " if field.rule is Rule.CONTENT else ""
+        either = "a string or " if field.rule is Policy.CONTENT else ""
         raise refuse(path, f"must be {either}an array")
     tag, tags, text = _usual(field.table)
     for index, item in enumerate(value):
@@ -85,10 +85,10 @@ def _descend(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
 def _check(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
     """Types are exact, because an engine takes "true" for true and "5" for 5."""
     rule = field.rule
-    if rule is Rule.COUNT:
+    if rule is Policy.COUNT:
         if type(value) is not int or not 0 <= value <= _MAX_COUNT:
             raise refuse(path, f"must be an integer from 0 to {_MAX_COUNT}")
-    elif rule is Rule.CHOICE:
+    elif rule is Policy.CHOICE:
         if type(value) is not type(field.choices[0]) or value not in field.choices:
             choices = ", ".join(map(str, field.choices)).lower()
             raise refuse(path, f"must be one of: {choices}", "field_not_allowed")
@@ -96,18 +96,18 @@ def _check(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
         if type(value) is not str or len(value) > _MAX_NAME:
             raise refuse(path, f"must be a string of at most {_MAX_NAME} characters")
         scoped.append((path, rule))
-    elif rule is Rule.LORA:
+    elif rule is Policy.LORA:
         scoped.append((path, rule))
-    elif rule is Rule.URL:
+    elif rule is Policy.URL:
         if type(value) is not str or not _URL.match(value):
             raise refuse(path, "must be an http, https or data URL")
-    elif rule is Rule.PROMPT:
+    elif rule is Policy.PROMPT:
         if not _is_prompt_array(value):
             raise refuse(path, "must be a string, strings, token ids or arrays of token ids")
-    elif rule is Rule.REFUSE:
+    elif rule is Policy.REFUSE:
         raise refuse(path, f"is refused: it {field.reason}", "field_not_allowed")
     else:
-        raise refuse(path, "must be true or false" if rule is Rule.FLAG else "must be a string")
+        raise refuse(path, "must be true or false" if rule is Policy.FLAG else "must be a string")
 
 
 def _is_prompt_array(value: Any) -> bool:
@@ -123,12 +123,12 @@ def _is_prompt_array(value: Any) -> bool:
 def _plan(name: str) -> tuple[dict[str, Field], dict[str, tuple[type, ...]], tuple[str, ...]]:
     """A table's fields, the types that need no second look in each, and the required ones."""
     table = field_table(name)
-    types: dict[Rule, tuple[type, ...]] = {
-        Rule.PASS: (float, int, str, dict, list, bool),
-        Rule.FLAG: (bool,),
-        Rule.TEXT: (str,),
-        Rule.CONTENT: (str,),
-        Rule.PROMPT: (str,),
+    types: dict[Policy, tuple[type, ...]] = {
+        Policy.PASS: (float, int, str, dict, list, bool),
+        Policy.FLAG: (bool,),
+        Policy.TEXT: (str,),
+        Policy.CONTENT: (str,),
+        Policy.PROMPT: (str,),
     }
     plain = {key: types.get(field.rule, ()) for key, field in table.fields.items()}
     return table.fields, plain, table.required

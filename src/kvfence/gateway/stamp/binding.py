@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from kvfence.catalog.routes import Rule
+from kvfence.catalog.routes import Policy
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.stamp.allow_list import Path, refuse
 from kvfence.gateway.stamp.ids import unseal
@@ -102,7 +102,7 @@ def _scope(
 ) -> None:
     copied: set[Path] = set()
     for path, rule in parsed.scoped:
-        if rule in (Rule.NARROW, Rule.RESPONSE_ID):
+        if rule in (Policy.NARROW, Policy.RESPONSE_ID):
             continue
         holder: Any = fields
         for end, step in enumerate(path[:-1], 1):
@@ -111,13 +111,13 @@ def _scope(
                 holder[step] = holder[step].copy()
             holder = holder[step]
         value = holder[path[-1]]
-        if rule is Rule.LORA:
+        if rule is Policy.LORA:
             for name in value if type(value) is list else [value]:
                 if type(name) is not str or name not in loras:
                     raise refuse(path, "must name adapters of this tenant", "lora_not_allowed")
-        elif rule is Rule.UUID:
+        elif rule is Policy.UUID:
             holder[path[-1]] = keyed_digest(salt.encode(), "kvfence/uuid/v1", value)
         else:
             # An item's id keeps its kind, as in `msg_` or `rs_`, which servers check.
-            kind = value[: value.find("_", 0, 8) + 1] if rule is Rule.ITEM_ID else ""
+            kind = value[: value.find("_", 0, 8) + 1] if rule is Policy.ITEM_ID else ""
             holder[path[-1]] = kind + keyed_digest(key.encode(), "kvfence/name/v1", value)[:32]

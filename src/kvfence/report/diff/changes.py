@@ -8,14 +8,14 @@ from typing import Any
 
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Severity, Verdict
-from kvfence.report.diff.outcomes import Outcome, Outcomes, State
+from kvfence.report.diff.outcomes import PlaceResult, ResultIndex, Status
 from kvfence.report.diff.pairing import pairs, renamed
 from kvfence.report.saved import Run
 
 _SETTINGS = ("url", "model", "context_length", "salted", "disruptive", "design", "stress")
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
     NEWLY_FAILING = "newly_failing"
     NO_LONGER_TESTED = "no_longer_tested"
     FIXED = "fixed"
@@ -26,8 +26,8 @@ class Kind(StrEnum):
 class Change:
     id: str | None  # None if it is about a whole node or result, not one rule
     reason: str
-    old: State = State.ABSENT
-    new: State = State.ABSENT
+    old: Status = Status.ABSENT
+    new: Status = Status.ABSENT
     old_severity: Severity | None = None
     new_severity: Severity | None = None
     added: tuple[str, ...] = ()
@@ -43,14 +43,18 @@ class Change:
 @dataclass(frozen=True)
 class Diff:
     command: str
-    changes: dict[Kind, list[Change]]
+    changes: dict[ChangeKind, list[Change]]
     settings: dict[str, tuple[str, str]]  # those that differ, old and new
 
     @property
     def exit_status(self) -> ExitStatus:
-        if self.changes[Kind.NEWLY_FAILING]:
+        if self.changes[ChangeKind.NEWLY_FAILING]:
             return ExitStatus.FAILED
-        return ExitStatus.INCONCLUSIVE if self.changes[Kind.NO_LONGER_TESTED] else ExitStatus.CLEAN
+        return (
+            ExitStatus.INCONCLUSIVE
+            if self.changes[ChangeKind.NO_LONGER_TESTED]
+            else ExitStatus.CLEAN
+        )
 
 
 def compare(old: Run, new: Run) -> Diff:
@@ -59,9 +63,9 @@ def compare(old: Run, new: Run) -> Diff:
             f"{old.name} is from {old.command[:40]} and {new.name} is from {new.command[:40]}:"
             " give two results of the same command"
         )
-    before, after = Outcomes(old), Outcomes(new)
-    changes: dict[Kind, list[Change]] = {kind: [] for kind in Kind}
-    places: dict[tuple[Kind, Change], list[str]] = defaultdict(list)
+    before, after = ResultIndex(old), ResultIndex(new)
+    changes: dict[ChangeKind, list[Change]] = {kind: [] for kind in ChangeKind}
+    places: dict[tuple[ChangeKind, Change], list[str]] = defaultdict(list)
     for rule in {**after.rules, **before.rules}:
         for place, kind, change in _of_rule(rule, before, after):
             places[kind, change].append(place)
@@ -69,12 +73,15 @@ def compare(old: Run, new: Run) -> Diff:
         changes[kind].append(replace(change, places=tuple(names)))
     for group in changes.values():
         group.sort(key=lambda change: list(Severity).index(change.severity or Severity.INFO))
-    changes[Kind.NO_LONGER_TESTED][:0] = [*_nothing_tested(new), *_dropped_nodes(before, after)]
+    changes[ChangeKind.NO_LONGER_TESTED][:0] = [
+        *_nothing_tested(new),
+        *_dropped_nodes(before, after),
+    ]
     settings = _differing_settings(old.report.target, new.report.target)
     for key in ("salted", "design"):  # a pass under another of these says nothing of the old run
         if key in settings:
             summary = f"The two results differ in --{key}, so they test different things."
-            changes[Kind.NO_LONGER_TESTED].append(Change(None, "other-test", summary=summary))
+            changes[ChangeKind.NO_LONGER_TESTED].append(Change(None, "other-test", summary=summary))
     return Diff(new.command, changes, settings)
 
 
@@ -83,50 +90,55 @@ def _differing_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, t
     return {key: (was, now) for key, (was, now) in both.items() if was != now}
 
 
-def _of_rule(rule: str, before: Outcomes, after: Outcomes) -> Iterator[tuple[str, Kind, Change]]:
+def _of_rule(
+    rule: str, before: ResultIndex, after: ResultIndex
+) -> Iterator[tuple[str, ChangeKind, Change]]:
     failed = any(before.at(rule, place).failures for place in before.rules.get(rule, ()))
     for was, now in pairs(rule, before, after):
         if was and not now and was.place in before.nodes and not was.failures:
             continue  # a dropped node is told once, not for each rule that it passed
         place = next(outcome.place for outcome in (now, was) if outcome)
-        old, new = was or Outcome(place, State.ABSENT), now or Outcome(place, State.ABSENT)
+        old, new = (
+            was or PlaceResult(place, Status.ABSENT),
+            now or PlaceResult(place, Status.ABSENT),
+        )
         if not (sorted_as := _failure(old, new, failed) if new.failures else _other(old, new)):
             continue
         kind, reason = sorted_as
         added = sorted(new.faults - old.faults) if old.failures else []
         # With no finding in the new result, the old one says what was wrong.
-        summary = new.summary or (old.summary if old.state is not State.PASS else "")
+        summary = new.summary or (old.summary if old.state is not Status.PASS else "")
         sides = old.state, new.state, old.severity, new.severity
         yield place, kind, Change(rule, reason, *sides, tuple(added), summary, new.remedy)
 
 
-def _failure(old: Outcome, new: Outcome, failed_elsewhere: bool) -> tuple[Kind, str]:
-    if old.state is State.WAIVED:
-        return Kind.NEWLY_FAILING, "no-longer-waived"
+def _failure(old: PlaceResult, new: PlaceResult, failed_elsewhere: bool) -> tuple[ChangeKind, str]:
+    if old.state is Status.WAIVED:
+        return ChangeKind.NEWLY_FAILING, "no-longer-waived"
     if not old.failures:
-        return Kind.NEWLY_FAILING, "spread" if failed_elsewhere else "new"
+        return ChangeKind.NEWLY_FAILING, "spread" if failed_elsewhere else "new"
     if new.rank < old.rank:
-        return Kind.NEWLY_FAILING, "more-severe"
+        return ChangeKind.NEWLY_FAILING, "more-severe"
     if new.faults - old.faults or new.failures > old.failures:
-        return Kind.NEWLY_FAILING, "more-faults"
-    return Kind.STILL_FAILING, "less-severe" if new.rank > old.rank else "same"
+        return ChangeKind.NEWLY_FAILING, "more-faults"
+    return ChangeKind.STILL_FAILING, "less-severe" if new.rank > old.rank else "same"
 
 
-def _other(old: Outcome, new: Outcome) -> tuple[Kind, str] | None:
+def _other(old: PlaceResult, new: PlaceResult) -> tuple[ChangeKind, str] | None:
     match new.state:
-        case State.PASS:
-            return (Kind.FIXED, "passes") if old.severity else None
-        case State.WAIVED:
-            lost = old.state is not State.WAIVED or new.rank < old.rank
-        case State.INCONCLUSIVE:
-            lost = old.state is not State.INCONCLUSIVE
+        case Status.PASS:
+            return (ChangeKind.FIXED, "passes") if old.severity else None
+        case Status.WAIVED:
+            lost = old.state is not Status.WAIVED or new.rank < old.rank
+        case Status.INCONCLUSIVE:
+            lost = old.state is not Status.INCONCLUSIVE
         case _:
-            lost = old.state not in (State.SKIPPED, State.ABSENT)
-    reason = "gone" if new.state is State.ABSENT else new.state.value
-    return (Kind.NO_LONGER_TESTED, reason) if lost else None
+            lost = old.state not in (Status.SKIPPED, Status.ABSENT)
+    reason = "gone" if new.state is Status.ABSENT else new.state.value
+    return (ChangeKind.NO_LONGER_TESTED, reason) if lost else None
 
 
-def _dropped_nodes(before: Outcomes, after: Outcomes) -> Iterator[Change]:
+def _dropped_nodes(before: ResultIndex, after: ResultIndex) -> Iterator[Change]:
     whole: list[str] = []
     for gone, come in renamed(before, before.nodes, after, after.nodes):
         if not come:

@@ -10,15 +10,15 @@ from kvfence.findings import Finding, Severity, Verdict, worst_first
 from kvfence.report.saved import Run
 
 # Kubernetes draws a ReplicaSet's hash and a pod's suffix from letters that spell no word.
-_DRAWN = "[bcdfghjklmnpqrstvwxz2456789]"
-_POD = re.compile(rf"(?:-{_DRAWN}{{6,10}})?-{_DRAWN}{{5}}(?![a-z0-9-])")
+_RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
+_POD = re.compile(rf"(?:-{_RANDOM}{{6,10}})?-{_RANDOM}{{5}}(?![a-z0-9-])")
 _ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?![\w.])|\[[0-9a-f]*:[0-9a-f:]+\]")
 _LINE = re.compile(r":\d+(?=\)$)")  # in `name (file:line)`, which tells namesakes apart
 _FAULT_LISTS = ("advisories", "routes", "settings")
 
 
-class State(StrEnum):
-    """Worst first."""
+class Status(StrEnum):
+    """A verdict, or why there is none. Worst first."""
 
     FAIL = "fail"
     INCONCLUSIVE = "inconclusive"
@@ -29,9 +29,11 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PlaceResult:
+    """What one rule or probe found at one place."""
+
     place: str
-    state: State
+    state: Status
     severity: Severity | None = None  # only of a failure, waived or not
     summary: str = ""
     remedy: str = ""
@@ -40,14 +42,16 @@ class Outcome:
 
     @property
     def rank(self) -> tuple[int, int]:
-        return list(State).index(self.state), list(Severity).index(self.severity or Severity.INFO)
+        return list(Status).index(self.state), list(Severity).index(self.severity or Severity.INFO)
 
     @property
-    def essence(self) -> Hashable:
+    def signature(self) -> Hashable:
         return self.state, self.severity, self.failures, self.faults
 
 
-class Outcomes:
+class ResultIndex:
+    """A run's findings, by rule and place."""
+
     def __init__(self, run: Run) -> None:
         self._is_check = run.command == "check"
         described = run.report.target.get("nodes")
@@ -69,17 +73,17 @@ class Outcomes:
     def places(self, rule: str) -> list[str]:
         return list(dict.fromkeys([*self.nodes, *self.rules.get(rule, ())]))
 
-    def at(self, rule: str, place: str) -> Outcome:
+    def at(self, rule: str, place: str) -> PlaceResult:
         findings = self.rules.get(rule, {}).get(place)
         if not findings:
             whole = self.rules.get(rule, {}).get("deployment")
             if place in self.nodes and whole and whole[0].verdict is Verdict.SKIPPED:
-                return Outcome(place, State.ABSENT, summary=whole[0].summary)
-            return Outcome(place, State.ABSENT)
-        worst = min(findings, key=lambda finding: list(State).index(_state(finding)))
+                return PlaceResult(place, Status.ABSENT, summary=whole[0].summary)
+            return PlaceResult(place, Status.ABSENT)
+        worst = min(findings, key=lambda finding: list(Status).index(_state(finding)))
         failures = [finding for finding in findings if finding.verdict is Verdict.FAIL]
         waiver = worst.waiver if isinstance(worst.waiver, dict) else {}
-        return Outcome(
+        return PlaceResult(
             place,
             _state(worst),
             worst.severity if failures or waiver.get("verdict") == Verdict.FAIL else None,
@@ -102,8 +106,8 @@ class Outcomes:
         return name, *(str(node.get(fact)) for fact in facts)
 
 
-def _state(finding: Finding) -> State:
-    return State.WAIVED if finding.waiver else State(finding.verdict)
+def _state(finding: Finding) -> Status:
+    return Status.WAIVED if finding.waiver else Status(finding.verdict)
 
 
 def _faults(finding: Finding) -> frozenset[str]:

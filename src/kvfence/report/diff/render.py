@@ -8,17 +8,17 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from kvfence.report.diagnostic import few, marked_rows
-from kvfence.report.diff.changes import Change, Diff, Kind
-from kvfence.report.diff.outcomes import State
+from kvfence.report.diff.changes import Change, ChangeKind, Diff
+from kvfence.report.diff.outcomes import Status
 from kvfence.text import printable
 
 SCHEMA = 1
 
 _STYLES = {
-    Kind.NEWLY_FAILING: "bold red",
-    Kind.NO_LONGER_TESTED: "bold yellow",
-    Kind.FIXED: "bold green",
-    Kind.STILL_FAILING: "bold",
+    ChangeKind.NEWLY_FAILING: "bold red",
+    ChangeKind.NO_LONGER_TESTED: "bold yellow",
+    ChangeKind.FIXED: "bold green",
+    ChangeKind.STILL_FAILING: "bold",
 }
 
 
@@ -51,26 +51,31 @@ def as_text(diff: Diff) -> RenderableType:
     return Group(*parts, Text(", ").join(totals) + ".")
 
 
-def _label(kind: Kind) -> str:
+def _label(kind: ChangeKind) -> str:
     return kind.replace("_", " ")
 
 
-def _draw(kind: Kind, change: Change) -> Iterator[RenderableType]:
+def _draw(kind: ChangeKind, change: Change) -> Iterator[RenderableType]:
     title = change.id or change.reason.replace("-", " ")
     where = f" on {few(change.places)}" if change.places else ""
-    yield Text.assemble((printable(title), "bold"), printable(where + _course(change)))
-    unsettled = change.reason in ("gone", "skipped") and change.old is not State.PASS
+    yield Text.assemble((printable(title), "bold"), printable(where + _transition(change)))
+    unsettled = change.reason in ("gone", "skipped") and change.old is not Status.PASS
     rows = [
-        ("", change.summary if kind is not Kind.STILL_FAILING else ""),
+        ("", change.summary if kind is not ChangeKind.STILL_FAILING else ""),
         ("=", f"New: {few(change.added)}" if change.added else ""),
         ("=", "No pass shows that it was settled." if unsettled else ""),
-        ("=", f"Fix: {change.remedy}" if change.remedy and kind is not Kind.STILL_FAILING else ""),
+        (
+            "=",
+            f"Fix: {change.remedy}"
+            if change.remedy and kind is not ChangeKind.STILL_FAILING
+            else "",
+        ),
     ]
     if rows := [row for row in rows if row[1]]:
         yield marked_rows(rows)
 
 
-def _course(change: Change) -> str:
+def _transition(change: Change) -> str:
     if change.id is None:
         return ""
     old, new = (

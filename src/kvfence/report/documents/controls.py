@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvfence.catalog.controls import control_matrix
-from kvfence.report.documents.evidence import Evidence, gather
+from kvfence.report.documents.assessment import Assessment, assess
 from kvfence.report.explanations import checks_for
 from kvfence.report.saved import Run
 
@@ -16,14 +16,14 @@ CREDIT = (
 
 
 @dataclass(frozen=True)
-class ControlEvidence(Evidence):
+class ControlAssessment(Assessment):
     id: str
     title: str
 
 
-def map_controls(runs: Sequence[Run]) -> list[ControlEvidence]:
+def map_controls(runs: Sequence[Run]) -> list[ControlAssessment]:
     return [
-        ControlEvidence(id=id, title=title, **vars(gather(runs, _checks(id))))
+        ControlAssessment(id=id, title=title, **vars(assess(runs, _checks(id))))
         for id, title in _MATRIX.titles.items()
     ]
 

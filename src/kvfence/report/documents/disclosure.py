@@ -7,7 +7,7 @@ from string import ascii_uppercase
 
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Verdict, worst_first
-from kvfence.report.documents.runs import Audited
+from kvfence.report.runs import AuditSettings
 from kvfence.report.saved import Run
 from kvfence.text import printable
 from kvfence.wire.messages import Route
@@ -19,7 +19,7 @@ _ROUTES = {route.path: route for route in Route}
 class Failure:
     run: Run
     findings: tuple[Finding, ...]
-    audit: Audited
+    audit: AuditSettings
     command: str  # one printable line, so it cannot leave its code block
 
 
@@ -28,7 +28,7 @@ def failures(runs: Sequence[Run]) -> list[Failure]:
     for run in runs:
         failed = worst_first(f for f in run.report.findings if f.verdict is Verdict.FAIL)
         if failed and run.command == "audit":
-            audit = Audited.of(run)
+            audit = AuditSettings.of(run)
             found.append(Failure(run, failed, audit, _command(audit, failed)))
     if not found:
         raise InputError(
@@ -38,7 +38,7 @@ def failures(runs: Sequence[Run]) -> list[Failure]:
     return found
 
 
-def _command(audit: Audited, failed: Sequence[Finding]) -> str:
+def _command(audit: AuditSettings, failed: Sequence[Finding]) -> str:
     words = ["kvfence", "audit", audit.url or "URL"]
     options: dict[str, Sequence[str | None]] = {
         "--model": [audit.model],

@@ -8,11 +8,11 @@ from importlib.resources import files
 from markupsafe import Markup
 
 from kvfence.findings import Report
-from kvfence.report.html.pictures import pictures_of
+from kvfence.report.html.charts import charts_of
 from kvfence.report.html.svg import SIGNS, WIDTH
 from kvfence.report.merged import Merged
-from kvfence.report.merged.template import template
 from kvfence.report.saved import Run
+from kvfence.report.template import template
 from kvfence.text import printable
 
 
@@ -20,7 +20,7 @@ def page(runs: Sequence[Run]) -> str:
     style = files("kvfence.report").joinpath("templates/report.css").read_text("utf-8")
     html = template("report.html", _shown).render(
         merged=Merged(runs),
-        pictures_of=pictures_of,
+        charts_of=charts_of,
         width=WIDTH,
         signs=SIGNS,
         style=Markup(style),

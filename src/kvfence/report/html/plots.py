@@ -5,7 +5,7 @@ from statistics import median
 
 from kvfence.findings import Finding
 from kvfence.report.html import svg
-from kvfence.report.html.svg import RIGHT, WIDTH, Picture, Scale, Shape
+from kvfence.report.html.svg import RIGHT, WIDTH, Chart, Scale, Shape
 from kvfence.report.merged import evidence
 
 MAX_POINTS = 500
@@ -20,7 +20,7 @@ _OUTCOMES = {
 }
 
 
-def lengths(finding: Finding) -> Picture | None:
+def lengths(finding: Finding) -> Chart | None:
     if not (rows := evidence.lengths(finding)[:MAX_POINTS]):
         return None
     left, top, bottom = 54, 22, 150
@@ -53,10 +53,10 @@ def lengths(finding: Finding) -> Picture | None:
         spans.append(f"{tokens} tokens: {_OUTCOMES.get(outcome, _UNCLEAR)[0]}, in {seconds}")
     caption = f"{finding.subject}. Every prompt should be answered or refused."
     height = bottom + 59 + 17 * ((len(legend) - 1) // 3)
-    return Picture("Outcome and latency by prompt length", caption, height, shapes, spans)
+    return Chart("Outcome and latency by prompt length", caption, height, shapes, spans)
 
 
-def timings(finding: Finding) -> Picture | None:
+def timings(finding: Finding) -> Chart | None:
     if not (timing := evidence.timing(finding)):
         return None
     strips = {
@@ -77,7 +77,7 @@ def timings(finding: Finding) -> Picture | None:
     caption = f"{finding.subject}. Another account's prompt should be as slow as a new one."
     if finding.evidence.get("method") == "counts":
         caption += " The verdict rests on cached-token counts."
-    return Picture("Hit and miss timings", caption, bottom + 30, shapes, lines)
+    return Chart("Hit and miss timings", caption, bottom + 30, shapes, lines)
 
 
 def _strip(top: int, name: str, times: list[float], x: Scale, look: str) -> list[Shape]:

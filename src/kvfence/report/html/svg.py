@@ -1,4 +1,4 @@
-"""The parts of a picture. They are data: only the template writes markup."""
+"""The parts of a chart. They are data: only the template writes markup."""
 
 import math
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Chart:
     title: str
     caption: str
     height: int

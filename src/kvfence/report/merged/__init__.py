@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvfence.findings import ExitStatus, Verdict
-from kvfence.report.documents.controls import ControlEvidence, map_controls
+from kvfence.report.documents.controls import ControlAssessment, map_controls
 from kvfence.report.merged import evidence
 from kvfence.report.merged.entries import Entry, entries_of
-from kvfence.report.merged.gaps import Gap, gaps_of, is_empty
+from kvfence.report.merged.untested import Untested, is_empty, untested_in
 from kvfence.report.saved import Run
 
 MAX_ACTIONS = 3
@@ -18,6 +18,8 @@ _LABELS = ("fail", "inconclusive", "pass", "waived", "skipped")
 
 @dataclass(frozen=True)
 class Merged:
+    """One or more runs, judged together."""
+
     runs: Sequence[Run]
 
     @cached_property
@@ -84,11 +86,11 @@ class Merged:
         return list(firsts.values())[:MAX_ACTIONS]
 
     @cached_property
-    def gaps(self) -> list[Gap]:
-        return gaps_of(self.runs)
+    def untested(self) -> list[Untested]:
+        return untested_in(self.runs)
 
     @cached_property
-    def controls(self) -> list[ControlEvidence]:
+    def controls(self) -> list[ControlAssessment]:
         return map_controls(self.runs)
 
 

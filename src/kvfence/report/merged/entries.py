@@ -16,8 +16,8 @@ class Entry:
     finding: Finding
     subjects: str
     summaries: dict[str, str]  # the subjects of each
-    trace: list[evidence.Step]
-    waiver: evidence.Waiver | None
+    trace: list[evidence.TraceStep]
+    waiver: evidence.WaiverNote | None
 
     @property
     def label(self) -> str:

@@ -29,20 +29,20 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeSizes:
     name: str
     pool_tokens: Count
     context_length: Count
 
 
 @dataclass(frozen=True)
-class Step:
+class TraceStep:
     text: str
     faulty: bool = False
 
 
 @dataclass(frozen=True)
-class Waiver:
+class WaiverNote:
     reason: str
     expires: str
 
@@ -73,16 +73,16 @@ def timing(finding: Finding) -> Timing | None:
     return found if found and found.pairs else None
 
 
-def nodes(report: Report) -> list[Node]:
+def nodes(report: Report) -> list[NodeSizes]:
     """Those whose pool and context are both known."""
-    return [node for node in _rows(report.target.get("nodes"), Node) if node.context_length]
+    return [node for node in _rows(report.target.get("nodes"), NodeSizes) if node.context_length]
 
 
-def trace(finding: Finding) -> list[Step]:
-    return _rows(finding.evidence.get("trace"), Step)
+def trace(finding: Finding) -> list[TraceStep]:
+    return _rows(finding.evidence.get("trace"), TraceStep)
 
 
-def waiver(finding: Finding) -> Waiver | None:
+def waiver(finding: Finding) -> WaiverNote | None:
     if finding.verdict is not Verdict.SKIPPED:
         return None
-    return read(finding.evidence.get("waiver"), Waiver)
+    return read(finding.evidence.get("waiver"), WaiverNote)

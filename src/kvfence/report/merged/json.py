@@ -46,7 +46,7 @@ def _document(merged: Merged) -> dict[str, object]:
             for control in merged.controls
         ],
         "controls_credit": CREDIT,
-        "untested": [asdict(gap) for gap in merged.gaps],
+        "untested": [asdict(gap) for gap in merged.untested],
     }
 
 

@@ -5,7 +5,7 @@ from kvfence.check.facts import Node, Program
 from kvfence.check.rules.helpers.settings import known_version, label, switch
 
 
-def behaviour(node: Node) -> catalog.Router | None:
+def behaviour(node: Node) -> catalog.RouterBehaviour | None:
     """None for a router, or a release of one, that was never measured."""
     mini, release = switch(node, "mini_lb").value is True, known_version(node)
     for row in catalog.engines().router:

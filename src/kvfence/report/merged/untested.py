@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvfence.findings import Verdict
-from kvfence.report.documents.runs import SALTED
 from kvfence.report.explanations import by_kind
 from kvfence.report.merged import evidence
+from kvfence.report.runs import SALTED
 from kvfence.report.saved import Run
 from kvfence.wire.messages import Route
 
@@ -19,7 +19,7 @@ _COMMANDS = {
 
 
 @dataclass(frozen=True)
-class Gap:
+class Untested:
     what: str
     detail: str
     where: str = ""
@@ -29,28 +29,28 @@ def is_empty(run: Run) -> bool:
     return all(f.verdict is Verdict.SKIPPED for f in run.report.findings)
 
 
-def gaps_of(runs: Sequence[Run]) -> list[Gap]:
+def untested_in(runs: Sequence[Run]) -> list[Untested]:
     ran = {run.command for run in runs}
     missing = [
-        Gap(f"kvfence {command}", f"Not run, so {consequence}.")
+        Untested(f"kvfence {command}", f"Not run, so {consequence}.")
         for command, consequence in _COMMANDS.items()
         if command not in ran
     ]
     return [*missing, *(gap for run in runs for gap in _gaps(run, len(runs) > 1))]
 
 
-def _gaps(run: Run, named: bool) -> Iterator[Gap]:
+def _gaps(run: Run, named: bool) -> Iterator[Untested]:
     if is_empty(run):
-        yield Gap(run.name, "No finding in it passed or failed.")
+        yield Untested(run.name, "No finding in it passed or failed.")
     if stopped := run.report.target.get("stopped"):
-        yield Gap(run.name, f"The audit stopped early: {stopped}.")
+        yield Untested(run.name, f"The audit stopped early: {stopped}.")
     source = f" ({run.name})" if named else ""
     if run.command == "audit":
         if run.report.target.get("salted") is True:
-            yield Gap(f"Who sets the cache salt{source}", SALTED)
+            yield Untested(f"Who sets the cache salt{source}", SALTED)
         for what, absent in _left_out(run).items():
             if absent:
-                yield Gap(f"{what} not run{source}", f"{', '.join(absent)}.")
+                yield Untested(f"{what} not run{source}", f"{', '.join(absent)}.")
     subjects: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for finding in run.report.findings:
         if finding.verdict is Verdict.SKIPPED and not evidence.waiver(finding):
@@ -61,7 +61,7 @@ def _gaps(run: Run, named: bool) -> Iterator[Gap]:
             continue
         subjects[finding.id, detail][finding.subject] = None
     for (id, detail), names in subjects.items():
-        yield Gap(id, detail, ", ".join(names) + source)
+        yield Untested(id, detail, ", ".join(names) + source)
 
 
 def _left_out(run: Run) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ _REST_ON_SALTS = ("prefix-sharing", "scope-bypass", "continuation", "response-ca
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Assessment:
     findings: tuple[Finding, ...]  # worst first, with the waived ones and no other skipped one
     sources: tuple[str, ...]  # the run that each finding came from
     missing: tuple[str, ...]  # the checks that gave no such finding
@@ -24,28 +24,28 @@ class Evidence:
     @property
     def status(self) -> str | None:
         """The worst verdict, "partial" in place of a pass with gaps, or None for no evidence."""
-        worst = weight(self.findings[0]) if self.findings else None
+        worst = counted_verdict(self.findings[0]) if self.findings else None
         return PARTIAL if worst is Verdict.PASS and self.gaps else worst
 
 
-def weight(finding: Finding) -> Verdict | None:
-    """A waiver accepts a problem and does not mend it, so it stands in the way of a pass."""
+def counted_verdict(finding: Finding) -> Verdict | None:
+    """The verdict as evidence. A waiver mends nothing, so it counts as inconclusive."""
     if finding.verdict is not Verdict.SKIPPED:
         return finding.verdict
     return Verdict.INCONCLUSIVE if "waiver" in finding.evidence else None
 
 
-def gather(runs: Sequence[Run], checks: Collection[str]) -> Evidence:
+def assess(runs: Sequence[Run], checks: Collection[str]) -> Assessment:
     found: list[tuple[Finding, str]] = []
     for run in runs:
-        weighty = [f for f in run.report.findings if weight(f)]
-        bearing = [f for f in weighty if f.id in checks]
+        counted = [f for f in run.report.findings if counted_verdict(f)]
+        bearing = [f for f in counted if f.id in checks]
         if bearing and _UNREAD not in checks:
             # A rule's pass says nothing of the nodes that could not be read.
-            bearing += [f for f in weighty if f.id == _UNREAD and f.verdict is not Verdict.PASS]
+            bearing += [f for f in counted if f.id == _UNREAD and f.verdict is not Verdict.PASS]
         found += [(f, run.name) for f in bearing]
     order = list(Verdict)
-    found.sort(key=lambda pair: order.index(weight(pair[0]) or Verdict.SKIPPED))
+    found.sort(key=lambda pair: order.index(counted_verdict(pair[0]) or Verdict.SKIPPED))
     findings = tuple(finding for finding, _ in found)
     seen = {finding.id for finding in findings}
     missing = tuple(check for check in checks if check not in seen)
@@ -56,11 +56,11 @@ def gather(runs: Sequence[Run], checks: Collection[str]) -> Evidence:
             for gap in (*_left_by_audits(runs, check), *_left_by_checks(runs, check)):
                 alike[gap].append(check)
     gaps += [f"No result from {', '.join(ids)} {gap}." for gap, ids in alike.items()]
-    return Evidence(findings, tuple(name for _, name in found), missing, tuple(gaps))
+    return Assessment(findings, tuple(name for _, name in found), missing, tuple(gaps))
 
 
 def _left_by_audits(runs: Sequence[Run], probe: str) -> Iterator[str]:
-    """Audits of one endpoint and model add up. Those of another cover nothing for it."""
+    """Where a probe did not run. Only audits of one endpoint and model add up."""
     endpoints = defaultdict(list)
     for run in runs:
         if run.command == "audit":
@@ -81,12 +81,14 @@ def _left_by_audits(runs: Sequence[Run], probe: str) -> Iterator[str]:
 
 
 def _left_by_checks(runs: Sequence[Run], rule: str) -> Iterator[str]:
-    """A rule that does not apply names no node. One that is skipped on a node could not tell."""
+    """The nodes on which a rule could not tell. One that does not apply names no node."""
     findings = (f for run in runs if run.command == "check" for f in run.report.findings)
-    skipped = (f for f in findings if f.id == rule and not weight(f) and f.evidence.get("nodes"))
+    skipped = (
+        f for f in findings if f.id == rule and not counted_verdict(f) and f.evidence.get("nodes")
+    )
     if subjects := dict.fromkeys(finding.subject for finding in skipped):
         yield f"on {', '.join(subjects)}"
 
 
 def _ran(run: Run, check: str) -> bool:
-    return any(finding.id == check and weight(finding) for finding in run.report.findings)
+    return any(finding.id == check and counted_verdict(finding) for finding in run.report.findings)

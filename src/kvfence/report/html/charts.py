@@ -1,10 +1,10 @@
-"""Which pictures a result gets, the matrix of routes, and the pools."""
+"""Which charts a result gets, the matrix of routes, and the pools."""
 
 from collections.abc import Iterator, Sequence
 
 from kvfence.findings import Finding, Report, Verdict, worst_first
 from kvfence.report.html import plots, svg
-from kvfence.report.html.svg import RIGHT, SIGNS, Picture
+from kvfence.report.html.svg import RIGHT, SIGNS, Chart
 from kvfence.report.merged import evidence
 from kvfence.report.saved import Run
 
@@ -12,11 +12,11 @@ MAX_ROWS = 12
 MAX_ROUTES = 6
 
 
-def pictures_of(run: Run) -> list[Picture]:
-    return [picture for picture in _pictures(run) if picture]
+def charts_of(run: Run) -> list[Chart]:
+    return [chart for chart in _charts(run) if chart]
 
 
-def _pictures(run: Run) -> Iterator[Picture | None]:
+def _charts(run: Run) -> Iterator[Chart | None]:
     if run.command == "audit":
         findings = worst_first(run.report.findings)
         # The routes mostly repeat one another, so each plot is of the worst that has data.
@@ -26,7 +26,7 @@ def _pictures(run: Run) -> Iterator[Picture | None]:
     yield _pools(run.report)
 
 
-def _matrix(findings: Sequence[Finding]) -> Picture | None:
+def _matrix(findings: Sequence[Finding]) -> Chart | None:
     if not findings:
         return None
     cells = {(f.id, f.subject): f.verdict.value for f in reversed(findings)}  # the worst stays
@@ -59,10 +59,10 @@ def _matrix(findings: Sequence[Finding]) -> Picture | None:
     caption = "Each probe's verdict on each route."
     if len(probes) * len(routes) < len(cells):
         caption += " Only the worst fit here: the findings have the rest."
-    return Picture("Routes and probes", caption, bottom + 6, shapes, lines)
+    return Chart("Routes and probes", caption, bottom + 6, shapes, lines)
 
 
-def _pools(report: Report) -> Picture | None:
+def _pools(report: Report) -> Chart | None:
     every = sorted(evidence.nodes(report), key=lambda n: n.pool_tokens / n.context_length)
     if not (nodes := every[:MAX_ROWS]):
         return None
@@ -88,4 +88,4 @@ def _pools(report: Report) -> Picture | None:
     caption = "Pool / context, in tokens. A pool that ends before the line is too small."
     if len(every) > len(nodes):
         caption += f" These are the {len(nodes)} tightest of {len(every):,} nodes."
-    return Picture("Each node's pool and context", caption, pitch * len(nodes) + 22, shapes, lines)
+    return Chart("Each node's pool and context", caption, pitch * len(nodes) + 22, shapes, lines)

@@ -1,4 +1,4 @@
-"""What a document may say about a run. A saved target is untrusted, so each field is checked."""
+"""A run, described in words. A saved target is untrusted, so each field is checked."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def summary(finding: Finding) -> str:
 
 
 @dataclass(frozen=True)
-class Audited:
+class AuditSettings:
     """The endpoint and settings of an audit."""
 
     url: str | None
@@ -52,15 +52,14 @@ class Audited:
 
 def describe(run: Run) -> str:
     if run.command == "check":
-        nodes = len(_field(run.report.target, "nodes", list) or ())
-        return f"a check of the settings or logs of {nodes} node{'' if nodes == 1 else 's'}."
+        return f"a check of the settings or logs of {_nodes(run) or '0 nodes'}."
     if run.command == "verify":
         if (design := _field(run.report.target, "design", str)) not in (None, "sound"):
             return f"a check of {design}, a design made faulty on purpose. It tests no deployment."
         return "a check of kvfence's model of the page hand-over. It tests no deployment."
     if run.command != "audit":
         return f"results of {run.command}."
-    audit = Audited.of(run)
+    audit = AuditSettings.of(run)
     facts = [f"an audit of {audit.url or 'an unnamed endpoint'}"]
     if audit.model:
         facts.append(f"model {audit.model}")
@@ -72,6 +71,18 @@ def describe(run: Run) -> str:
     if audit.stopped:
         text += f" It stopped early: {audit.stopped}."
     return text
+
+
+def describe_briefly(run: Run) -> str:
+    if run.command == "verify":
+        return describe(run)
+    facts = [_field(run.report.target, key, str) for key in ("url", "model", "started")]
+    return ", ".join(filter(None, [*facts, _nodes(run)]))
+
+
+def _nodes(run: Run) -> str:
+    nodes = _field(run.report.target, "nodes", list)
+    return "" if nodes is None else f"{len(nodes):,} node{'' if len(nodes) == 1 else 's'}"
 
 
 def _field(target: dict[str, Any], name: str, kind: type[T]) -> T | None:
