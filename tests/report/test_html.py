@@ -109,7 +109,7 @@ def test_the_page_leads_with_the_worst_and_ends_with_the_gaps():
 
 
 def test_probes_and_routes_that_an_audit_left_out_are_listed():
-    gaps = {gap.what: gap.detail for gap in Merged([run(finding("pass"))]).gaps}
+    gaps = {gap.what: gap.detail for gap in Merged([run(finding("pass"))]).untested}
     assert "cross-canary" in gaps["Probes not run"]
     assert "prefix-sharing" not in gaps["Probes not run"]
     assert gaps["Routes not run"].startswith("/v1/chat/completions, ")
