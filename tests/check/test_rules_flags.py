@@ -4,7 +4,7 @@ import pytest
 
 from kvfence.check.facts import Program
 from kvfence.check.rules.helpers.settings import Flag
-from kvfence.check.run import Options, run_check
+from kvfence.check.run import CheckOptions, run_check
 from tests.check.inventories import sglang, vllm
 
 
@@ -31,5 +31,5 @@ def test_a_default_holds_only_where_it_is_known_to(default, since, node, value):
 @pytest.mark.parametrize(("algorithm", "verdict"), [("xxhash", "fail"), ("sha256", "pass")])
 def test_the_parser_knows_a_declared_flag_when_it_is_abbreviated(tmp_path, algorithm, verdict):
     (script := tmp_path / "run.sh").write_text(f"vllm serve m --prefix-caching-h {algorithm}\n")
-    report = run_check(Options([str(script)], ["0.33.0"]))
+    report = run_check(CheckOptions([str(script)], ["0.33.0"]))
     assert [f.verdict for f in report.findings if f.id == "weak-block-hash"] == [verdict]
