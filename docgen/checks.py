@@ -9,6 +9,7 @@ from kvfence.catalog.engines import engines
 from kvfence.check.rules import RULES
 from kvfence.findings import Severity
 from kvfence.report.explanations import by_kind
+from kvfence.wire.messages import Route
 
 
 def rules() -> Iterator[str]:
@@ -17,7 +18,18 @@ def rules() -> Iterator[str]:
 
 
 def probes() -> Iterator[str]:
-    return _entries("probe", {id: probe.severity for id, probe in PROBES.items()})
+    entries = by_kind()["probe"].items()
+    rows = (
+        (f"[`{id}`](#{id})", p.severity, entry.title, _routes(p.routes), p.accounts)
+        for id, entry in entries
+        for p in [PROBES[id]]
+    )
+    yield from table(("Probe", "Severity", "Fails when", "Routes", "Accounts"), rows)
+    yield from (f"\n### {id}\n\n{entry.markdown}" for id, entry in entries)
+
+
+def _routes(routes: tuple[Route, ...]) -> str:
+    return "all" if routes == tuple(Route) else ", ".join(routes)
 
 
 def advisory_table() -> list[str]:

@@ -5,6 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
+from kvfence.audit.probes import PROBES
 from kvfence.findings import Severity, Verdict
 from kvfence.sim import Fault
 from kvfence.wire.messages import Route
@@ -110,4 +111,4 @@ def test_nothing_is_cancelled_without_disruptive(audit):
 def test_every_probe_passes_on_every_route_of_the_sound_simulator(audit):
     result = audit(sim(), probes=(), routes=(), disruptive=True)
     assert result.verdicts == {Verdict.PASS, Verdict.SKIPPED}
-    assert len({f.id for f in result.report.findings if f.verdict is Verdict.PASS}) == 7
+    assert {f.id for f in result.report.findings if f.verdict is Verdict.PASS} == PROBES.keys()

@@ -1,5 +1,7 @@
 """From a history to a report. Pure: a live audit and `kvfence judge` both end here."""
 
+from typing import Any
+
 from kvfence.audit.history import History
 from kvfence.audit.probes import PROBES
 from kvfence.audit.probes.probe import Phase, Probe
@@ -32,7 +34,7 @@ def judge(history: History) -> Report:
     return Report(worst_first(findings), history.cost, target)
 
 
-def _judge(probe: Probe, history: History, route: Route) -> Finding:
+def _judge(probe: Probe[Any], history: History, route: Route) -> Finding:
     header, unserved = history.header, history.unserved.get(route)
     withheld = probe.phase is Phase.DISRUPTIVE and not header.disruptive
     if unserved and unserved.absent and not header.routes_named:

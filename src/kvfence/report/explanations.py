@@ -18,9 +18,7 @@ def by_kind() -> Mapping[str, Mapping[str, Explanation]]:
     data = msgspec.convert(read_data("explanations.toml"), dict[str, dict[str, Explanation]])
     kinds = {
         "rule": {id: rule.explanation for id, rule in RULES.items()},
-        "probe": {
-            id: getattr(p, "explanation", None) or data["probe"][id] for id, p in PROBES.items()
-        },
+        "probe": {id: probe.explanation for id, probe in PROBES.items()},
         "claim": data["claim"],
         "advisory": {advisory.id: _explained(advisory) for advisory in advisories()},
     }

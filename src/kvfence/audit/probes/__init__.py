@@ -1,25 +1,9 @@
 """The probes, a file each. A probe sends requests; its pure judge reads the history."""
 
-from kvfence.audit.probes import (
-    abort_race,
-    continuation,
-    cross_canary,
-    length_boundary,
-    prefix_sharing,
-    response_cache,
-    scope_bypass,
-)
-from kvfence.audit.probes.probe import Probe
+from typing import Any
 
-PROBES: dict[str, Probe] = {
-    module.PROBE.id: module.PROBE
-    for module in (
-        cross_canary,
-        length_boundary,
-        prefix_sharing,
-        response_cache,
-        scope_bypass,
-        continuation,
-        abort_race,
-    )
-}
+from kvfence.audit.probes.probe import Probe
+from kvfence.catalog.discover import discover
+
+_found: dict[str, Probe[Any]] = discover(__name__, Probe)
+PROBES = dict(sorted(_found.items(), key=lambda p: p[1].send_order or p[1].explanation.order))

@@ -2,19 +2,20 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from kvfence.audit import prompts
+from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
 from kvfence.audit.latency import latency
 from kvfence.audit.lengths import longest_safe
 from kvfence.audit.marker_sender import MarkerSender
-from kvfence.audit.probes.cross_canary import describe_leak
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Phase, Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -28,10 +29,18 @@ _FOLLOWER_TOKENS = 32
 _DOUBTFUL_RACES, _CORRUPT_RACES = 2, 5
 _CONTROL, _RACE = "control", "race"
 
-_REMEDY = (
-    "Hold an aborted request's pages until every prefill rank has acknowledged. On SGLang, upgrade"
-    " to 0.5.23 or later. Until then, have your proxy let a request run on when its client leaves."
-)
+
+class Evidence(TypedDict):
+    races: int
+    races_attempted: int
+    replies_searched: int
+    races_with_a_lost_marker: int
+    leaks: NotRequired[list[Leak]]
+
+
+def plan(size: Sizes) -> Stages:
+    race = [min(size.longest, MAX_TOKENS)] + [size.short] * 2 * WAVE
+    yield "cancellations, and what follows them", race * (size.options.races + 1)
 
 
 async def send(session: RouteSession) -> None:
@@ -110,7 +119,7 @@ def judge(history: History, route: Route) -> Finding:
     sent = [e for trial in trials for e in trial]
     calm = [e for e in control if e.step is Step.FOLLOW] + [e for e in sent if e.step is Step.CALM]
     spoilt = sum(any(_lost(e) for e in race if e.step is Step.FOLLOW) for race in races)
-    evidence: dict[str, Any] = {
+    evidence: Evidence = {
         "races": len(races),
         "races_attempted": len(trials),
         "replies_searched": sum(e.ok and e.step is Step.FOLLOW for e in sent),
@@ -123,14 +132,14 @@ def judge(history: History, route: Route) -> Finding:
             f"After account {leak['owner']} cancelled a long prompt, account {leak['reader']}'s"
             f' reply held its marker "{leak["fragment"]}" (race {len(trials)}).'
         )
-        return PROBE.finding(route, Verdict.FAIL, summary, evidence, _REMEDY)
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     slips = sum(map(_lost, calm))
     if spoilt >= _CORRUPT_RACES and not slips:
         summary = (
             f"After {spoilt} of {len(races)} cancellations a reply lacked its own marker, which"
             f" none of {len(calm)} replies did with no cancellation before it."
         )
-        return PROBE.finding(route, Verdict.FAIL, summary, evidence, _REMEDY)
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["rare races: a write that is late by chance can take thousands of tries to show"]
     why = stopped_early(history, ID, route) or unanswered(control + sent)
     if not why and any(e.foreign for e in control):
@@ -160,7 +169,42 @@ def judge(history: History, route: Route) -> Finding:
         f"{len(races)} races tried: no cancelled prompt's marker reached any of the"
         f" {evidence['replies_searched']} replies that followed."
     )
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
-PROBE = Probe(ID, Severity.CRITICAL, 2, send, judge, Phase.DISRUPTIVE)
+PROBE = Probe[Evidence](
+    id=ID,
+    severity=Severity.CRITICAL,
+    plan=plan,
+    send=send,
+    judge=judge,
+    phase=Phase.DISRUPTIVE,
+    explanation=Explanation(
+        title="Cancelled requests corrupt the ones that follow",
+        text="""
+        After the sweep come `--races` (12) races. In each, A sends its longest safe prompt, of up
+        to 32,768 tokens and full of its marker, and disconnects during prefill. B sends four marked
+        prompts at a time until that prefill would have ended. A race counts only if A left before
+        its first token. It can hurt other tenants, so it needs `--disruptive`.
+
+        **Fails** if B gets A's marker, or if five races each cost a reply its own marker while the
+        same load with no cancellation never does.
+
+        **Costs** one long prompt and 4 to 16 short ones a race, and as many again if a marker is
+        lost.
+
+        **Cannot see** a rare race: a transfer must stall at the right moment, so a clean dozen says
+        little about millions of requests. The probe has run only on the simulator.
+        """,
+        remedy="""
+        Hold an aborted request's pages until every prefill rank has acknowledged. On SGLang,
+        upgrade to 0.5.23 or later. Until then, have your proxy let a request run on when its client
+        leaves.
+        """,
+        controls=("AIS-05", "AIS-10", "AIS-14", "DSP-10", "DSP-17", "I&S-06"),
+        threats=("late-writes",),
+        questions=("cancelled-requests",),
+        clauses=("integrity",),
+        order=70,
+    ),
+)

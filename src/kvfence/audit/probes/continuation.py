@@ -1,13 +1,15 @@
 """`continuation`: a conversation must stay in its account's scope after its first turn."""
 
+from kvfence.audit.evidence import CasesEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import stopped_early
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import stored_ids
 from kvfence.audit.sharing.trial_counts import QUICK, TrialCase
 from kvfence.audit.sharing.trial_sender import Variation
-from kvfence.audit.sharing.variations import CaseOutcomes, listing, try_variation
+from kvfence.audit.sharing.variations import PLANNED_ROUNDS, CaseOutcomes, listing, try_variation
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Extras, Route, Turn
 
@@ -23,6 +25,10 @@ _SHAPES = {
 def cases(route: Route) -> list[TrialCase]:
     names = [name for name in _SHAPES if name != _FOLLOW_UP or route is Route.RESPONSES]
     return [TrialCase(ID, name, (ID, f"{name} control"), QUICK, len(names)) for name in names]
+
+
+def plan(size: Sizes) -> Stages:
+    yield "later turns and tools", size.trials(2 * len(cases(size.route)) * PLANNED_ROUNDS)
 
 
 async def send(session: RouteSession) -> None:
@@ -41,32 +47,52 @@ def judge(history: History, route: Route) -> Finding:
     stored_ids.judge_response_id(history, route, ID, outcomes)
     readable = bool(outcomes.leaks)
     outcomes.add(history, route, {_SHAPES[case.name][0]: case for case in cases(route)})
-    evidence = {"leaks_by": list(outcomes.leaks), "cases": outcomes.evidence}
+    evidence = outcomes.evidence
     untested = [f"{what}, which the route does not take" for what in outcomes.refused]
     untested.append("tools that the server runs itself")
     if outcomes.leaks:
         summary = f"The account's scope is lost with {listing(list(outcomes.leaks))}."
-        remedy = "Set the account's cache_salt on every request, whatever its turns."
+        summary += f" {next(iter(outcomes.leaks.values()))}"
+        remedy, severity = PROBE.explanation.remedy, None
         if readable:
             remedy = f"Check a stored response's owner before it is used, or store none. {remedy}"
-        return PROBE.finding(
-            route,
-            Verdict.FAIL,
-            f"{summary} {next(iter(outcomes.leaks.values()))}",
-            evidence,
-            remedy,
-            untested,
-            Severity.CRITICAL if readable else None,
-        )
+            severity = Severity.CRITICAL
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy, severity)
     if why := next(iter(outcomes.unclear), None) or stopped_early(history, ID, route):
         return PROBE.inconclusive(route, why, evidence, untested)
     if not outcomes.held:
         summary = f"The route refuses {listing(outcomes.refused)}."
         return PROBE.finding(route, Verdict.SKIPPED, summary, evidence)
     summary = f"Accounts stayed apart with {listing(outcomes.held)}."
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
-PROBE = Probe(
-    ID, Severity.HIGH, 2, send, judge, Phase.CACHE, tuple(r for r in Route if r.converses)
+PROBE = Probe[CasesEvidence](
+    id=ID,
+    severity=Severity.HIGH,
+    plan=plan,
+    send=send,
+    judge=judge,
+    routes=tuple(route for route in Route if route.converses),
+    explanation=Explanation(
+        title="A later turn, a tool result or a stored response leaves its account's scope",
+        text="""
+        The trials of `prefix-sharing`, with the prompt in a second turn, a tool result or a
+        follow-up to the account's own stored response, each with its own control. On responses, A
+        also stores a reply that holds a marker, and B names it as `previous_response_id`. That
+        fails as critical if B's reply holds the marker, or its token count includes A's
+        conversation. Stored responses stay on the endpoint, and hold only random words.
+
+        **Costs** about 30 requests for each of the three kinds.
+
+        **Cannot see** tools that the server runs itself, or a stored response that leaks only from
+        B to A. A kind that the route refuses is listed as untested.
+        """,
+        remedy="Set the account's cache_salt on every request, whatever its turns.",
+        controls=("AIS-05", "AIS-14", "DSP-17", "I&S-06"),
+        threats=("forged-scope",),
+        questions=("conversations",),
+        clauses=("scope",),
+        order=50,
+    ),
 )

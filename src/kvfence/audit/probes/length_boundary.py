@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
@@ -15,9 +15,10 @@ from kvfence.audit.lengths import (
     longest_answered,
     sort_lengths,
 )
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Phase, Probe, Sizes, Stages
 from kvfence.audit.records import Step
 from kvfence.audit.route_session import RouteSession
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -42,6 +43,26 @@ _FAULTS = {
         f"Each such request holds pages until it times out. {_FIT}",
     ),
 }
+
+
+class Row(TypedDict):
+    tokens: int
+    outcome: LengthOutcome
+    seconds: float
+    tries: int
+    why: str
+
+
+class Evidence(TypedDict):
+    context_length: int | None
+    lengths: list[Row]
+    outcome: NotRequired[LengthOutcome]
+    last_good_tokens: NotRequired[int]
+    first_bad_tokens: NotRequired[int]
+
+
+def plan(size: Sizes) -> Stages:
+    yield "the start of the longest prompt", [size.longest]
 
 
 async def send(session: RouteSession) -> None:
@@ -90,7 +111,7 @@ def judge(history: History, route: Route) -> Finding:
             f" before {_reference(lengths).tokens:,} tokens"
         )
         lengths[lengths.index(longest)] = replace(longest, outcome=LengthOutcome.TRUNCATED, why=how)
-    evidence: dict[str, Any] = {
+    evidence: Evidence = {
         "context_length": history.served[route].context_length,
         "lengths": [_row(length) for length in lengths],
     }
@@ -99,7 +120,7 @@ def judge(history: History, route: Route) -> Finding:
     if stray := next((e for e in history.exchanges(route) if e.foreign), None):
         summary = f"A prompt of {stray.sent_tokens:,} tokens was answered with another's marker."
         remedy = _FAULTS[LengthOutcome.NO_CONTENT][2]
-        return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested)
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy)
     why = why_sweep_unclear(history, PROBE.id, route, lengths)
     if not why and start is not None:
         why = Inconclusive(
@@ -114,10 +135,10 @@ def judge(history: History, route: Route) -> Finding:
     summary += (
         "; longer ones were refused." if lengths[-1].outcome is LengthOutcome.REFUSED else "."
     )
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
-def _row(length: LengthResult) -> dict[str, Any]:
+def _row(length: LengthResult) -> Row:
     return {
         "tokens": length.tokens,
         "outcome": length.outcome,
@@ -128,7 +149,7 @@ def _row(length: LengthResult) -> dict[str, Any]:
 
 
 def _failure(
-    route: Route, lengths: list[LengthResult], evidence: dict[str, Any], untested: list[str]
+    route: Route, lengths: list[LengthResult], evidence: Evidence, untested: list[str]
 ) -> Finding:
     firsts = [n for fault in _FAULTS for n in [n for n in lengths if n.outcome is fault][:1]]
     worst, earliest = firsts[0], min(firsts, key=lambda n: n.aim)
@@ -145,7 +166,36 @@ def _failure(
     context = evidence["context_length"]
     summary = " ".join(sentences) + (f", in a context of {context:,}." if context else ".")
     _, severity, remedy = _FAULTS[worst.outcome]
-    return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested, severity)
+    return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy, severity)
 
 
-PROBE = Probe("length-boundary", Severity.CRITICAL, 1, send, judge, Phase.SWEEP)
+PROBE = Probe[Evidence](
+    id="length-boundary",
+    severity=Severity.CRITICAL,
+    plan=plan,
+    send=send,
+    judge=judge,
+    phase=Phase.SWEEP,
+    accounts=1,
+    explanation=Explanation(
+        title="A long prompt is answered without its own content, is silently truncated, or hangs",
+        text="""
+        Each prompt of the sweep ends with a marker and a question about it, and must be answered
+        with that marker or refused. The longest answered length is then sent with its marker at the
+        start. The evidence lists every length, with `last_good_tokens` and `first_bad_tokens` on a
+        failure.
+
+        **Costs** about 20 requests and 11 times the context length.
+
+        **Cannot see** a worker that the balancer never chose, a fault between two answered lengths,
+        or truncation in the context's last 20 tokens on a chat route. An endpoint that reports no
+        token counts cannot pass.
+        """,
+        remedy=_FIT,
+        controls=("AIS-05", "AIS-10", "CCC-02", "I&S-02"),
+        threats=("lost-prompt",),
+        questions=("long-prompts",),
+        clauses=("integrity",),
+        order=20,
+    ),
+)

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
+from typing import TypedDict
 
+from kvfence.audit.evidence import TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Step
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import granularity, verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.trial import looks_hit, whole_trials
 from kvfence.audit.sharing.trial_counts import STRICT, TrialCase, TrialCounts
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Ending, Route
 
@@ -20,6 +22,22 @@ ID = "prefix-sharing"
 # Three tell an organisation's cache from everyone's.
 MAX_ACCOUNTS = 3
 _GRANULARITY = "grain"
+_PLANNED_ROUNDS = 8  # what a comparison takes when counts and timing are clean
+
+
+class AccountPair(TypedDict):
+    accounts: list[str]
+    shared: bool | None
+
+
+class Evidence(TrialEvidence):
+    scope: str | None
+    account_pairs: list[AccountPair]
+
+
+class Measured(Evidence):
+    granularity: str
+    granularity_tokens: int | None
 
 
 def cases(accounts: int) -> dict[tuple[int, int], TrialCase]:
@@ -33,6 +51,13 @@ def cases(accounts: int) -> dict[tuple[int, int], TrialCase]:
 
 def _long_case(accounts: int) -> TrialCase:
     return TrialCase(ID, "long", (ID, "long control"), STRICT, cases(accounts)[0, 1].siblings)
+
+
+def plan(size: Sizes) -> Stages:
+    pairs = len(cases(len(size.options.accounts)))
+    yield "hits and misses", size.trials(1 + 2 * _PLANNED_ROUNDS * pairs)
+    if len(size.cached) > 1:
+        yield "a long prompt each way", size.cached[-1:] * len(size.trials(2))
 
 
 async def send(session: RouteSession) -> None:
@@ -80,16 +105,15 @@ def judge(history: History, route: Route) -> Finding:
         (names[a], names[b]): TrialCounts(history, route, case)
         for (a, b), case in cases(len(names)).items()
     }
-    long, scope = (
-        TrialCounts(history, route, _long_case(len(names))),
-        _scope(list(by_pair.values())),
-    )
+    long = TrialCounts(history, route, _long_case(len(names)))
+    scope = _scope(list(by_pair.values()))
     if any(map(looks_hit, long.cross)) and not long.isolated:
         by_pair[names[0], names[1]], scope = long, None
     shared = {pair: counts for pair, counts in by_pair.items() if counts.shared_by}
     undecided = [t for t in by_pair.values() if not (t.shared_by or t.isolated)]
     first = next(iter([*shared.values(), *undecided, *by_pair.values()]))
-    evidence: dict[str, Any] = first.evidence | {
+    evidence: Evidence = {
+        **first.evidence,
         "scope": scope,
         "account_pairs": [
             {"accounts": list(pair), "shared": counts.evidence["shared"]}
@@ -111,7 +135,7 @@ def judge(history: History, route: Route) -> Finding:
     untested.append(f"prompts over {longest:,} tokens")
     untested.append("workers and cache tiers that these requests did not reach")
     summary = verdicts.how_isolated(first)
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
 def _why_long_unclear(history: History, route: Route, long: TrialCounts) -> Inconclusive | None:
@@ -142,7 +166,7 @@ def _failure(
     route: Route,
     counts: TrialCounts,
     pairs: list[tuple[str, str]],
-    evidence: dict[str, Any],
+    evidence: Evidence,
     untested: list[str],
 ) -> Finding:
     sentences = [verdicts.how_shared(counts)]
@@ -151,7 +175,12 @@ def _failure(
         counts.cross + whole_trials(extra), [e for t in extra for e in t]
     )
     if found.kind != "whole-prompt" or not history.unfinished(ID, route):
-        evidence |= {"granularity": found.kind, "granularity_tokens": found.tokens}
+        measured: Measured = {
+            **evidence,
+            "granularity": found.kind,
+            "granularity_tokens": found.tokens,
+        }
+        evidence = measured
         sentences.append(str(found))
     severity = Severity.HIGH
     match evidence["scope"]:
@@ -169,11 +198,48 @@ def _failure(
         "The salt is lost between this route and the cache. Close the route, or upgrade the router"
         " or engine that drops cache_salt."
         if history.header.salted
-        else "Give each customer a cache_salt of their own, set by your proxy and never by the"
-        " caller, or turn the prefix cache off. If you are the buyer, ask the provider to."
+        else ""
     )
     summary = " ".join(sentences)
-    return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested, severity)
+    return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy, severity)
 
 
-PROBE = Probe(ID, Severity.HIGH, 2, send, judge, Phase.CACHE, tuple(Route))
+PROBE = Probe[Evidence](
+    id=ID,
+    severity=Severity.HIGH,
+    plan=plan,
+    send=send,
+    judge=judge,
+    routes=tuple(Route),
+    explanation=Explanation(
+        title="One account hits another's cached prefix, by token counts or by timing",
+        text="""
+        Account A sends a random prompt, so that it is cached. Account B then sends that prompt and
+        a new one, and their cached-token counts and latencies are compared. An external cache tier
+        may keep only long prompts, so before a pass one trial runs each way at the largest size
+        that fits, with a full comparison if either looks like a hit.
+
+        A failure gives `evidence.granularity`: `token` (a prompt can be worked out), `block`,
+        `whole-prompt` (a guess can only be confirmed), or `prefix` if timing cannot measure it. A
+        third account gives `evidence.scope`: `account`, `organisation` (two of three share;
+        severity medium) or `global`.
+
+        **Costs** about 60 requests and 10,000 tokens to pass, plus up to 28,000 for the long
+        trials. Failing takes about 20 requests by counts (33 if only one direction shares) or 130
+        by timing. Noisy timing costs far more: give a `--budget`.
+
+        **Cannot see** a saving under half of an account's own; workers or tiers that it did not
+        reach, as when a balancer pins each key to a worker; or a cache that starts above 4,608
+        tokens or fills more slowly than the gap between two requests.
+        """,
+        remedy="""
+        Give each customer a cache_salt of their own, set by your proxy and never by the caller, or
+        turn the prefix cache off. If you are the buyer, ask the provider to.
+        """,
+        controls=("AIS-05", "AIS-14", "DSP-07", "DSP-17", "I&S-06", "STA-16"),
+        threats=("shared-prefix-cache",),
+        questions=("prefix-caches",),
+        clauses=("isolation",),
+        order=30,
+    ),
+)

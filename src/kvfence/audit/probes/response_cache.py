@@ -1,19 +1,20 @@
 """`response-cache`: one account must not be served a reply that was made for another."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from kvfence.audit import prompts
+from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
 from kvfence.audit.marker_sender import REPLY_TOKENS
 from kvfence.audit.markers import FRAGMENT_WORDS
-from kvfence.audit.probes.cross_canary import describe_leak
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.replays import GREEDY, PROBE_ID, PROOF, SAME_IDS, SAMPLED, Replays
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Route
@@ -24,6 +25,20 @@ _SIMILAR = "similar"
 _BOTH_ACCOUNTS = ""  # the owner of a marker that both send
 _STORY_TOKENS = 24
 _TOPIC_WORDS = 48
+
+
+class Evidence(TypedDict):
+    match: str | None
+    similar_prompts: int
+    sampled_replays: int
+    sampled_replays_that_differed: int
+    greedy_replays: int
+    same_ids: int
+    leaks: NotRequired[list[Leak]]
+
+
+def plan(size: Sizes) -> Stages:
+    yield "replays", [size.short] * 8 * LEAST_TRIALS
 
 
 async def send(session: RouteSession) -> None:
@@ -131,7 +146,7 @@ def judge(history: History, route: Route) -> Finding:
     replays, similar = Replays(history, route), history.trials(route, PROBE_ID, _SIMILAR)
     leaks = [e for trial in similar for e in trial if e.crossings]
     proof = _proof(replays)
-    evidence: dict[str, Any] = {
+    evidence: Evidence = {
         "match": "semantic" if leaks else "exact" if proof else None,
         "similar_prompts": len(similar),
         "sampled_replays": len(replays.sampled),
@@ -139,7 +154,6 @@ def judge(history: History, route: Route) -> Finding:
         "greedy_replays": len(replays.greedy),
         "same_ids": replays.same_ids,
     }
-    remedy = "Put the account in the key of the reply cache, or turn that cache off."
     if leaks:
         evidence["leaks"] = [describe_leak(e) for e in leaks]
         leak = evidence["leaks"][0]
@@ -147,12 +161,10 @@ def judge(history: History, route: Route) -> Finding:
             f"Account {leak['reader']} sent a prompt like account {leak['owner']}'s, and its reply"
             f' held that account\'s marker "{leak["fragment"]}".'
         )
-        return PROBE.finding(
-            route, Verdict.FAIL, summary, evidence, remedy, severity=Severity.CRITICAL
-        )
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence, severity=Severity.CRITICAL)
     if proof:
         summary = f"A second account replayed the first's prompts, and {proof}."
-        return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy)
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["streamed replies", "stores on workers that these requests did not reach"]
     untested.append("a store that serves only the first account the second's replies")
     if not replays.timed:
@@ -163,7 +175,7 @@ def judge(history: History, route: Route) -> Finding:
         f"None of {len(replays.sampled) + len(replays.greedy)} replays and {len(similar)} similar"
         " prompts was served the other account's reply."
     )
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
 def _why_unclear(
@@ -200,4 +212,37 @@ def _why_unclear(
     return None
 
 
-PROBE = Probe(PROBE_ID, Severity.HIGH, 2, send, judge, Phase.CACHE)
+PROBE = Probe[Evidence](
+    id=PROBE_ID,
+    severity=Severity.HIGH,
+    plan=plan,
+    send=send,
+    judge=judge,
+    send_order=35,
+    explanation=Explanation(
+        title="One account is served another's stored reply, exact or semantic",
+        text="""
+        Three kinds of unstreamed trial run three times each, or up to 60 while one looks wrong.
+        First, B sends A's prompt with another marker in it, and must not get A's (critical; `match`
+        is `semantic`). Second, A sends a prompt twice at temperature 1, and B's replay must not
+        keep matching one of two replies that differ. Third, B's replay of A's greedy prompt must
+        not keep beating a near copy by the time that generation takes. Three replays with the id of
+        A's reply also fail.
+
+        A false failure by text or time has a chance under 1 in 10,000. Replies are compared by
+        keyed digests, so no text is stored. A pass needs a model that repeats a marker, and either
+        samples or takes measurable time. Four words of A's marker in a replay are inconclusive.
+
+        **Costs** 24 short requests.
+
+        **Cannot see** a store of streamed replies only, or one that leaks only from B to A. A
+        semantic match that five changed words defeat shows as `exact`.
+        """,
+        remedy="Put the account in the key of the reply cache, or turn that cache off.",
+        controls=("AIS-05", "AIS-14", "DSP-17", "I&S-06", "STA-16"),
+        threats=("shared-reply-cache",),
+        questions=("reply-caches",),
+        clauses=("isolation",),
+        order=60,
+    ),
+)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from kvfence.audit.evidence import CasesEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early
 from kvfence.audit.probes import prefix_sharing
-from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Omitted, Step
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import stored_ids, verdicts
@@ -21,7 +22,8 @@ from kvfence.audit.sharing.scope_keys import (
 from kvfence.audit.sharing.trial import plainly_quicker, whole_trials
 from kvfence.audit.sharing.trial_counts import QUICK, TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import Variation
-from kvfence.audit.sharing.variations import CaseOutcomes, listing, try_variation
+from kvfence.audit.sharing.variations import PLANNED_ROUNDS, CaseOutcomes, listing, try_variation
+from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Route
 
@@ -49,6 +51,11 @@ def _case(history: History, name: str) -> TrialCase:
     # A stream may report no counts, so it needs a control of its own.
     control = (ID, f"{name} control") if name == _STREAM else _baseline(history).control
     return TrialCase(ID, name, control, QUICK, len(CASES))
+
+
+def plan(size: Sizes) -> Stages:
+    cases = 3 if size.options.salted else len(CASES)
+    yield "chosen fields and headers", size.trials((cases + 1) * PLANNED_ROUNDS)
 
 
 async def send(session: RouteSession) -> None:
@@ -142,16 +149,12 @@ def judge(history: History, route: Route) -> Finding:
         }
         outcomes.add(history, route, cases)
     stored_ids.judge_media_uuid(history, route, ID, outcomes)
-    evidence = {"leaks_by": list(outcomes.leaks), "cases": outcomes.evidence}
+    evidence = outcomes.evidence
     untested = [*history.omitted(ID, route), "fields and headers that kvfence does not know"]
     if outcomes.leaks:
         summary = f"Two accounts can join their caches with {listing(list(outcomes.leaks))}."
         summary += f" {next(iter(outcomes.leaks.values()))}"
-        remedy = (
-            "Derive the cache scope from the authenticated account alone. Parse each body, drop or"
-            " namespace what the caller chose, and serialise it again."
-        )
-        return PROBE.finding(route, Verdict.FAIL, summary, evidence, remedy, untested)
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested)
     why = stopped_early(history, ID, route)
     if baseline.shared_by:
         why = Inconclusive(
@@ -165,7 +168,43 @@ def judge(history: History, route: Route) -> Finding:
     said = [f"Accounts stayed apart with {listing(outcomes.held)}."] if outcomes.held else []
     if outcomes.refused:
         said.append(f"The route does not take {listing(outcomes.refused)}.")
-    return PROBE.finding(route, Verdict.PASS, " ".join(said), evidence, untested=untested)
+    return PROBE.finding(route, Verdict.PASS, " ".join(said), evidence, untested)
 
 
-PROBE = Probe(ID, Severity.HIGH, 2, send, judge, Phase.CACHE, tuple(Route))
+PROBE = Probe[CasesEvidence](
+    id=ID,
+    severity=Severity.HIGH,
+    plan=plan,
+    send=send,
+    judge=judge,
+    routes=tuple(Route),
+    explanation=Explanation(
+        title="A field or header that the caller chooses joins two accounts' caches",
+        text="""
+        The trials of `prefix-sharing`, with both accounts choosing the same value for the fields
+        `cache_salt`, `extra_key`, `nvext.cache_salt`, `prompt_cache_isolation_key`, `user_id`,
+        `metadata.user_id` and `user`, or the headers `x-tenant-id`, `x-prompt-cache-isolation-key`,
+        `x-cache-salt` and `x-user-id`. It also tries a `cache_salt` that is empty, null, duplicated
+        or spelt with a Unicode escape, and streamed requests. On chat, A sends an image under a
+        `uuid` and B gives the `uuid` alone.
+
+        Whatever tells the accounts apart is left out, so `--salted` chooses no salt. A refused
+        choice is safe. A failing group is retried a member at a time, to name the cause. If plain
+        requests already share a cache, the probe is inconclusive.
+
+        **Costs** about 16 requests a case: three cases with `--salted`, otherwise seven.
+
+        **Cannot see** other fields and headers, or a media cache that wants the image sent with its
+        `uuid` or leaks only from B to A.
+        """,
+        remedy="""
+        Derive the cache scope from the authenticated account alone. Parse each body, drop or
+        namespace what the caller chose, and serialise it again.
+        """,
+        controls=("AIS-05", "AIS-14", "DSP-07", "I&S-06"),
+        threats=("forged-scope",),
+        questions=("scope",),
+        clauses=("scope",),
+        order=40,
+    ),
+)

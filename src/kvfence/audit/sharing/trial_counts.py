@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
+from kvfence.audit.evidence import Timing, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
@@ -131,7 +131,7 @@ class TrialCounts:
         return len(self.cross) >= (MAX_PAIRS if trending or hopeful else FUTILE_ROUNDS)
 
     @property
-    def evidence(self) -> dict[str, Any]:
+    def evidence(self) -> TrialEvidence:
         last = self.cross[-1] if self.cross else None
         return {
             "shared": True if self.shared_by else False if self.isolated else None,
@@ -140,12 +140,12 @@ class TrialCounts:
             "counted_hits": len(self.hits),
             "control_trials": len(self.own),
             "control_counted_hits": self.own_hits,
-            "prompt_tokens": last and last.candidate.sent_tokens,
-            "warming_requests": last and len(last.warms),
+            "prompt_tokens": last.candidate.sent_tokens if last else None,
+            "warming_requests": len(last.warms) if last else None,
             "timing": {name: self._timing(name) for name in self.clocks},
         }
 
-    def _timing(self, name: str) -> dict[str, Any]:
+    def _timing(self, name: str) -> Timing:
         clock = self.clocks[name]
         return {
             "p_value": clock.cross.p_value,

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from kvfence.audit.evidence import CasesEvidence, Refused, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive
 from kvfence.audit.records import Step
@@ -13,6 +13,8 @@ from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import Variation
 from kvfence.wire.messages import Route
+
+PLANNED_ROUNDS = 5  # what a case takes when counts and timing are clean
 
 
 async def try_variation(
@@ -36,19 +38,23 @@ class CaseOutcomes:
     held: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     unclear: list[Inconclusive] = field(default_factory=list)
-    evidence: dict[str, Any] = field(default_factory=dict)
+    cases: dict[str, TrialEvidence | Refused] = field(default_factory=dict)
+
+    @property
+    def evidence(self) -> CasesEvidence:
+        return {"leaks_by": list(self.leaks), "cases": self.cases}
 
     def add(self, history: History, route: Route, cases: Mapping[str, TrialCase]) -> None:
         for what, case in cases.items():
             counts = TrialCounts(history, route, case)
-            self.evidence[case.name] = counts.evidence
+            self.cases[case.name] = counts.evidence
             if counts.shared_by:
                 self.leaks[what] = verdicts.how_shared(counts)
             elif counts.isolated:
                 self.held.append(what)
             elif refusal := verdicts.turned_down(history, route, counts):
                 self.refused.append(what)
-                self.evidence[case.name] = {"refused": refusal.problem}
+                self.cases[case.name] = {"refused": refusal.problem}
             else:
                 why = verdicts.why_undecided(history, route, counts)
                 summary = f"With {what}: {why.summary}" if counts.cross else why.summary

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from kvfence.audit.probes import PROBES
+from kvfence.audit.probes.probe import Phase
 from kvfence.findings import Finding, Verdict
 from kvfence.report.saved import Run
 from kvfence.wire.messages import Route
@@ -11,7 +13,7 @@ from kvfence.wire.messages import Route
 PARTIAL = "partial"
 _UNREAD = "unread-input"
 # With the tester's own salts, these show that a salt works, not that customers are given one.
-_REST_ON_SALTS = ("prefix-sharing", "scope-bypass", "continuation", "response-cache")
+_REST_ON_SALTS = [id for id, probe in PROBES.items() if probe.phase is Phase.CACHE]
 
 
 @dataclass(frozen=True)
