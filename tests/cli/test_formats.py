@@ -1,6 +1,6 @@
 from xml.etree import ElementTree
 
-from kvfence.sim.config import Fault
+from kvfence.sim import Fault
 
 
 def test_an_audit_and_its_history_give_sarif_and_junit(audit, kvfence, serve, tmp_path):

@@ -12,7 +12,7 @@ from kvfence.report import json as plain_json
 from kvfence.report.html.charts import charts_of
 from kvfence.report.merged import Merged
 from kvfence.report.merged import json as merged_json
-from kvfence.sim.config import Fault, SimConfig
+from kvfence.sim import Fault, SimConfig
 from tests.report.pages import HOSTILE, filled_with, finding, run
 
 WAIVED = finding("skipped", evidence={"waiver": {"reason": "One tenant", "expires": "2030-01-01"}})

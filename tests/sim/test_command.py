@@ -8,9 +8,7 @@ from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-import typer
 
-from kvfence.cli import app
 from kvfence.sim import Fault
 from tests.cli.conftest import kvfence  # noqa: F401
 
@@ -78,10 +76,12 @@ def test_a_busy_port_gets_one_line(sim):
         assert "already in use" in refusal(sim("--port", taken.getsockname()[1]))
 
 
-def test_help_names_every_fault():
-    command = typer.main.get_command(app).commands["sim"]
-    [option] = [p for p in command.params if p.name == "fault"]
-    assert all(fault in option.help for fault in Fault)
+def test_every_fault_is_listed_with_its_effect(sim):
+    result = sim("--list-faults")
+    assert result.status == 0
+    assert [line.split(maxsplit=1) for line in result.out.splitlines()] == [
+        [fault, fault.effect] for fault in Fault
+    ]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])

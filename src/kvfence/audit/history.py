@@ -96,7 +96,7 @@ class History:
 
 
 class HistoryFile:
-    """Writes each record through at once, so that a killed audit leaves all but its last."""
+    """A history on disk. Each record is flushed, so a killed audit loses at most its last."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""Whether a sweep saw enough for a pass, and what it left out. Pure."""
+"""Why a probe that found no fault cannot pass, and what it left untested. Pure."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ REPLY_TOKENS = (64, 1024)
 
 
 class MarkerSender:
-    """The first account writes; the second, or the only one, reads."""
+    """Sends marked prompts. The first account writes; the second, or the only one, reads."""
 
     def __init__(self, runner: Runner, profile: RouteProfile) -> None:
         self.runner = runner

@@ -1,4 +1,4 @@
-"""What the probes share while they work on one route, so that nothing is paid for twice."""
+"""One route's length sweep and cache experiment, which its probes share to pay for them once."""
 
 from kvfence.audit.lengths import longest_safe, sort_lengths
 from kvfence.audit.marker_sender import MarkerSender

@@ -29,7 +29,7 @@ Observer = Callable[[History], None]
 
 
 class Halt(Exception):
-    """The audit must send nothing more. The message says why."""
+    """Stops the audit from sending more. The message says why."""
 
 
 async def together(requests: Iterable[Awaitable[Exchange]]) -> list[Exchange]:

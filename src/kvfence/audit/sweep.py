@@ -114,7 +114,7 @@ class LengthSweep:
         return length
 
     async def repeat(self, length: LengthResult) -> None:
-        """One sample of a latency or of a recall is no yardstick."""
+        """One sample of a latency or of a recall is too few to compare with."""
         for _ in range(TRIES - len(length.tries) if length.aim else 0):
             await self.sender.ask(Step.TAIL, length.aim)
 
@@ -183,7 +183,7 @@ class LengthSweep:
             low = good.aim or good.tokens
             if refused.aim - low <= max(1, low // 4096):
                 return
-            # The top rung is most often refused for a few tokens of our own error.
+            # The longest length is most often refused for a few tokens of our own error.
             aim = (low + refused.aim) // 2
             if refused.aim == top:
                 aim = max(aim, refused.aim - length_schedule.resolution(low))

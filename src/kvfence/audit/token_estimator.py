@@ -1,4 +1,4 @@
-"""Sizing prompts with no tokenizer, from the counts that the endpoint reports."""
+"""Sizing prompts with no tokenizer."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ _ROUNDING_TOKENS = 16
 
 @dataclass
 class TokenEstimator:
-    """A prompt is a fixed frame and some number of equal units."""
+    """Predicts a prompt's token count, as a fixed frame plus equal units, from measured prompts."""
 
     frame: float
     per_unit: float

@@ -14,19 +14,14 @@ if TYPE_CHECKING:
 
 
 def sim(
+    context: typer.Context,
     port: Annotated[int, Option(help="Port to listen on; 0 takes a free one.")] = 8000,
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1",
     fault: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME",
-            help="Switch on a fault: stale-pages, late-write, hang, truncate, truncate-start, "
-            "shared-cache, salt-dropped, stored-replies, organisation-cache, hidden-hits, "
-            "semantic-replies, chosen-salt, extra-key, tenant-header, empty-salt, duplicate-key, "
-            "escaped-key, media-uuid, later-turn, tool-result, follow-up or shared-responses. "
-            "Repeatable.",
-        ),
+        Option(metavar="NAME", help="Switch on a fault from --list-faults. Repeatable."),
     ] = None,
+    list_faults: Annotated[bool, Option("--list-faults", help="List the faults and exit.")] = False,
     guard: Annotated[
         bool,
         Option(
@@ -104,40 +99,26 @@ def sim(
     # Imported here so that --help does not load aiohttp.
     import asyncio
 
-    from kvfence.sim.config import Fault, Route, SimConfig, parse_names
+    from kvfence.sim import Fault, Route, SimConfig
 
+    if list_faults:
+        typer.echo("\n".join(f"{each:<20}{each.effect}" for each in Fault))
+        return
     if not 0 <= port <= 65535:
         raise InputError(f"port must be from 0 to 65535, not {port}")
     if not host:
         raise InputError("host must not be empty")
+    # An option that is named after a setting is that setting.
+    settings = {name: value for name, value in context.params.items() if hasattr(SimConfig, name)}
     try:
-        config = SimConfig(
-            seed=seed,
-            faults=parse_names(Fault, fault or ()),
-            guard=guard,
-            context_length=context_length,
-            prefill_pool=prefill_pool,
-            decode_pool=decode_pool,
-            page_size=page_size,
+        settings.update(
+            faults=fault or (),
             keys=_read_keys(key_env or []),
             organisations=_read_organisations(organisation or [], key_env or []),
-            routes=parse_names(Route, route or Route),
-            salt_dropped_on=parse_names(Route, salt_dropped_on or [Route.CHAT]),
-            advertise_context=advertise_context,
-            tokenize=tokenize,
-            server_info=server_info,
-            report_cached_tokens=report_cached_tokens,
-            prefill_seconds_per_token=prefill_seconds_per_token,
-            decode_seconds_per_token=decode_seconds_per_token,
-            attention_window=attention_window,
-            forget_above=forget_above,
-            smallest_prefix=smallest_prefix,
-            whole_prompt_only=whole_prompt_only,
-            server_time_header=server_time_header,
-            multimodal=multimodal,
-            restamp_replies=restamp_replies,
-            store_only_greedy=store_only_greedy,
+            routes=route or Route,
+            salt_dropped_on=salt_dropped_on or [Route.CHAT],
         )
+        config = SimConfig(**settings)
     except ValueError as error:
         raise InputError(str(error)) from None
     try:

@@ -1,4 +1,4 @@
-"""The simulator's settings and faults."""
+"""The simulator's settings."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,44 +6,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
 
+from kvfence.sim.faults import Fault
+from kvfence.sim.request import Route
+
 MAX_TOKENS = 1 << 26  # pools are allocated up front, at four bytes a token
-
-
-class Fault(StrEnum):
-    STALE_PAGES = "stale-pages"
-    LATE_WRITE = "late-write"
-    HANG = "hang"
-    TRUNCATE = "truncate"
-    TRUNCATE_START = "truncate-start"
-    SHARED_CACHE = "shared-cache"
-    SALT_DROPPED = "salt-dropped"
-    STORED_REPLIES = "stored-replies"
-    ORGANISATION_CACHE = "organisation-cache"
-    HIDDEN_HITS = "hidden-hits"
-    SEMANTIC_REPLIES = "semantic-replies"
-    CHOSEN_SALT = "chosen-salt"
-    EXTRA_KEY = "extra-key"
-    TENANT_HEADER = "tenant-header"
-    EMPTY_SALT = "empty-salt"
-    DUPLICATE_KEY = "duplicate-key"
-    ESCAPED_KEY = "escaped-key"
-    MEDIA_UUID = "media-uuid"
-    LATER_TURN = "later-turn"
-    TOOL_RESULT = "tool-result"
-    FOLLOW_UP = "follow-up"
-    SHARED_RESPONSES = "shared-responses"
-
-
-class Route(StrEnum):
-    COMPLETIONS = "completions"
-    CHAT = "chat"
-    RESPONSES = "responses"
-    MESSAGES = "messages"
-    EMBEDDINGS = "embeddings"
-
-    @property
-    def path(self) -> str:
-        return "/v1/chat/completions" if self is Route.CHAT else f"/v1/{self}"
 
 
 # The wrong things that prefill can do with a prompt over its pool.
@@ -65,7 +31,7 @@ def parse_names(kind: type[_Name], names: Iterable[str]) -> frozenset[_Name]:
 
 @dataclass(frozen=True, kw_only=True)
 class SimConfig:
-    """Sizes are in tokens. A setting that makes no sense raises ValueError."""
+    """A simulator's settings, with sizes in tokens. One that makes no sense raises ValueError."""
 
     seed: int = 0
     faults: frozenset[Fault] = frozenset()

@@ -4,21 +4,15 @@ from dataclasses import replace
 from typing import TypeVar, cast
 
 from kvfence.protocol.designs import DESIGNS, SOUND, Design
-from kvfence.sim.config import Fault, SimConfig
-
-FAULT_DESIGNS = {
-    Fault.STALE_PAGES: DESIGNS["rejected-goes-on"],
-    Fault.TRUNCATE: DESIGNS["digest-of-sent"],
-    Fault.HANG: DESIGNS["cancel-one-half"],
-    Fault.LATE_WRITE: DESIGNS["free-on-abort"],
-}
+from kvfence.sim.config import SimConfig
+from kvfence.sim.faults import FAULT_DESIGNS
 
 _Part = TypeVar("_Part")
 
 
 def design_for(config: SimConfig) -> Design:
     """The designs of all the transfer faults in one. A guard leaves only prefill faulty."""
-    chosen = [design for fault, design in FAULT_DESIGNS.items() if fault in config.faults]
+    chosen = [DESIGNS[name] for fault, name in FAULT_DESIGNS.items() if fault in config.faults]
     if not chosen:
         return SOUND
     design = Design(

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from kvfence.sim.config import Fault, SimConfig
+from kvfence.sim.config import SimConfig
 from kvfence.sim.decode import SimDecode
+from kvfence.sim.faults import Fault
 from kvfence.sim.frontend import Frontend
 from kvfence.sim.handover import Handover
 from kvfence.sim.model import embed
@@ -19,7 +20,7 @@ from kvfence.sim.tokenizer import Tokenizer
 
 @dataclass(slots=True)
 class Stats:
-    """Each request that reaches the engine is active, or was served, refused or aborted."""
+    """Counts of requests. Each is active, or was served, refused or aborted."""
 
     requests: int = 0
     active: int = 0

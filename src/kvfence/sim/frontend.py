@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from kvfence.sim.config import Fault, Route, SimConfig
+from kvfence.sim.config import SimConfig
+from kvfence.sim.faults import Fault, cache_scope, caller_scope
 from kvfence.sim.media import Media
 from kvfence.sim.request import (
     RESPONSE_PREFIX,
     CacheScope,
     ChatMessage,
     RequestError,
+    Route,
     Sequence,
     SimRequest,
     too_long,
 )
-from kvfence.sim.scope import cache_scope, caller_scope
 from kvfence.sim.store import Store
 from kvfence.sim.template import ChatTemplate
 from kvfence.sim.tokenizer import WIDTH, Tokenizer, count
@@ -33,7 +34,7 @@ class Frontend:
 
     def admit(self, request: SimRequest, account: str, serial: int) -> Sequence:
         """Return a sequence that is ready to run, or raise RequestError."""
-        caller = caller_scope(self._config, request, account)
+        caller = self._caller(request, account)
         turns = None
         if not isinstance(request.prompt, str):
             turns = self._history(request, caller)
@@ -55,7 +56,7 @@ class Frontend:
             length,
             max_tokens,
             request.stop,
-            cache_scope(self._config, request, caller),
+            cache_scope(self._config.faults, request, caller, self._config.organisations),
             caller=caller,
             serial=serial,
             temperature=request.temperature,
@@ -66,7 +67,7 @@ class Frontend:
         """The length of a prompt, however long, with nothing run."""
         if isinstance(request.prompt, str):
             return count(self._tokenizer.encode(request.prompt))
-        caller = caller_scope(self._config, request, account)
+        caller = self._caller(request, account)
         turns = tuple(self._media.resolve(message, caller) for message in request.prompt)
         return count(self._template.encode(request.preamble + turns))
 
@@ -75,6 +76,9 @@ class Frontend:
         if sequence.conversation is not None:
             turns = (*sequence.conversation, ChatMessage("assistant", "".join(reply)))
             self._responses.put(sequence.caller, sequence.reply_id(RESPONSE_PREFIX), turns)
+
+    def _caller(self, request: SimRequest, account: str) -> CacheScope:
+        return caller_scope(self._config.faults, request, account, self._config.salt_dropped_on)
 
     def _history(self, request: SimRequest, caller: CacheScope) -> tuple[ChatMessage, ...]:
         if request.previous_response_id is None:

@@ -44,7 +44,7 @@ class _Call:
 
 
 class Handover:
-    """Messages arrive at once and in order. Only a write takes time, and it always lands."""
+    """The KV transfer. Messages arrive at once and in order; a write takes time, but lands."""
 
     def __init__(self, config: SimConfig, prefill: SimPrefill, pool: PagePool) -> None:
         design = design_for(config)

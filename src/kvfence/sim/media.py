@@ -3,7 +3,8 @@
 from dataclasses import replace
 from hashlib import sha256
 
-from kvfence.sim.config import Fault, SimConfig
+from kvfence.sim.config import SimConfig
+from kvfence.sim.faults import Fault
 from kvfence.sim.request import CacheScope, ChatMessage, ImagePart, RequestError
 from kvfence.sim.store import Store
 

@@ -25,7 +25,7 @@ def to_runs(numbers: tuple[int, ...]) -> Pages:
 
 
 class PagePool:
-    """Pages are handed out in the order in which they were freed, to callers in turn."""
+    """KV pages, handed out in the order in which they were freed, to callers in turn."""
 
     def __init__(self, capacity: int, page_size: int) -> None:
         self.page_size = page_size

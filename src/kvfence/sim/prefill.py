@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 
 from kvfence.protocol.messages import Ticket, Write
-from kvfence.sim.config import Fault, SimConfig
+from kvfence.sim.config import SimConfig
+from kvfence.sim.faults import Fault
 from kvfence.sim.pool import PagePool, Pages, to_runs
 from kvfence.sim.prefix_cache import PrefixCache
 from kvfence.sim.request import CacheScope, Sequence
@@ -21,7 +22,7 @@ class _Pinned:
 
 
 class SimPrefill:
-    """The first write is posted as compute starts, and lands when it ends.
+    """The prefill node. Its first write is posted as compute starts, and lands when it ends.
 
     So a client that leaves during compute leaves a write under way, which nothing can cancel.
     """

@@ -1,13 +1,25 @@
 """What passes between an API and the engine, in no API's own terms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal, get_args
-
-from kvfence.sim.config import Route
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[Role, ...] = get_args(Role)
 RESPONSE_PREFIX = "resp_"
+
+
+class Route(StrEnum):
+    COMPLETIONS = "completions"
+    CHAT = "chat"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    EMBEDDINGS = "embeddings"
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self is Route.CHAT else f"/v1/{self}"
 
 
 class RequestError(Exception):
@@ -38,16 +50,6 @@ class ChatMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class ScopeClaims:
-    """Ways to name a scope that only a faulty gateway heeds."""
-
-    tenant: str | None = None
-    extra_key: str | None = None
-    duplicate_salt: str | None = None
-    escaped_salt: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class SimRequest:
     route: Route
     prompt: str | tuple[ChatMessage, ...]
@@ -55,17 +57,17 @@ class SimRequest:
     stop: tuple[str, ...] = ()
     cache_salt: str | None = None
     temperature: float = 0
-    preamble: tuple[
-        ChatMessage, ...
-    ] = ()  # tools and instructions, which a follow-up does not inherit
+    preamble: tuple[ChatMessage, ...] = ()  # tools and instructions: no follow-up inherits them
     store: bool = False
     previous_response_id: str | None = None
-    claims: ScopeClaims = ScopeClaims()
+    # As they were sent. Only a fault reads them.
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    body: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class CacheScope:
-    """Requests share cached prefixes only within one scope."""
+    """The requests that may share cached prefixes."""
 
     account: str = ""
     salt: str = ""

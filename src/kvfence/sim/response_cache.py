@@ -5,7 +5,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from kvfence.sim.config import Fault, SimConfig
+from kvfence.sim.config import SimConfig
+from kvfence.sim.faults import Fault
 from kvfence.sim.request import Sequence
 
 _CAPACITY = 1024

@@ -14,10 +14,9 @@ from aiohttp.typedefs import Handler, Middleware
 from kvfence.sim.api import APIS, messages
 from kvfence.sim.api.base import Api, Json, TextApi, parse
 from kvfence.sim.api.openai import render_error, render_models
-from kvfence.sim.claims import read_claims
-from kvfence.sim.config import Route, SimConfig
+from kvfence.sim.config import SimConfig
 from kvfence.sim.engine import Engine
-from kvfence.sim.request import RequestError, Sequence
+from kvfence.sim.request import RequestError, Route, Sequence
 
 ENGINE = web.AppKey("engine", Engine)
 MAX_BODY_BYTES = 64 << 20
@@ -155,8 +154,7 @@ async def _generate(kind: type[Api], request: web.Request) -> web.StreamResponse
     clock = asyncio.get_running_loop().time
     started = clock()
     api = kind(body, engine.config)
-    claims = read_claims(body, request.headers, engine.config)
-    sequence = engine.admit(replace(api.request, claims=claims), account)
+    sequence = engine.admit(replace(api.request, headers=request.headers, body=body), account)
     if isinstance(api, TextApi) and api.stream:
         try:
             return await _stream(request, api, sequence)

@@ -7,7 +7,7 @@ from kvfence.sim.tokenizer import Tokenizer, count
 
 
 class ChatTemplate:
-    """Each message is `<|role|>`, a newline, its text and `<|end|>`; `<|assistant|>` closes."""
+    """Encodes each message as `<|role|>`, a newline, text and `<|end|>`, then `<|assistant|>`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -33,7 +33,7 @@ class _Vocabulary(dict[str, int]):
 
 
 class Tokenizer:
-    """A token is a word with its leading space, or any other single character."""
+    """Splits text into words with their leading space, and other single characters."""
 
     def __init__(self) -> None:
         self._vocabulary = _Vocabulary()

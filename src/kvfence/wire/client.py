@@ -30,7 +30,7 @@ Reader = Callable[[aiohttp.ClientResponse, float], Awaitable[None]]
 
 
 class Client:
-    """Whatever the endpoint does ends as a `Reply`; only cancellation is raised."""
+    """Sends requests. Whatever the endpoint does ends as a `Reply`; only cancellation is raised."""
 
     def __init__(
         self, http: aiohttp.ClientSession, endpoint: Endpoint, accounts: Sequence[Account]

@@ -1,4 +1,4 @@
-"""The one place that a client may contact."""
+"""An endpoint's URL: the one place that a client may contact."""
 
 import re
 from dataclasses import dataclass

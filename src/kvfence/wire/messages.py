@@ -88,7 +88,7 @@ class Request:
 
 @dataclass
 class Reply:
-    """Filled in as the answer arrives, so that a cut one keeps what was read."""
+    """An answer, filled in as it arrives, so that a cut one keeps what was read."""
 
     ending: Ending = Ending.CANCELLED
     status: int | None = None

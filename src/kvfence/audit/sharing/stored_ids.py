@@ -1,4 +1,4 @@
-"""Handles: ids by which a caller can name what an earlier request left on the server."""
+"""Ids by which a caller can name what an earlier request left on the server."""
 
 import struct
 import zlib
@@ -16,7 +16,7 @@ from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Image, Reply, Route
 
 MEDIA, RESPONSE = "media-uuid", "response-id"
-# Behind a balancer, only one worker may know the handle.
+# Behind a balancer, only one worker may know the id.
 _TRIES = 4
 _IMAGE_PIXELS = 56
 _IMAGE_TOKENS = 400

@@ -51,7 +51,7 @@ class ClockTests:
 
 
 class TrialCounts:
-    """A round is the n-th cross-account trial with the n-th same-account one."""
+    """One comparison's results. A round pairs a cross-account trial with a same-account one."""
 
     def __init__(self, history: History, route: Route, case: TrialCase) -> None:
         self.case = case

@@ -1,4 +1,4 @@
-"""A tally in words, for the probes that use one. Pure."""
+"""A comparison's result in words. Pure."""
 
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered

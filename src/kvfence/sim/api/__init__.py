@@ -6,7 +6,7 @@ from kvfence.sim.api.completions import CompletionsApi
 from kvfence.sim.api.embeddings import EmbeddingsApi
 from kvfence.sim.api.messages import MessagesApi
 from kvfence.sim.api.responses import ResponsesApi
-from kvfence.sim.config import Route
+from kvfence.sim.request import Route
 
 APIS: dict[Route, type[Api]] = {
     Route.COMPLETIONS: CompletionsApi,

@@ -8,8 +8,15 @@ import msgspec
 
 from kvfence.sim.api.base import Json, TokenLimit, parse, preamble
 from kvfence.sim.api.openai import Body, OpenAiApi
-from kvfence.sim.config import Route
-from kvfence.sim.request import ChatMessage, ImagePart, RequestError, Role, Sequence, SimRequest
+from kvfence.sim.request import (
+    ChatMessage,
+    ImagePart,
+    RequestError,
+    Role,
+    Route,
+    Sequence,
+    SimRequest,
+)
 
 
 class _Text(msgspec.Struct, tag="text"):

@@ -6,8 +6,7 @@ import msgspec
 
 from kvfence.sim.api.base import Json, parse
 from kvfence.sim.api.openai import Body, OpenAiApi
-from kvfence.sim.config import Route
-from kvfence.sim.request import SimRequest
+from kvfence.sim.request import Route, SimRequest
 
 
 class _Body(Body):

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvfence.sim.api.base import MODEL_NAME, Api, check_model, parse
-from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import Sequence, SimRequest
+from kvfence.sim.config import SimConfig
+from kvfence.sim.request import Route, Sequence, SimRequest
 
 
 class _Body(msgspec.Struct):

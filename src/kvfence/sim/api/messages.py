@@ -18,8 +18,8 @@ from kvfence.sim.api.base import (
     parse,
     preamble,
 )
-from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
+from kvfence.sim.config import SimConfig
+from kvfence.sim.request import ChatMessage, RequestError, Route, Sequence, SimRequest
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 

@@ -17,8 +17,8 @@ from kvfence.sim.api.base import (
     TokenLimit,
     check_model,
 )
-from kvfence.sim.config import Route, SimConfig
-from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
+from kvfence.sim.config import SimConfig
+from kvfence.sim.request import ChatMessage, RequestError, Route, Sequence, SimRequest
 
 
 class StreamOptions(msgspec.Struct):
@@ -26,7 +26,7 @@ class StreamOptions(msgspec.Struct):
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """Other fields, such as `top_p`, are accepted and have no effect."""
+    """The common request fields. Others, such as `top_p`, are ignored."""
 
     model: str | None = None
     max_tokens: TokenLimit | None = None

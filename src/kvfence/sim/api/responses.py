@@ -17,12 +17,13 @@ from kvfence.sim.api.base import (
     parse,
     preamble,
 )
-from kvfence.sim.config import Route, SimConfig
+from kvfence.sim.config import SimConfig
 from kvfence.sim.request import (
     RESPONSE_PREFIX,
     ChatMessage,
     RequestError,
     Role,
+    Route,
     Sequence,
     SimRequest,
 )
@@ -34,7 +35,7 @@ class _Part(msgspec.Struct):
 
 
 class _Item(msgspec.Struct):
-    """One shape for all three kinds, as a message may leave its type out."""
+    """An input item of any kind, since a message may leave its type out."""
 
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: Role | None = None
@@ -72,7 +73,7 @@ def _join(content: str | list[_Part]) -> str:
 
 
 class ResponsesApi(TextApi):
-    """With no stop strings and no end-of-text token, every response ends `incomplete`."""
+    """The Responses API. With no stop strings or end-of-text token, each ends `incomplete`."""
 
     def __init__(self, body: bytes, config: SimConfig) -> None:
         self._fields = fields = parse(body, _Body)
