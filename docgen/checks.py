@@ -1,20 +1,21 @@
 """The reference to the rules, the probes and the advisories."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from docgen.markdown import table
 from kvfence.audit.probes import PROBES
 from kvfence.catalog.advisories import advisories
 from kvfence.catalog.engines import engines
 from kvfence.check.rules import RULES
-from kvfence.findings import Severity
 from kvfence.report.explanations import by_kind
 from kvfence.wire.messages import Route
 
 
 def rules() -> Iterator[str]:
     yield "The catalogue ends at SGLang {sglang} and vLLM {vllm}.\n".format_map(engines().newest)
-    yield from _entries("rule", {id: rule.severity for id, rule in RULES.items()})
+    rows = ((f"[`{id}`](#{id})", r.severity, r.explanation.title) for id, r in RULES.items())
+    yield from table(("Rule", "Severity", "Reports when"), rows)
+    yield from (f"\n## {id}\n\n{rule.explanation.markdown}" for id, rule in RULES.items())
 
 
 def probes() -> Iterator[str]:
@@ -35,10 +36,3 @@ def _routes(routes: tuple[Route, ...]) -> str:
 def advisory_table() -> list[str]:
     rows = ((f"`{a.id}`", a.releases, a.severity, a.title, a.source) for a in advisories())
     return table(("Id", "Affects", "Severity", "Fault", "Source"), rows)
-
-
-def _entries(kind: str, severities: Mapping[str, Severity]) -> Iterator[str]:
-    entries = by_kind()[kind].items()
-    rows = ((f"[`{id}`](#{id})", severities[id], entry.title) for id, entry in entries)
-    yield from table((kind.title(), "Severity", "Reports when"), rows)
-    yield from (f"\n## {id}\n\n{entry.markdown}" for id, entry in entries)

@@ -15,11 +15,10 @@ from kvfence.check.rules import RULES
 @cache
 def by_kind() -> Mapping[str, Mapping[str, Explanation]]:
     """The explanations by id, under "rule", "probe", "claim" and "advisory"."""
-    data = msgspec.convert(read_data("explanations.toml"), dict[str, dict[str, Explanation]])
     kinds = {
         "rule": {id: rule.explanation for id, rule in RULES.items()},
         "probe": {id: probe.explanation for id, probe in PROBES.items()},
-        "claim": data["claim"],
+        "claim": msgspec.convert(read_data("claims.toml"), dict[str, Explanation]),
         "advisory": {advisory.id: _explained(advisory) for advisory in advisories()},
     }
     return {
