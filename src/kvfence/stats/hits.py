@@ -1,10 +1,17 @@
-"""When cached-token counts and times show a hit on a prompt of random words."""
+"""What counts as a cache hit on a random prompt, for the audit and the gateway's proof."""
 
 LEAST_SAVING_SECONDS = 0.002  # an answer that is sooner by less is not plainly quicker
 FAINT = 3.0  # timing evidence under this is noise; at or over it, nothing is called isolated
+# Under this can be chance, such as a first word in common. More would hide a short shared prefix.
+_MARGIN_TOKENS = 8
 _DEEP_HITS = 2
 # A hit that ends near the prompt's start could be a template's own text, cached by chance.
 _SHALLOW_HITS = 6
+
+
+def is_hit(cached: int | None, cold: int | None) -> bool:
+    """Whether a cached-token count is clear of a cold prompt's, which hits only the template."""
+    return (cached or 0) >= (cold or 0) + _MARGIN_TOKENS
 
 
 def is_deep(cached: int, prompt_tokens: int, words: int) -> bool:

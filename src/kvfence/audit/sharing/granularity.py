@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import gcd
 
 from kvfence.audit.records import Exchange, Step
-from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, clock_tests, plainly_quicker
+from kvfence.audit.sharing.trial import Trial, clock_tests, plainly_quicker
+from kvfence.stats.hits import is_hit
 
 # Words short of the prompt's end. Neighbours tell one token from a block; the rest size the block.
 CUTS = (140, 52, 20, 3, 2)
@@ -44,7 +45,7 @@ def prefixes_match(trials: Sequence[Trial]) -> bool:
 def granularity_of(trials: Sequence[Trial], cuts: Sequence[Exchange]) -> Granularity:
     frame = max(trial.frame for trial in trials)
     counts = {e.cached_tokens or 0 for e in cuts if e.step is Step.CUT and e.ok}
-    counts = {count for count in counts if count >= frame + MARGIN_TOKENS}
+    counts = {count for count in counts if is_hit(count, frame)}
     if not counts:
         return Granularity("prefix" if prefixes_match(trials) else "whole-prompt")
     step = gcd(*counts)

@@ -10,11 +10,11 @@ from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, unanswered
 from kvfence.audit.records import Exchange, Step
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.sharing.trial import MARGIN_TOKENS
 from kvfence.audit.sharing.variations import CaseOutcomes
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Image, Reply, Route
 
+_HISTORY_TOKENS = 32  # the least that an earlier turn adds to a prompt
 MEDIA, RESPONSE = "media-uuid", "response-id"
 # Behind a balancer, only one worker may know the id.
 _TRIES = 4
@@ -143,9 +143,7 @@ def _readers(sent: list[Exchange]) -> list[Exchange]:
 def _has_history(exchange: Exchange, sent: list[Exchange]) -> bool:
     """The same question was counted as much longer than it is alone."""
     alone = next((e.prompt_tokens for e in sent if e.step is Step.FRESH and e.ok), None)
-    return bool(
-        exchange.ok and alone and (exchange.prompt_tokens or 0) >= alone + 2 * MARGIN_TOKENS
-    )
+    return bool(exchange.ok and alone and (exchange.prompt_tokens or 0) >= alone + _HISTORY_TOKENS)
 
 
 def _png(colour: bytes) -> str:

@@ -8,10 +8,7 @@ from typing import Self
 from kvfence.audit.latency import latency
 from kvfence.audit.records import Exchange, Step
 from kvfence.stats import SequentialTest
-from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep
-
-# Fewer cached tokens than this beyond a fresh prompt's can be chance: a first word in common.
-MARGIN_TOKENS = 16
+from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep, is_hit
 
 
 @dataclass(frozen=True)
@@ -45,8 +42,7 @@ class Trial:
     @property
     def counted(self) -> bool:
         """The count shows a hit that reaches well into the prompt, past any template."""
-        beyond = self.cached - (self.fresh.cached_tokens or 0)
-        return beyond >= MARGIN_TOKENS and _reaches_body(self.candidate)
+        return is_hit(self.cached, self.fresh.cached_tokens) and _reaches_body(self.candidate)
 
     @property
     def frame(self) -> int:

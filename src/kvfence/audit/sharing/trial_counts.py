@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from kvfence.audit.evidence import Timing, TrialEvidence
 from kvfence.audit.history import History
-from kvfence.audit.sharing.trial import MARGIN_TOKENS, Trial, whole_trials
+from kvfence.audit.sharing.trial import Trial, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
-from kvfence.stats.hits import FAINT, counts_show_sharing
+from kvfence.stats.hits import FAINT, counts_show_sharing, is_hit
 from kvfence.wire.messages import Route
 
 CLOCKS = 2  # the client's and the server's
@@ -160,7 +160,7 @@ class TrialCounts:
 
     @staticmethod
     def _shallow(trial: Trial, frame: int) -> bool:
-        return trial.cached >= max(frame, trial.fresh.cached_tokens or 0) + MARGIN_TOKENS
+        return is_hit(trial.cached, max(frame, trial.fresh.cached_tokens or 0))
 
     def _evidence_of_counts(self) -> float:
         """An e-value against cross-account hits at half the control's rate, if none was seen.

@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep
+from kvfence.stats.hits import LEAST_SAVING_SECONDS, is_deep, is_hit
 
-# Fewer cached tokens than this beyond a fresh prompt's can be chance: a first word in common.
-MARGIN_TOKENS = 8
 _LEAST_SAVING_SHARE = 0.1
 _FEW_MISSES = 6  # too few to say how noisy they are
 # How often the same salt may hit, and the wealth that starts on each guess.
@@ -48,7 +46,7 @@ class Samples:
     def counted(self, samples: list[Sample]) -> list[Sample]:
         """Those with a count beyond the chat template, which any prompt hits."""
         template = max(r.cached or 0 for r in (self.first, *self.cold))
-        return [r for r in samples if (r.cached or 0) >= template + MARGIN_TOKENS]
+        return [r for r in samples if is_hit(r.cached, template)]
 
     def quick(self, samples: list[Sample]) -> list[Sample]:
         """Those nearer to the prompt's best time than to the best of any sure miss."""
