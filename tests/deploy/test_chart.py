@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from kvfence import __version__
 from kvfence.gateway.config import load
-from kvfence.gateway.settings import Settings
+from kvfence.gateway.settings import ConfigFile
 from kvfence.watch.settings import parse_address, parse_duration
 from tests.deploy.tools import DEPLOY, needs, parse, read_yaml, run, succeed
 
@@ -105,7 +105,7 @@ def test_each_gateway_setting_is_the_users_or_the_charts():
     schema = json.loads((CHART / "values.schema.json").read_text())
     users = schema["properties"]["gateway"]["properties"]["config"]["properties"].keys()
     charts = {"version", "listen", "metrics_listen", "workers", "tls"}
-    assert users == {name for name in Settings.__struct_fields__ if "secret" not in name} - charts
+    assert users == {name for name in ConfigFile.__struct_fields__ if "secret" not in name} - charts
 
 
 @needs("helm")

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.options import AuditOptions
 from kvfence.check.rules import release_timeouts
-from kvfence.gateway.metrics import Counts, Metrics, Status
+from kvfence.gateway.metrics import Counts, Gauges, Metrics
 from kvfence.gateway.proof import RouteState
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
@@ -39,7 +39,7 @@ def gateway_text():
     backend = SimpleNamespace(
         name="router", not_ready="", admission=SimpleNamespace(limit=1), prover=prover
     )
-    return Metrics(counts, lambda: Status([backend], True, 0, 0)).render().decode()
+    return Metrics(counts, lambda: Gauges([backend], True, 0, 0)).render().decode()
 
 
 def watch_text():

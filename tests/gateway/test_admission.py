@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from kvfence.gateway.admission import Admission, sizes
+from kvfence.gateway.admission import Admitter, sizes
 from kvfence.gateway.admission.node_limits import same_host
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
@@ -86,7 +86,7 @@ def mock(stack):
 def learn(stack):
     async def start(url, **upstream):
         pool = HttpPool(url)
-        admission = Admission(Upstream(url=url, **upstream), pool, None)
+        admission = Admitter(Upstream(url=url, **upstream), pool, None)
         stack.callback(pool.retire)
         stack.callback(admission.close)
         await admission.refresh()

@@ -140,7 +140,7 @@ def test_a_list_of_tenants_may_pass_a_mebibyte(load):
 
 def test_the_manual_has_every_setting_with_its_default():
     sections = {
-        "Top level": settings.Settings,
+        "Top level": settings.ConfigFile,
         "`[[upstream]]`": settings.Upstream,
         "`[[tenant]]`": settings.Tenant,
         "`[[tenant.key]]`": settings.Key,

@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from kvfence.gateway import stamp
-from kvfence.gateway.admission import Admission
+from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.proof import Attempt, Prover, RouteState
 from kvfence.gateway.proof.prover import MAX_UNLISTED
@@ -74,7 +74,7 @@ def prove(*workers, first=None, then=None, edit=None, turns=None, layers=(), **s
             defaults = {"routes": (CHAT,), "max_input_tokens": 2000, "proof_seconds": 20}
             upstream, pool = Upstream(url=url, name="u", **defaults | settings), HttpPool(url)
             stack.callback(pool.retire)
-            admission = Admission(upstream, pool, None)
+            admission = Admitter(upstream, pool, None)
             rig.prover = Prover(upstream, pool, admission, rig.events.append, random=Random(1))
             tasks = [asyncio.create_task(part.run()) for part in (admission, rig.prover)]
             try:

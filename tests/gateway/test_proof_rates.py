@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from kvfence.gateway.proof.experiment import FULL, Conclusion, SaltTest
+from kvfence.gateway.proof.experiment import FULL, SaltResult, SaltTest
 from kvfence.gateway.proof.samples import Arm, Sample, Samples
 
 TOKENS, FRAME = 400, 200
@@ -60,31 +60,31 @@ def results(runs, *args, **settings):
 @pytest.mark.parametrize(("workers", "leaking"), [(1, 1), (2, 2), (2, 1), (3, 1), (4, 1), (8, 1)])
 def test_a_leaking_worker_is_found(workers, leaking, strict):
     found = results(150, workers, leaking, strict=strict)
-    assert found[Conclusion.SOUND] <= 1
-    assert found[Conclusion.LEAK] >= 140
+    assert found[SaltResult.SOUND] <= 1
+    assert found[SaltResult.LEAK] >= 140
 
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("workers", [1, 2, 4])
 def test_a_frame_on_sound_workers_is_no_leak(workers, strict):
     found = results(60, workers, strict=strict, noise=0.05)
-    assert found[Conclusion.LEAK] == 0
-    assert found[Conclusion.SOUND] >= 57
+    assert found[SaltResult.LEAK] == 0
+    assert found[SaltResult.SOUND] >= 57
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1])
 def test_times_alone_tell_the_two_apart(noise):
     sound = results(30, counts=False, noise=noise)
-    assert sound[Conclusion.LEAK] == 0
-    assert sound[Conclusion.SOUND] >= 24
+    assert sound[SaltResult.LEAK] == 0
+    assert sound[SaltResult.SOUND] >= 24
     lost = results(30, 1, 1, counts=False, noise=noise)
-    assert lost[Conclusion.SOUND] == 0
-    assert lost[Conclusion.LEAK] >= 24
+    assert lost[SaltResult.SOUND] == 0
+    assert lost[SaltResult.LEAK] >= 24
 
 
 def test_noise_is_neither_proof_nor_leak():
     assert set(results(30, counts=False, noise=0.3, saving=0)).isdisjoint(
-        {Conclusion.SOUND, Conclusion.LEAK}
+        {SaltResult.SOUND, SaltResult.LEAK}
     )
 
 
@@ -92,5 +92,5 @@ def test_noise_is_neither_proof_nor_leak():
 @pytest.mark.parametrize("workers", [1, 2, 3, 4])
 def test_keeping_the_prompt_cached_hides_no_leaking_worker(workers, strict):
     runs = [experiment(seed, workers, 1, strict=strict, small_pool=True)[0] for seed in range(200)]
-    assert runs.count(Conclusion.SOUND) <= 1
-    assert experiment(0, workers, strict=strict, small_pool=True)[0] is Conclusion.SOUND
+    assert runs.count(SaltResult.SOUND) <= 1
+    assert experiment(0, workers, strict=strict, small_pool=True)[0] is SaltResult.SOUND

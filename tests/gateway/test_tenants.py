@@ -16,7 +16,7 @@ from kvfence.gateway import config
 from kvfence.gateway import tenants as module
 from kvfence.gateway.jwt import MAX_TOKEN, parse_keys
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.settings import Settings
+from kvfence.gateway.settings import ConfigFile
 from kvfence.gateway.tenants import Tenants
 from tests.gateway.sockets import until
 
@@ -86,7 +86,7 @@ def make(tmp_path):
 
     def make(previous=None, **changes):
         return Tenants(
-            config.resolve(msgspec.convert(base | changes, Settings), tmp_path), previous
+            config.resolve(msgspec.convert(base | changes, ConfigFile), tmp_path), previous
         )
 
     return make

@@ -7,14 +7,14 @@ import sys
 import uvloop
 
 from benchmarks.gateway.stacks import stamped
-from kvfence.gateway.http import ClientRequest, HttpPool, serve
+from kvfence.gateway.http import HttpPool, HttpRequest, serve
 from kvfence.gateway.settings import Limits
 
 
 async def _serve(port: int, upstream: str) -> None:
     pool, limits = HttpPool(upstream), Limits()
 
-    async def handle(call: ClientRequest) -> None:
+    async def handle(call: HttpRequest) -> None:
         if call.method == "GET":
             call.respond(200, b"{}")
             return

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kvfence.gateway import stamp
-from kvfence.gateway.admission import Admission
+from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.proof import ProofEvent, Prover, RouteState
 from kvfence.gateway.refusal import Refusal
@@ -21,7 +21,7 @@ class Backend:
         self.key = key
         self.name = upstream.name or ""
         self.pool = HttpPool(upstream.url, key=key, ca_file=upstream.ca_file)
-        self.admission = Admission(upstream, self.pool, key)
+        self.admission = Admitter(upstream, self.pool, key)
         self.prover = Prover(upstream, self.pool, self.admission, partial(on_proof, self.name))
         self.private: frozenset[str] = frozenset()  # every tenant's adapters
         self._tasks: list[asyncio.Task[None]] = []

@@ -38,7 +38,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Status:
+class Gauges:
     backends: Sequence[Backend]
     ready: bool
     active: int
@@ -46,7 +46,7 @@ class Status:
 
 
 class Metrics(Collector):
-    def __init__(self, counts: Counts, status: Callable[[], Status]) -> None:
+    def __init__(self, counts: Counts, status: Callable[[], Gauges]) -> None:
         self._counts = counts
         self._status = status
         self._registry = CollectorRegistry(auto_describe=False)

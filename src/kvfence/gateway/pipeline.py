@@ -14,7 +14,7 @@ from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
-from kvfence.gateway.http import ClientLeft, ClientRequest, HttpOutcome
+from kvfence.gateway.http import ClientLeft, HttpOutcome, HttpRequest
 from kvfence.gateway.metrics import Counts
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
@@ -23,6 +23,7 @@ from kvfence.wire.messages import Route
 
 _ROUTES = {route.path: route for route in Route}
 _MODELS = "/v1/models"
+_HEALTH = ("/healthz", "/readyz")
 _RETRY = (("retry-after", "2"),)
 
 
@@ -52,13 +53,9 @@ class Pipeline:
         tenants = snapshot.tenants
         return reasons if tenants.ready else [*reasons, f"no JWKS yet: {tenants.problem}"]
 
-    async def handle(self, request: ClientRequest) -> None:
+    async def handle(self, request: HttpRequest) -> None:
         route = _ROUTES.get(request.path)
-        if (
-            route is None
-            and request.path in ("/healthz", "/readyz")
-            and request.method in ("GET", "HEAD")
-        ):
+        if route is None and request.path in _HEALTH and request.method in ("GET", "HEAD"):
             self._health(request)
             return
         started = time.monotonic()
@@ -80,7 +77,7 @@ class Pipeline:
             self._counts.request(route, entry["decision"], seconds)
             self._log.write(entry)
 
-    def _health(self, request: ClientRequest) -> None:
+    def _health(self, request: HttpRequest) -> None:
         # This needs no key, so the reasons, which name upstreams, go to the metrics port and log.
         ready = request.path == "/healthz" or not self.not_ready
         request.respond(
@@ -88,7 +85,7 @@ class Pipeline:
         )
 
     async def _decide(
-        self, request: ClientRequest, route: Route | None, entry: dict[str, Any]
+        self, request: HttpRequest, route: Route | None, entry: dict[str, Any]
     ) -> None:
         snapshot = self.snapshot
         listing = request.path == _MODELS or request.path.startswith(f"{_MODELS}/")
@@ -117,7 +114,7 @@ class Pipeline:
 
     async def _forward(
         self,
-        request: ClientRequest,
+        request: HttpRequest,
         route: Route,
         snapshot: Snapshot,
         principal: Principal,
@@ -134,7 +131,7 @@ class Pipeline:
         safe = None
         if not backend.cancels_safely:
             # Only a streamed token shows that a transfer is over, and only its own sequence's.
-            safe = stamp.has_token(route) if one_stream else _never
+            safe = stamp.has_token(route) if one_stream else lambda _: False
         body = bound.body
         del bound  # a stream can last minutes, and a parsed body is larger than its bytes
         relayed = await backend.pool.relay(
@@ -159,7 +156,7 @@ class Pipeline:
 
 
 async def _bind(
-    request: ClientRequest,
+    request: HttpRequest,
     route: Route,
     snapshot: Snapshot,
     principal: Principal,
@@ -218,11 +215,7 @@ async def _conversation_tokens(backend: Backend, bound: stamp.Bound, counted: in
     return (counted or admission.upper_bound(bound)) + reply
 
 
-def _never(chunk: bytes) -> bool:
-    return False
-
-
-def _list_models(request: ClientRequest, snapshot: Snapshot, principal: Principal) -> None:
+def _list_models(request: HttpRequest, snapshot: Snapshot, principal: Principal) -> None:
     dedicated = snapshot.tenants.handling(principal, request.headers).dedicated
     models = snapshot.fleet.models(principal, dedicated)
     document: object = {"object": "list", "data": list(models.values())}

@@ -18,7 +18,7 @@ class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class CacheScope(StrEnum):
+class Sharing(StrEnum):
     """Who shares cached prefixes. Users and groups lie inside their tenant."""
 
     TENANT = "tenant"
@@ -66,7 +66,7 @@ class Tenant(_Section, frozen=True, kw_only=True):
     id: Name
     key_sha256: tuple[str, ...] = ()
     key: tuple[Key, ...] = ()
-    scope: CacheScope | None = None
+    scope: Sharing | None = None
     class_: Name | None = field(default=None, name="class")
     loras: tuple[Name, ...] = ()
     concurrency: Positive | None = None
@@ -108,7 +108,7 @@ class Limits(_Section, frozen=True, kw_only=True):
     shutdown_seconds: Seconds = 30
 
 
-class Settings(_Section, frozen=True, kw_only=True):
+class ConfigFile(_Section, frozen=True, kw_only=True):
     version: int = VERSION
     listen: str = "127.0.0.1:8080"
     metrics_listen: str | None = None
@@ -118,7 +118,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     previous_secret_env: str | None = None
     previous_secret_file: str | None = None
     rotate_days: Annotated[float, Meta(gt=0, le=3650)] | None = None
-    scope: CacheScope = CacheScope.TENANT
+    scope: Sharing = Sharing.TENANT
     classes: dict[Name, Handling] = {}  # besides the four that are named for their handling
     upstream: tuple[Upstream, ...] = ()
     tenant: tuple[Tenant, ...] = ()

@@ -18,7 +18,7 @@ from kvfence.gateway.config import Config
 from kvfence.gateway.config.callers import Network
 from kvfence.gateway.jwt import PublicKey, Verifier, is_name
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.settings import CacheScope, Tenant, TrustedProxy
+from kvfence.gateway.settings import Sharing, Tenant, TrustedProxy
 from kvfence.salt import derive_salt
 
 CACHED = 2**14  # entries in each of the caches: salts, owners, tokens and peers
@@ -30,7 +30,7 @@ class Principal(Struct, frozen=True, gc=False):
     group: str | None
     loras: tuple[str, ...]
     concurrency: int
-    scope: CacheScope
+    scope: Sharing
     policy: ClassPolicy
     sharing: tuple[str, str] | None  # the kind and name of those it shares with; None: nobody
 
@@ -92,7 +92,7 @@ class Tenants:
 
     def salt(self, principal: Principal, handling: ClassPolicy, now: float) -> str:
         """`now` is Unix time, so that replicas agree on the epoch."""
-        if handling.fresh or principal.sharing is None or principal.scope is CacheScope.REQUEST:
+        if handling.fresh or principal.sharing is None or principal.scope is Sharing.REQUEST:
             return secrets.token_hex(32)
         epoch = ""
         if self._period:
@@ -118,9 +118,9 @@ class Tenants:
         scope = tenant.scope or self._settings.scope
         # What is missing narrows the sharing; it never widens to the tenant.
         sharing: tuple[str, str] | None
-        if scope is CacheScope.TENANT:
+        if scope is Sharing.TENANT:
             sharing = ("tenant", "")
-        elif scope is CacheScope.GROUP and group is not None:
+        elif scope is Sharing.GROUP and group is not None:
             sharing = ("group", group)
         elif user is not None:
             sharing = ("user", user)

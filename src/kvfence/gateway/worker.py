@@ -11,8 +11,8 @@ from kvfence.errors import InputError
 from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.fleet import Fleet
-from kvfence.gateway.http import ClientRequest, serve
-from kvfence.gateway.metrics import Counts, Metrics, Status
+from kvfence.gateway.http import HttpRequest, serve
+from kvfence.gateway.metrics import Counts, Gauges, Metrics
 from kvfence.gateway.pipeline import Pipeline, Snapshot
 from kvfence.gateway.proof import ProofEvent
 from kvfence.gateway.settings import Limits
@@ -45,7 +45,7 @@ class Worker:
             tls.sni_callback = self._use_current_certificate
         servers = [await serve(self.pipeline.handle, listener, ssl=tls, limits=self._limits)]
         if metrics:
-            servers.append(await serve(self._scrape, metrics, ssl=None, limits=self._limits))
+            servers.append(await serve(self._scrape, metrics, limits=self._limits))
         try:
             yield
         finally:
@@ -117,13 +117,13 @@ class Worker:
             logged = now
             await asyncio.sleep(_WATCH_SECONDS)
 
-    def _status(self) -> Status:
+    def _status(self) -> Gauges:
         pipeline = self.pipeline
         active = sum(pipeline.quotas.active.values())
         backends = pipeline.snapshot.fleet.backends
-        return Status(backends, not pipeline.not_ready, active, self._log.dropped)
+        return Gauges(backends, not pipeline.not_ready, active, self._log.dropped)
 
-    async def _scrape(self, request: ClientRequest) -> None:
+    async def _scrape(self, request: HttpRequest) -> None:
         if request.path == "/metrics":
             request.respond(200, self._metrics.render(), (), "text/plain; version=0.0.4")
         elif request.path == "/readyz":

@@ -1,5 +1,5 @@
 """Admission by true length: no prompt reaches an engine that cannot hold it."""
 
-from kvfence.gateway.admission.admission import Admission
+from kvfence.gateway.admission.admission import Admitter
 
-__all__ = ["Admission"]
+__all__ = ["Admitter"]

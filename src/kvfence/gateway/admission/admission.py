@@ -32,7 +32,7 @@ class Counter(Protocol):
     async def count(self, model: str | None, prompt: str | ChatPrompt) -> int: ...
 
 
-class Admission:
+class Admitter:
     def __init__(self, upstream: Upstream, pool: HttpPool, key: str | None) -> None:
         self._upstream = upstream
         self._known = NodeLimits(upstream, pool, key)

@@ -20,7 +20,7 @@ from kvfence.gateway.config.secret import read_secret
 from kvfence.gateway.config.upstreams import resolve_upstreams
 from kvfence.gateway.config.values import naming, resolve_path
 from kvfence.gateway.jwt import PublicKey
-from kvfence.gateway.settings import VERSION, Settings
+from kvfence.gateway.settings import VERSION, ConfigFile
 
 MAX_CHARACTERS = 64 * 2**20
 _HINT = "docs/reference/gateway-settings.md lists the settings."
@@ -30,7 +30,7 @@ _HINT = "docs/reference/gateway-settings.md lists the settings."
 class Config:
     """Resolved settings: upstreams have names, paths are absolute, and all hashes are in `key`."""
 
-    settings: Settings = field(repr=False)
+    settings: ConfigFile = field(repr=False)
     secret: bytes = field(repr=False)
     previous_secret: bytes | None = field(repr=False)
     upstream_keys: dict[str, str | None] = field(repr=False)
@@ -42,12 +42,12 @@ class Config:
 
 
 def load(path: Path) -> Config:
-    settings = text.read_toml(path, Settings, VERSION, _HINT, MAX_CHARACTERS)
+    settings = text.read_toml(path, ConfigFile, VERSION, _HINT, MAX_CHARACTERS)
     with naming(str(path)):
         return resolve(settings, path.absolute().parent)
 
 
-def resolve(settings: Settings, folder: Path) -> Config:
+def resolve(settings: ConfigFile, folder: Path) -> Config:
     """Check `settings`, and read the secrets and files that they name, relative to `folder`."""
     listen = parse_address("listen", settings.listen)
     metrics = None

@@ -13,7 +13,7 @@ from kvfence.errors import InputError
 from kvfence.gateway import classes
 from kvfence.gateway.config.values import naming, resolve_path
 from kvfence.gateway.jwt import PublicKey, is_name, read_keys
-from kvfence.gateway.settings import Handling, Jwt, Key, Settings, Tenant, TrustedProxy
+from kvfence.gateway.settings import ConfigFile, Handling, Jwt, Key, Tenant, TrustedProxy
 from kvfence.gateway.urls import parse_url
 
 Network = IPv4Network | IPv6Network
@@ -24,7 +24,7 @@ _EMPTY = {hashlib.sha256(nothing).hexdigest() for nothing in (b"", b"\n", b"\r\n
 _WORD = re.compile(r"[A-Za-z0-9._-]+")
 
 
-def resolve_tenants(settings: Settings) -> tuple[Tenant, ...]:
+def resolve_tenants(settings: ConfigFile) -> tuple[Tenant, ...]:
     resolved: dict[str, Tenant] = {}
     holders: dict[str, str] = {}
     for index, tenant in enumerate(settings.tenant):
@@ -58,7 +58,7 @@ def _hash(setting: str, value: str) -> str:
     return match[1]
 
 
-def check_callers(settings: Settings) -> None:
+def check_callers(settings: ConfigFile) -> None:
     """Someone can call, each class exists, and each dedicated caller has somewhere to go."""
     vouchers = [way for way in (settings.jwt, settings.trusted_proxy) if way]
     any_tenant = any(way.any_tenant for way in vouchers)

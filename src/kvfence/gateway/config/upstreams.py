@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from kvfence.errors import InputError
 from kvfence.gateway.config.values import resolve_path
 from kvfence.gateway.jwt import is_name
-from kvfence.gateway.settings import Settings, Upstream
+from kvfence.gateway.settings import ConfigFile, Upstream
 from kvfence.gateway.urls import parse_url
 
 
-def resolve_upstreams(settings: Settings, folder: Path) -> tuple[Upstream, ...]:
+def resolve_upstreams(settings: ConfigFile, folder: Path) -> tuple[Upstream, ...]:
     if not settings.upstream:
         raise InputError("there is no [[upstream]]: add one with the url of an engine or router")
     given = Counter(upstream.name for upstream in settings.upstream)

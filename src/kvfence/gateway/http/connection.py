@@ -10,8 +10,9 @@ from typing import cast
 import httptools
 
 from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header
-from kvfence.gateway.http.request import ClientRequest
+from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.refusal import Refusal
+from kvfence.gateway.settings import Limits
 
 # Closing with input unread sends a reset, which can destroy a refusal on its way to the client.
 LINGER_SECONDS = 15
@@ -36,7 +37,7 @@ class ClientConnection(asyncio.Protocol):
     peer = ""
     keep_alive = True
     slow = False  # the client has a backlog to read
-    _request: ClientRequest | None = None
+    _request: HttpRequest | None = None
     _headers: dict[str, str] | None = None  # set while a head is being read
     _target = b""
     _head_bytes = 0
@@ -52,12 +53,12 @@ class ClientConnection(asyncio.Protocol):
     def __init__(
         self,
         on_open: Callable[["ClientConnection"], None],
-        on_request: Callable[[ClientRequest], None],
+        on_request: Callable[[HttpRequest], None],
         on_close: Callable[["ClientConnection"], None],
-        body_limit: Callable[[], int],
+        limits: Callable[[], Limits],
     ) -> None:
         self._on_open, self._on_request, self._on_close = on_open, on_request, on_close
-        self.body_limit = body_limit
+        self.limits = limits
         self._parser = httptools.HttpRequestParser(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -144,7 +145,7 @@ class ClientConnection(asyncio.Protocol):
             raise Refusal(417, "bad_http", "The only expectation that is met is 100-continue.")
         path = (httptools.parse_url(self._target).path or b"/").decode("latin-1")
         self.keep_alive = self.keep_alive and parser.should_keep_alive()
-        self._request = ClientRequest(self, parser.get_method().decode(), path, headers, http10)
+        self._request = HttpRequest(self, parser.get_method().decode(), path, headers, http10)
         self._headers = self._since = None
         self._framing = 0
         self._on_request(self._request)
@@ -224,7 +225,7 @@ class ClientConnection(asyncio.Protocol):
         elif self.slow:
             self._close(linger=True)
         else:
-            self._request = ClientRequest(self, "GET", "", {}, http10=False)
+            self._request = HttpRequest(self, "GET", "", {}, http10=False)
             self._request.respond(refusal.status, refusal.body(None))
 
     def _close(self, *, linger: bool) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvfence.errors import InputError
 from kvfence.gateway.http.heads import Headers, header_line, request_line
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
-from kvfence.gateway.http.request import ClientRequest
+from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.http.upstream import (
     Connections,
     HttpOutcome,
@@ -31,7 +31,7 @@ _OURS = frozenset(
 class UpstreamError(Exception):
     """No whole reply came. The message is in our own words and holds no key."""
 
-    def __init__(self, message: str, outcome: HttpOutcome = HttpOutcome.BROKEN) -> None:
+    def __init__(self, message: str, outcome: HttpOutcome) -> None:
         super().__init__(message)
         self.outcome = outcome
 
@@ -96,7 +96,7 @@ class HttpPool:
 
     async def relay(
         self,
-        request: ClientRequest,
+        request: HttpRequest,
         path: str,
         headers: Headers,
         body: bytes,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from kvfence.gateway.http.heads import header_line
-from kvfence.gateway.http.request import ClientRequest
+from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.http.upstream import HttpOutcome, UpstreamRequest
 
 PASSED_HEADERS = ("content-type", "cache-control", "retry-after")
@@ -28,7 +28,7 @@ class Relay(UpstreamRequest):
         self,
         message: tuple[bytes, bytes],
         idle_seconds: float,
-        request: ClientRequest,
+        request: HttpRequest,
         rewrite: Rewriter | None,
         safe_to_cancel: Callable[[bytes], bool] | None,
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from kvfence.gateway.http.heads import Headers, header_line, status_line
 from kvfence.gateway.refusal import Refusal
+from kvfence.gateway.settings import Limits
 
 UNASKED_BYTES = 16 * 1024  # past this, the socket is not read until the handler wants the body
 SLOWEST_UPLOAD = 8 * 1024  # bytes a second, on average, after one idle period of grace
@@ -29,14 +30,14 @@ class ClientSide(Protocol):
     transport: asyncio.Transport
     peer: str
     keep_alive: bool
-    body_limit: Callable[[], int]
+    limits: Callable[[], Limits]
 
     def set_reading(self, reading: bool) -> None: ...
     def replied(self) -> None: ...
     def cut(self, *, reset: bool) -> None: ...
 
 
-class ClientRequest:
+class HttpRequest:
     """One request. Once its reply has ended, it no longer touches the connection."""
 
     left = False
@@ -65,7 +66,7 @@ class ClientRequest:
         self._transport = connection.transport
         self._http10 = http10
         self._parts: list[bytes | bytearray] = []
-        self._limit = connection.body_limit()
+        self._limit = connection.limits().body_bytes
         stated = headers.get("content-length")
         self.length = None if stated is None else int(stated.lstrip("0") or 0)
         if self.length and self.length > self._limit:

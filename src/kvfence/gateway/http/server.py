@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 
 from kvfence.gateway.http.connection import ClientConnection
-from kvfence.gateway.http.request import ClientLeft, ClientRequest
+from kvfence.gateway.http.request import ClientLeft, HttpRequest
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Limits
 
-Handler = Callable[[ClientRequest], Awaitable[None]]
+Handler = Callable[[HttpRequest], Awaitable[None]]
 
 BACKLOG = 4096
 _FAILED = Refusal(500, "internal_error", "The gateway failed to handle the request.")
@@ -27,12 +27,12 @@ class Server:
         self.stopping = False
         self._handler = handler
         self._loop = asyncio.get_running_loop()
-        self._tasks: dict[ClientRequest, asyncio.Task[None]] = {}
+        self._tasks: dict[HttpRequest, asyncio.Task[None]] = {}
 
     async def listen(self, sock: socket.socket, ssl: SSLContext | None) -> None:
         self._listener = await self._loop.create_server(
             lambda: ClientConnection(
-                self._opened, self._start, self.connections.discard, self._limit
+                self._opened, self._start, self.connections.discard, self.limits
             ),
             sock=sock,
             backlog=BACKLOG,
@@ -64,13 +64,10 @@ class Server:
         if self.stopping:
             connection.stop()
 
-    def _limit(self) -> int:
-        return self.limits().body_bytes
-
-    def _start(self, request: ClientRequest) -> None:
+    def _start(self, request: HttpRequest) -> None:
         self._tasks[request] = self._loop.create_task(self._handle(request))
 
-    async def _handle(self, request: ClientRequest) -> None:
+    async def _handle(self, request: HttpRequest) -> None:
         answer = _FAILED
         try:
             await self._handler(request)

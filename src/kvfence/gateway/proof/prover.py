@@ -8,9 +8,9 @@ from hashlib import sha256
 from random import Random, SystemRandom
 
 from kvfence.gateway import stamp
-from kvfence.gateway.admission import Admission
+from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool, UpstreamError
-from kvfence.gateway.proof.experiment import Conclusion
+from kvfence.gateway.proof.experiment import SaltResult
 from kvfence.gateway.proof.route import RouteProof
 from kvfence.gateway.proof.sender import ProofError, ProofSender
 from kvfence.gateway.proof.states import (
@@ -51,7 +51,7 @@ class Prover:
         self,
         upstream: Upstream,
         pool: HttpPool,
-        admission: Admission,
+        admission: Admitter,
         on_event: Callable[[ProofEvent], None],
         *,
         random: Random | None = None,
@@ -181,16 +181,16 @@ class Prover:
             )
         except Exception as error:
             return self._failed(entry, error)
-        if result is Conclusion.SOUND:
+        if result is SaltResult.SOUND:
             entry.state = RouteState.OPEN
             return Attempt.HELD if was is RouteState.OPEN else Attempt.OPENED, ""
         why = why_closed(result, self._marker)
-        if result is Conclusion.LEAK:
+        if result is SaltResult.LEAK:
             entry.state, entry.why = RouteState.LEAKING, why
             return Attempt.LEAKED, why
         if was in (RouteState.UNPROVEN, RouteState.ABSENT):
             entry.state, entry.why = RouteState.UNPROVEN, why
-        return Attempt.SUSPECT if result is Conclusion.SUSPECT else Attempt.MISSED, why
+        return Attempt.SUSPECT if result is SaltResult.SUSPECT else Attempt.MISSED, why
 
     def _failed(self, entry: _Status, error: Exception) -> tuple[Attempt, str]:
         if isinstance(error, UpstreamError):

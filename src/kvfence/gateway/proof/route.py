@@ -8,8 +8,8 @@ from kvfence.gateway.proof.experiment import (
     FULL,
     MAX_WORKERS,
     SPOT,
-    Conclusion,
     ProofBounds,
+    SaltResult,
     SaltTest,
 )
 from kvfence.gateway.proof.prompts import Place, PromptSpec, places
@@ -35,37 +35,37 @@ class RouteProof:
         self._bounds = FULL
         self._turn = 0
 
-    async def prove(self) -> Conclusion:
+    async def prove(self) -> SaltResult:
         """A full test at the first length that hits, then a long prompt in each place."""
-        result, tried = Conclusion.NO_HIT, 0
+        result, tried = SaltResult.NO_HIT, 0
         for words in LENGTHS:
             spec = await self._sender.fit(replace(self._spec, words=words), self._random)
             if spec.words <= tried * 1.2:
                 break
             result, tried = await self._experiment(spec, self._bounds), spec.words
-            if result is not Conclusion.NO_HIT:
+            if result is not SaltResult.NO_HIT:
                 break
-        if result is Conclusion.NO_HIT:
+        if result is SaltResult.NO_HIT:
             self._misses = MAX_WORKERS  # a large balancer may be why
-        if result is not Conclusion.SOUND:
+        if result is not SaltResult.SOUND:
             return result
         self._spec = replace(self._spec, words=tried)
         for place in places(self._spec.shape):
-            if (result := await self._spot(place)) is not Conclusion.SOUND:
+            if (result := await self._spot(place)) is not SaltResult.SOUND:
                 break
         return result
 
-    async def recheck(self) -> Conclusion:
+    async def recheck(self) -> SaltResult:
         """A spot check of one place, each in its turn."""
         self._turn += 1
         choices = places(self._spec.shape)
         return await self._spot(choices[self._turn % len(choices)])
 
-    async def _spot(self, place: Place) -> Conclusion:
+    async def _spot(self, place: Place) -> SaltResult:
         spec = replace(self._spec, place=place, words=max(self._spec.words, LONG_WORDS))
         return await self._experiment(await self._sender.fit(spec, self._random), SPOT)
 
-    async def _experiment(self, spec: PromptSpec, bounds: ProofBounds) -> Conclusion:
+    async def _experiment(self, spec: PromptSpec, bounds: ProofBounds) -> SaltResult:
         send, salt = self._sender.send, fresh_salt()
         fields = spec.fields(self._random)
         try:
@@ -87,23 +87,17 @@ class RouteProof:
 
         samples = Samples(spec.words, first)
         misses = max(self._misses, self._workers + 1)
+        small_pool = self._sender.small_pool(spec)
+        test = SaltTest(ask, samples, bounds, self._random, misses, self._workers, small_pool)
         try:
-            result = await SaltTest(
-                ask,
-                samples,
-                bounds,
-                self._random,
-                misses,
-                self._workers,
-                self._sender.small_pool(spec),
-            ).run()
+            result = await test.run()
         finally:
             # An error while confirming a leak must not erase the suspicion.
             if samples.counted(samples.other):
                 self._bounds = AFTER_LEAK
-        if result in (Conclusion.LEAK, Conclusion.SUSPECT):
+        if result in (SaltResult.LEAK, SaltResult.SUSPECT):
             self._bounds = AFTER_LEAK
         # A spot check's misses may be evictions, which would make every later one dearer.
-        if bounds.proves and result is Conclusion.SOUND and samples.counted(samples.same):
+        if bounds.proves and result is SaltResult.SOUND and samples.counted(samples.same):
             self._workers = samples.workers
         return result

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from kvfence.gateway import stamp
-from kvfence.gateway.admission import Admission
+from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.proof.prompts import PromptSpec
 from kvfence.gateway.proof.samples import Sample
@@ -42,23 +42,23 @@ def fresh_salt() -> str:
     return secrets.token_hex(32)
 
 
+@dataclass
 class ProofSender:
-    def __init__(self, upstream: Upstream, pool: HttpPool, admission: Admission) -> None:
-        self._upstream = upstream
-        self._pool = pool
-        self._admission = admission
+    upstream: Upstream
+    pool: HttpPool
+    admission: Admitter
 
     def small_pool(self, spec: PromptSpec) -> bool:
         """A small limit is most often a small pool's."""
-        return (self._admission.limit or 0) < _ROOMY_PROMPTS * spec.words
+        return (self.admission.limit or 0) < _ROOMY_PROMPTS * spec.words
 
     async def fit(self, spec: PromptSpec, random: Random) -> PromptSpec:
         """`spec`, with as many of its words as admission lets through."""
-        words = min(spec.words, self._admission.limit or spec.words)
+        words = min(spec.words, self.admission.limit or spec.words)
         while words >= _FEWEST_WORDS:
             roomy = replace(spec, words=words + _SPARE_WORDS)
             try:
-                await self._admission.admit(self._bind(spec, roomy.fields(random), fresh_salt()))
+                await self.admission.admit(self._bind(spec, roomy.fields(random), fresh_salt()))
             except Refusal as refusal:
                 if refusal.status != 400:
                     raise
@@ -70,10 +70,10 @@ class ProofSender:
     async def send(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> Sample:
         route, clock = spec.route, asyncio.get_running_loop().time
         bound = self._bind(spec, fields, salt)
-        await self._admission.admit(bound)
+        await self.admission.admit(bound)
         headers = stamp.forwarded_headers(route, {"anthropic-version": ANTHROPIC_VERSION})
         start = clock()
-        fetched = await self._pool.fetch(
+        fetched = await self.pool.fetch(
             "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS
         )
         seconds = clock() - start
@@ -93,7 +93,7 @@ class ProofSender:
         return Sample(seconds, reply.cached_tokens, reply.prompt_tokens)
 
     def _bind(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> stamp.Bound:
-        upstream = self._upstream
+        upstream = self.upstream
         binding = stamp.Binding(
             salt, (salt,), marker=upstream.isolation == "marker", place=upstream.name or ""
         )

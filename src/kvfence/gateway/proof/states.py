@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kvfence.gateway.proof.experiment import Conclusion
+from kvfence.gateway.proof.experiment import SaltResult
 from kvfence.wire.messages import Route
 
 
@@ -48,21 +48,21 @@ NO_PROOF = (
 NO_ROUTE = "the upstream does not have this route"
 
 
-def why_closed(result: Conclusion, marker: bool) -> str:
-    if result is Conclusion.LEAK and marker:
+def why_closed(result: SaltResult, marker: bool) -> str:
+    if result is SaltResult.LEAK and marker:
         return (
             "one marker's prompt hit another's cache, so the chat template puts part of such a"
             " request before the marker; use a template that does not, or an upstream that"
             " honours salts"
         )
-    if result is Conclusion.LEAK:
+    if result is SaltResult.LEAK:
         return (
             "one salt's prompt hit another's cache, so the upstream loses the salt on this route;"
             ' use another route or router, or set `isolation = "marker"` for this upstream'
         )
-    if result is Conclusion.SUSPECT:
+    if result is SaltResult.SUSPECT:
         return "a fresh salt seemed to hit the cache, and the proof will be run again"
-    seen = "never hit" if result is Conclusion.NO_HIT else "did not reliably hit"
+    seen = "never hit" if result is SaltResult.NO_HIT else "did not reliably hit"
     return (
         f"a repeated prompt {seen} the cache even under the same salt, so isolation cannot be"
         " shown; have the engine report counts (SGLang: --enable-cache-report, vLLM:"
