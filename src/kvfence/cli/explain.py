@@ -8,6 +8,12 @@ from kvfence.cli.output import show
 from kvfence.errors import InputError
 
 _LONGEST_ID = 80
+_HEADINGS = {
+    "rule": "Rules (check)",
+    "probe": "Probes (audit)",
+    "claim": "Claims (verify)",
+    "advisory": "Advisories",
+}
 
 
 def explain(
@@ -22,13 +28,20 @@ def explain(
 
     from kvfence.report.explanations import by_kind
 
-    known = {id.lower(): (id, kind) for kind, entries in by_kind().items() for id in entries}
+    kinds = by_kind()
+    known = {id.lower(): (id, kind) for kind, entries in kinds.items() for id in entries}
     if name is None:
-        show(_listing())
+        width, lines = max(map(len, known)), []
+        for kind, entries in kinds.items():
+            lines += [
+                _HEADINGS[kind],
+                *(f"  {i:<{width}}  {entries[i].title}" for i in entries),
+                "",
+            ]
+        show("\n".join(lines))
     elif (wanted := name.strip().lower().replace("_", "-")[:_LONGEST_ID]) in known:
         id, kind = known[wanted]
-        entry = by_kind()[kind][id]
-        show(Markdown(f"**{id}** ({kind}): {entry.title}.\n\n{entry.markdown}"))
+        show(Markdown(f"**{id}** ({kind}): {kinds[kind][id].title}.\n\n{kinds[kind][id].markdown}"))
     else:
         near = [key for key in known if wanted and wanted in key] or get_close_matches(
             wanted, known
@@ -38,20 +51,3 @@ def explain(
             f"no rule, probe or advisory is called {name[:_LONGEST_ID]!r}. "
             f"{hint}`kvfence explain` lists them."
         )
-
-
-def _listing() -> str:
-    from kvfence.report.explanations import by_kind
-
-    headings = {
-        "rule": "Rules (check)",
-        "probe": "Probes (audit)",
-        "claim": "Claims (verify)",
-        "advisory": "Advisories",
-    }
-    width = max(len(id) for entries in by_kind().values() for id in entries)
-    return "\n".join(
-        f"{heading}\n"
-        + "".join(f"  {id:<{width}}  {e.title}\n" for id, e in by_kind()[kind].items())
-        for kind, heading in headings.items()
-    )

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.nodes import sglang_in
+from kvfence.check.rules.helpers.nodes import NO_DECODE, sglang_in
 from kvfence.check.rules.helpers.settings import as_typed, switch
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _FLAG = "disaggregation_decode_enable_offload_kvcache"
 
@@ -23,9 +23,9 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 "Decode offloads pages to host memory. That copy can race with their reuse by "
                 "another request."
             )
-            yield Result(node, Verdict.FAIL, summary, f"Remove {as_typed(_FLAG)}.", [offloads.at])
+            yield Fail(node, summary, f"Remove {as_typed(_FLAG)}.", [offloads.at])
         else:
-            yield Result(node, Verdict.PASS, "Decode does not offload its pages.")
+            yield Pass(node, "Decode does not offload its pages.")
 
 
 RULE = Rule(
@@ -44,5 +44,5 @@ RULE = Rule(
         threats=("late-writes",),
         order=80,
     ),
-    skipped="There is no SGLang decode node among the inputs.",
+    skipped=NO_DECODE,
 )

@@ -8,11 +8,17 @@ from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard import admits, guarded, logged
-from kvfence.check.rules.helpers.nodes import gateway_limit, role, role_unknown, sglang_in
+from kvfence.check.rules.helpers.nodes import (
+    NO_DECODE,
+    gateway_limit,
+    role,
+    role_unknown,
+    sglang_in,
+)
 from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.helpers.settings import GET_LOG, number
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
 
@@ -29,10 +35,10 @@ def check(inventory: Inventory) -> Iterator[Result]:
             if role(node) is not Role.DECODE:
                 yield role_unknown(node)
             elif admits(node):
-                yield Result(node, Verdict.PASS, "The guard refuses a prompt that leaves no room.")
+                yield Pass(node, "The guard refuses a prompt that leaves no room.")
             elif guarded(node) and not logged(node, "admission"):
                 summary = "A guard enforces, and only its log line says whether it does admission."
-                yield Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG)
+                yield Inconclusive(node, summary, GET_LOG)
             else:
                 yield _judge(node, limit)
 
@@ -41,7 +47,7 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
     pool, context = effective_pool(node), context_length(node)
     reserved, page = number(node, "num_reserved_decode_tokens"), number(node, "page_size")
     if not context or not (pool.least or pool.most):
-        return Result(node, Verdict.INCONCLUSIVE, "The pool or the context is unknown.", GET_LOG)
+        return Inconclusive(node, "The pool or the context is unknown.", GET_LOG)
     if reserved.unknown:
         return reserved.inconclusive(node)
     accepted = longest_prompt(node, min(context.value, pool.most or context.value))
@@ -51,14 +57,13 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
         return room_on_sglang_decode(tokens, int(reserved.value), int(page.value or 1))
 
     if room(pool.least) - (_LARGEST_PAGE if page.unknown else 0) >= sent:
-        return Result(node, Verdict.PASS, "The pool holds the longest prompt and the reserve.")
+        return Pass(node, "The pool holds the longest prompt and the reserve.")
     if pool.most is None or room(pool.most) >= sent:
         summary = "The input gives only bounds on the size of the pool or of its pages."
-        return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [pool.at])
+        return Inconclusive(node, summary, GET_LOG, [pool.at])
     fits = room(pool.most)
-    return Result(
+    return Fail(
         node,
-        Verdict.FAIL,
         f"Decode accepts {sent:,} tokens, but has room for {fits:,} beside the "
         f"{reserved.value:,.0f} that it keeps for a reply. A longer prompt hangs.",
         "Enlarge the pool, lower --num-reserved-decode-tokens, or set a gateway's "
@@ -87,5 +92,5 @@ RULE = Rule(
         threats=("lost-prompt",),
         order=20,
     ),
-    skipped="There is no SGLang decode node among the inputs.",
+    skipped=NO_DECODE,
 )

@@ -16,8 +16,8 @@ from kvfence.check.rules.helpers.settings import (
     switch,
     version,
 )
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 SWITCH = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
 HOLD = f"{SWITCH}_TIMEOUT"
@@ -38,13 +38,13 @@ def _judge(node: Node) -> Result:
     if has(node, "deferred-release-mori" if mori else "deferred-release") is False:
         backend_ = " with MORI" if mori else ""
         summary = f"{label(node)}{backend_} has no working deferred release. {_EFFECT}"
-        return Result(node, Verdict.FAIL, summary, f"{upgrade}.", [release.at])
+        return Fail(node, summary, f"{upgrade}.", [release.at])
     shortest = _LONGER_HOLD if has(node, "default-hold-suffices") is False else _DEFAULT_HOLD
     if on.value is False:
         remedy = f"Set {SWITCH}=1 on both roles."
         if shortest == _LONGER_HOLD:
             remedy = f"{upgrade}, or set {SWITCH}=1 on both roles and {HOLD}=120."
-        return Result(node, Verdict.FAIL, f"Deferred release is off. {_EFFECT}", remedy, [on.at])
+        return Fail(node, f"Deferred release is off. {_EFFECT}", remedy, [on.at])
     # Only decode holds pages; prefill's part is to acknowledge.
     hold = number(node, HOLD) if role(node) is Role.DECODE else Setting(shortest)
     if not hold.unknown and hold.value < shortest:
@@ -53,7 +53,7 @@ def _judge(node: Node) -> Result:
             "lands in the next request's pages."
         )
         remedy = f"Set {HOLD} to {shortest} or more."
-        return Result(node, Verdict.FAIL, summary, remedy, [hold.at or on.at], Severity.MEDIUM)
+        return Fail(node, summary, remedy, [hold.at or on.at], Severity.MEDIUM)
     needed = [on, hold]
     if version(node) is None:
         needed.insert(0, release)
@@ -62,7 +62,7 @@ def _judge(node: Node) -> Result:
     if missing := next((found for found in needed if found.unknown), None):
         return missing.inconclusive(node)
     summary = "Pages are held after an abort until prefill acknowledges or the hold runs out."
-    return Result(node, Verdict.PASS, summary, untested=("a write that outlasts the hold",))
+    return Pass(node, summary, untested=("a write that outlasts the hold",))
 
 
 RULE = Rule(

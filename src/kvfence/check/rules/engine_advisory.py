@@ -11,10 +11,10 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard_coverage import NEVER_RUN, GuardCoverage, with_coverage
-from kvfence.check.rules.helpers.nodes import PAIR, backend, engines, role, role_unknown
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, backend, engines, role, role_unknown
 from kvfence.check.rules.helpers.settings import known_version, label
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 
 class AdvisoryEvidence(TypedDict):
@@ -50,9 +50,8 @@ def _judge(node: Node, coverage: GuardCoverage) -> Result:
         spans = (span for a in ours for span in a.affected if _fits(span, node) is not False)
         fixed = max(Version(span.before) for span in spans)
         listed = "; ".join(f"{advisory.id} ({advisory.title})" for advisory in hits)
-        return Result(
+        return Fail(
             node,
-            Verdict.FAIL,
             f"{label(node)} is affected by {listed}.{note}",
             f"Upgrade to {fixed} or later. `kvfence explain ID` describes each advisory.",
             [known.at],
@@ -65,7 +64,7 @@ def _judge(node: Node, coverage: GuardCoverage) -> Result:
     if doubts:
         return role_unknown(node) if role(node) is None else backend(node).inconclusive(node)
     summary = f"No advisory in the catalogue affects {label(node)}.{note}"
-    return Result(node, Verdict.PASS, summary, untested=untested)
+    return Pass(node, summary, untested=untested)
 
 
 def _applies(span: Affected, node: Node, release: Version) -> bool | None:
@@ -104,5 +103,5 @@ RULE = Rule(
         clauses=("security-fixes",),
         order=40,
     ),
-    skipped="There is no engine among the inputs.",
+    skipped=NO_ENGINE,
 )

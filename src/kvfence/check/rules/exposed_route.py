@@ -7,9 +7,10 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Program
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.nodes import NO_ENGINE
 from kvfence.check.rules.helpers.settings import Setting, has, known_version, setting, switch
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _HARMLESS = ("/health", "/version", "/ping")
 _METRICS = "/metrics"  # shows each request's cache hits, but runs nothing
@@ -42,14 +43,13 @@ def _dev_mode(node: Node) -> Result | None:
         "Development mode serves /collective_rpc, /reset_prefix_cache, /sleep and /server_info "
         "with no key."
     )
-    return Result(node, Verdict.FAIL, summary, "Unset VLLM_SERVER_DEV_MODE.", [on.at])
+    return Fail(node, summary, "Unset VLLM_SERVER_DEV_MODE.", [on.at])
 
 
 def _judge(node: Node, fronted: bool) -> Result:
     if fronted:
-        return Result(
+        return Pass(
             node,
-            Verdict.PASS,
             "A gateway is in front, and the engine is not published.",
             untested=("that nothing else on its network can reach the engine",),
         )
@@ -69,9 +69,9 @@ def _judge(node: Node, fronted: bool) -> Result:
             severity = Severity.LOW if routes == [_METRICS] else None
             remedy = "Let only `kvfence gateway` or a proxy with an allow-list of routes reach it."
             evidence = OpenRoutesEvidence(routes=routes)
-            return Result(node, Verdict.FAIL, summary, remedy, places, severity, evidence=evidence)
+            return Fail(node, summary, remedy, places, severity, evidence=evidence)
     if local and not node.published:
-        return Result(node, Verdict.PASS, "The engine listens only on loopback.")
+        return Pass(node, "The engine listens only on loopback.")
     if key.value:
         needed = (
             [host]
@@ -80,9 +80,7 @@ def _judge(node: Node, fronted: bool) -> Result:
         )
         if missing := next((found for found in needed if found.unknown), None):
             return missing.inconclusive(node)
-        return Result(
-            node, Verdict.PASS, "The engine's key covers its routes, or it is on loopback."
-        )
+        return Pass(node, "The engine's key covers its routes, or it is on loopback.")
     if key.unknown and (node.published or not (node.all_flags or node.open_routes)):
         return key.inconclusive(node)
     if node.published:
@@ -90,14 +88,12 @@ def _judge(node: Node, fronted: bool) -> Result:
             "The engine is published with no key. Anyone who reaches it can use it, and choose "
             "any tenant's salt."
         )
-        return Result(
-            node, Verdict.FAIL, summary, f"Stop publishing it. {_FENCE}", [node.published.at]
-        )
+        return Fail(node, summary, f"Stop publishing it. {_FENCE}", [node.published.at])
     summary = (
         "The engine is not seen to have a key or to be published. It is assumed that only your "
         "own proxy can reach it."
     )
-    return Result(node, Verdict.PASS, summary, untested=("the network around the engine",))
+    return Pass(node, summary, untested=("the network around the engine",))
 
 
 def _key(node: Node) -> Setting:
@@ -149,5 +145,5 @@ RULE = Rule(
         threats=("key-bypass",),
         order=180,
     ),
-    skipped="There is no engine among the inputs.",
+    skipped=NO_ENGINE,
 )

@@ -7,8 +7,8 @@ from kvfence.check.facts import EventKind, Node
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard import guard_mode, samples
 from kvfence.check.rules.helpers.nodes import engines, events
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _CAUSE = "The `kvfence guard` lines in its log give each request and the reason."
 
@@ -18,7 +18,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
         if alarms := [*_violations(node), *_draining(node)]:
             yield from alarms
         elif guard_mode(node):
-            yield Result(node, Verdict.PASS, "The guard reports no wrong pages.")
+            yield Pass(node, "The guard reports no wrong pages.")
 
 
 def _violations(node: Node) -> Iterator[Result]:
@@ -31,10 +31,10 @@ def _violations(node: Node) -> Iterator[Result]:
     if observed:
         summary = "The guard found requests with wrong pages, and was not set to refuse them."
         remedy = f"Restart the node with KVFENCE_GUARD=enforce. {_CAUSE}"
-        yield Result(node, Verdict.FAIL, summary, remedy, observed[:1], Severity.CRITICAL)
+        yield Fail(node, summary, remedy, observed[:1], Severity.CRITICAL)
     if refused:
         summary = "The guard refused requests with wrong pages. What caused them is still there."
-        yield Result(node, Verdict.FAIL, summary, _CAUSE, refused[:1])
+        yield Fail(node, summary, _CAUSE, refused[:1])
 
 
 def _draining(node: Node) -> Iterator[Result]:
@@ -42,7 +42,7 @@ def _draining(node: Node) -> Iterator[Result]:
     if places := places or [event.at for event in events(node, EventKind.GUARD_DRAINING)]:
         summary = "The guard's quarantine is past its budget, so the node takes no new requests."
         remedy = "Restart the node, and find the prefill node that stalled or died."
-        yield Result(node, Verdict.FAIL, summary, remedy, places[:1])
+        yield Fail(node, summary, remedy, places[:1])
 
 
 RULE = Rule(

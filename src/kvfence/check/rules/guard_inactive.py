@@ -15,8 +15,8 @@ from kvfence.check.rules.helpers.guard import (
 )
 from kvfence.check.rules.helpers.nodes import engines, events, has_started
 from kvfence.check.rules.helpers.settings import GET_LOG, setting
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _INSTALL = (
     "Install kvfence in the engine's own environment, correct any cause in its log, and restart it."
@@ -32,55 +32,41 @@ def _judge(node: Node) -> Result | None:
     word = asked_mode(node)
     gauges = sorted(samples(node, "active"), key=lambda fact: fact.value)
     if failed := events(node, EventKind.GUARD_FAILED):
-        return Result(
-            node,
-            Verdict.FAIL,
-            "The guard failed, so it verifies nothing.",
-            _INSTALL,
-            [failed[0].at],
-        )
+        return Fail(node, "The guard failed, so it verifies nothing.", _INSTALL, [failed[0].at])
     if served := unverified(node):
         summary = "The node has served requests, and the guard has verified and refused none."
         remedy = "Its hooks miss this release's request path. Run a release that the guard covers."
-        return Result(node, Verdict.FAIL, summary, remedy, [served.at])
+        return Fail(node, summary, remedy, [served.at])
     if mode == "observe" and word == "enforce":
         summary = "The guard was asked to enforce, and only observes."
-        return Result(
-            node, Verdict.FAIL, summary, "Restart the node with KVFENCE_GUARD=enforce.", [asked.at]
-        )
+        return Fail(node, summary, "Restart the node with KVFENCE_GUARD=enforce.", [asked.at])
     if mode == "observe":
         summary = "The guard observes. It refuses nothing, so no other rule counts it as in force."
-        return Result(node, Verdict.PASS, summary)
+        return Pass(node, summary)
     if mode:
-        return Result(node, Verdict.PASS, "The guard is verifying, in enforce mode.")
+        return Pass(node, "The guard is verifying, in enforce mode.")
     if gauges:
-        return Result(
-            node,
-            Verdict.FAIL,
-            "The guard is loaded and is not verifying.",
-            _INSTALL,
-            [gauges[0].at],
-        )
+        return Fail(node, "The guard is loaded and is not verifying.", _INSTALL, [gauges[0].at])
     if logged_mode(node):
         other = "metrics do" if Origin.METRICS in node.origins else "environment does"
         summary = f"The log shows a guard and the {other} not, so they may be of different runs."
         remedy = "Save the node's log and all of its /metrics again, or give its URL."
-        return Result(node, Verdict.INCONCLUSIVE, summary, remedy)
+        return Inconclusive(node, summary, remedy)
     if word is None or word in OFF:
         return None
     if asked.unknown:
         return asked.inconclusive(node)
     if word not in ("enforce", "observe"):
         summary = "KVFENCE_GUARD names no mode of the guard."
-        return Result(node, Verdict.FAIL, summary, "Set it to enforce or observe.", [asked.at])
+        return Fail(node, summary, "Set it to enforce or observe.", [asked.at])
     if Origin.LOG in node.origins and node.started and has_started(node):
         summary = (
             "The guard was asked for, but the node started with no `kvfence guard active` line."
         )
-        return Result(node, Verdict.FAIL, summary, _INSTALL, [asked.at])
+        return Fail(node, summary, _INSTALL, [asked.at])
     summary = "The guard was asked for, and nothing shows whether it is verifying."
     remedy = f"{GET_LOG} Or add the reply to `curl http://NODE/metrics`."
-    return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [asked.at])
+    return Inconclusive(node, summary, remedy, [asked.at])
 
 
 RULE = Rule(

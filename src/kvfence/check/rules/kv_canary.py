@@ -10,8 +10,8 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard import guarded
 from kvfence.check.rules.helpers.nodes import device, engines, events, has_started
 from kvfence.check.rules.helpers.settings import GET_LOG, Flag, has, known_version, label, setting
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 CANARY = Flag(Program.SGLANG, "kv_canary", default="none")  # server_args.py
 _GUARD = "the kvfence guard (KVFENCE_GUARD=enforce)"
@@ -23,32 +23,28 @@ def check(inventory: Inventory) -> Iterator[Result]:
 
 def _judge(node: Node) -> Result:
     if guarded(node):
-        return Result(node, Verdict.PASS, "A guard is in force, so the canary is not needed.")
+        return Pass(node, "A guard is in force, so the canary is not needed.")
     mode, kind = CANARY.read(node), device(node)
     installed = events(node, EventKind.CANARY_INSTALLED)
     if not kind.unknown and kind.value != "cuda":
         where = "a CPU" if kind.value == "cpu" else "this device"
-        return Result(
-            node, Verdict.FAIL, f"The KV canary cannot run on {where}.", f"Run {_GUARD}.", [kind.at]
-        )
+        return Fail(node, f"The KV canary cannot run on {where}.", f"Run {_GUARD}.", [kind.at])
     if not (installed and has_started(node)) and (mla := _mla(node)):
         summary = "The KV canary does not cover this model, which has an MLA pool."
-        return Result(node, Verdict.FAIL, summary, f"Run {_GUARD}.", [mla])
+        return Fail(node, summary, f"Run {_GUARD}.", [mla])
     if has(node, "kv-canary") is False:
         remedy = f"Upgrade to 0.5.23 or later and add --kv-canary raise, or run {_GUARD}."
-        return Result(
-            node, Verdict.FAIL, f"{label(node)} has no KV canary.", remedy, [known_version(node).at]
-        )
+        return Fail(node, f"{label(node)} has no KV canary.", remedy, [known_version(node).at])
     if mode.unknown:
         return mode.inconclusive(node)
     if mode.value not in ("log", "raise"):
         remedy = f"Add --kv-canary raise, or run {_GUARD}."
-        return Result(node, Verdict.FAIL, "The KV canary is off.", remedy, [mode.at])
+        return Fail(node, "The KV canary is off.", remedy, [mode.at])
     if kind.unknown or not has_started(node):
         summary = "The canary is asked for, but the node is not seen to start with it."
-        return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [mode.at])
+        return Inconclusive(node, summary, GET_LOG, [mode.at])
     only = ", and only logs a violation" if mode.value == "log" else ""
-    return Result(node, Verdict.PASS, f"The KV canary is on{only}.")
+    return Pass(node, f"The KV canary is on{only}.")
 
 
 def _mla(node: Node) -> Position | None:

@@ -26,7 +26,7 @@ from kvfence.check.rules.helpers.settings import (
     number,
     version,
 )
-from kvfence.check.rules.rule import Result, Rule
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity, Verdict
 
 # From server_args.py, then arg_groups/fields/.
@@ -48,54 +48,49 @@ def check(inventory: Inventory) -> Iterator[Result]:
         seals_checked = bool(decodes) and all(map(guarded, decodes))
         for result in results:
             if guarded(result.node) and role(result.node) is Role.PREFILL and not seals_checked:
-                yield Result(result.node, Verdict.INCONCLUSIVE, *_UNCHECKED)
+                yield Inconclusive(result.node, *_UNCHECKED)
             elif doubt and result.verdict is Verdict.PASS and not guarded(result.node):
-                yield Result(result.node, Verdict.INCONCLUSIVE, *doubt)
+                yield Inconclusive(result.node, *doubt)
             else:
                 yield result
 
 
 def _judge(node: Node) -> Result:
     if guarded(node):
-        return Result(node, Verdict.PASS, "A guard is in force, so the checksum is not needed.")
+        return Pass(node, "A guard is in force, so the checksum is not needed.")
     if role(node) is None:
         return role_unknown(node)
     on, kind = CHECKSUM.read(node), device(node)
     if kind.value == "cpu":
-        return Result(
+        return Fail(
             node,
-            Verdict.FAIL,
             "The transfer checksum cannot run on a CPU.",
             f"Use a CUDA device, or {_GUARD}.",
             [kind.at],
         )
     if has(node, "kv-checksum") is False:
         remedy = f"Upgrade to 0.5.23 or later and add {CHECKSUM} to both roles, or {_GUARD}."
-        return Result(
-            node,
-            Verdict.FAIL,
-            f"{label(node)} has no transfer checksum.",
-            remedy,
-            [known_version(node).at],
+        return Fail(
+            node, f"{label(node)} has no transfer checksum.", remedy, [known_version(node).at]
         )
     if skipped := events(node, EventKind.CHECKSUM_SKIPPED):
         summary = "The checksum is skipped, because prefill's KV layout differs from decode's."
         remedy = f"Give both roles the same --tp-size, --pp-size and --page-size, or {_GUARD}."
-        return Result(node, Verdict.FAIL, summary, remedy, [skipped[0].at])
+        return Fail(node, summary, remedy, [skipped[0].at])
     if on.unknown:
         return on.inconclusive(node)
     if not on.value:
         remedy = f"Add {CHECKSUM} to both roles (from 0.5.21), or {_GUARD}."
-        return Result(node, Verdict.FAIL, "The transfer checksum is off.", remedy, [on.at])
+        return Fail(node, "The transfer checksum is off.", remedy, [on.at])
     if kind.unknown or not has_started(node):
         summary = "The checksum is asked for, but the node is not seen to start with it."
-        return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG, [on.at])
+        return Inconclusive(node, summary, GET_LOG, [on.at])
     if kind.value == "npu" and version(node) is None:
         return known_version(node).inconclusive(node)
     if kind.value != "cuda" and not (kind.value == "npu" and has(node, "kv-checksum-npu")):
         summary = "The transfer checksum cannot run on this device."
-        return Result(node, Verdict.FAIL, summary, f"Use a CUDA device, or {_GUARD}.", [kind.at])
-    return Result(node, Verdict.PASS, "The transfer checksum is on for both roles.")
+        return Fail(node, summary, f"Use a CUDA device, or {_GUARD}.", [kind.at])
+    return Pass(node, "The transfer checksum is on for both roles.")
 
 
 def _pair_doubt(nodes: list[Node], results: list[Result]) -> tuple[str, str] | None:

@@ -11,8 +11,8 @@ from kvfence.check.rules.helpers.guard import guarded, logged
 from kvfence.check.rules.helpers.guard_coverage import NEVER_RUN, guarded_between, guarded_by_log
 from kvfence.check.rules.helpers.nodes import engines, events, role, role_unknown
 from kvfence.check.rules.helpers.settings import has, switch, version
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _NO_TRACE = "late writes, which leave no trace"
 _EXAMPLES = 3
@@ -76,7 +76,7 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
         summary += " Those that it has came while the guard enforced on both roles."
         untested += (NEVER_RUN,)
     detail: Window = {"from": runs[0].started, "to": runs[-1].last_seen}
-    return [], [Result(node, Verdict.PASS, summary, untested=untested, detail=detail)]
+    return [], [Pass(node, summary, untested=untested, detail=detail)]
 
 
 def _decode_guarded(decodes: list[Node], run: Node, suspect: list[Event]) -> bool:
@@ -93,7 +93,7 @@ def _half_guarded(node: Node, first: Event) -> Result:
         "on every decode node at that time."
     )
     remedy = "Add each decode node's log of that time, from its start-up on."
-    return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [first.at])
+    return Inconclusive(node, summary, remedy, [first.at])
 
 
 def _role(run: Node, node: Node) -> Role | None:
@@ -112,9 +112,8 @@ def _doubt(node: Node, run: Node, suspect: list[Event]) -> Result | None:
         return replace(role_unknown(node), at=[suspect[0].at])
     rejected = [event for event in suspect if event.kind is EventKind.REJECTED]
     if rejected and version(run) is None:
-        return Result(
+        return Inconclusive(
             node,
-            Verdict.INCONCLUSIVE,
             "Prefill rejected prompts, and the version that it ran is unknown. Before SGLang "
             "0.5.20 each of them was answered from other requests' pages.",
             "Give the version that wrote this log with --engine-version, and one run at a time "
@@ -127,7 +126,7 @@ def _doubt(node: Node, run: Node, suspect: list[Event]) -> Result | None:
     )
     if run.events_left_out and not harmless:
         summary = "The log has more events than are kept, so some requests may be missing."
-        return Result(node, Verdict.INCONCLUSIVE, summary, "Split the log and check each part.")
+        return Inconclusive(node, summary, "Split the log and check each part.")
     return None
 
 
@@ -157,7 +156,7 @@ def _failures(exposed: list[tuple[Node, list[Event]]]) -> Iterator[Result]:
     for node, stale in exposed:
         places = [event.at for event in stale[:_EXAMPLES]]
         detail = ExposureDetail(requests=len(stale))
-        yield Result(node, Verdict.FAIL, summary, remedy, places, evidence=evidence, detail=detail)
+        yield Fail(node, summary, remedy, places, evidence=evidence, detail=detail)
 
 
 RULE = Rule(

@@ -9,11 +9,11 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.guard_coverage import admits_for_both
-from kvfence.check.rules.helpers.nodes import PAIR, gateway_limit, role
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, gateway_limit, role
 from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.helpers.settings import GET_LOG, has, label
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule, Skipped
+from kvfence.findings import Severity
 
 
 class PoolEvidence(TypedDict):
@@ -94,29 +94,29 @@ def _not_short(node: Node, demand: _Demand) -> Result:
     if node.program is Program.VLLM:
         if role(node) in PAIR and not demand.complete:
             summary = "Only some nodes state a length, so the roles cannot be compared."
-            return Result(node, Verdict.INCONCLUSIVE, summary, GET_LOG)
-        verdict = Verdict.PASS if node.pool_tokens else Verdict.SKIPPED
-        return Result(node, verdict, "vLLM refuses to start with a pool below its context.")
+            return Inconclusive(node, summary, GET_LOG)
+        result = Pass if node.pool_tokens else Skipped
+        return result(node, "vLLM refuses to start with a pool below its context.")
     held = longest_prompt(node, min(pool.least, context.value)) if context else 0
     if demand.limit and held >= demand.limit.value:
         summary = f"The pool holds the {demand.limit.value:,} tokens that the gateway lets through."
-        return Result(node, Verdict.PASS, summary)
+        return Pass(node, summary)
     if not pool.least:
         summary = "The pool's size is known only once the node has started."
         if pool.most:
             summary += " --max-total-tokens is only an upper bound."
         remedy = "Add the node's log, or give its URL: `kvfence check http://NODE:PORT`."
-        return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [pool.at])
+        return Inconclusive(node, summary, remedy, [pool.at])
     if not context or not demand.context or (paired and not demand.complete):
         summary = "The context length of this node, or of one that it works with, is unknown."
         remedy = "Add each node's log, or its reply to `curl http://NODE/v1/models`."
-        return Result(node, Verdict.INCONCLUSIVE, summary, remedy)
+        return Inconclusive(node, summary, remedy)
     if not demand.met_by(node, pool.least):
         summary = "The pool may be below the context: the input gives only bounds on its size."
         remedy = "Give --engine-version, or add the reply to `curl http://NODE/server_info`."
-        return Result(node, Verdict.INCONCLUSIVE, summary, remedy, [pool.at])
+        return Inconclusive(node, summary, remedy, [pool.at])
     summary = f"The pool holds the context of {demand.context.value:,} tokens."
-    return Result(node, Verdict.PASS, summary)
+    return Pass(node, summary)
 
 
 def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result:
@@ -151,7 +151,7 @@ def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result
     same_line = (at.file, at.line) == (sent.at.file, sent.at.line)
     evidence = PoolEvidence(admits=admitted, clients_may_send=sent.value)
     places = [at] if same_line else [at, sent.at]
-    return Result(node, Verdict.FAIL, summary, remedy, places, severity, evidence=evidence)
+    return Fail(node, summary, remedy, places, severity, evidence=evidence)
 
 
 def _with_sizes(result: Result) -> Result:
@@ -192,5 +192,5 @@ RULE = Rule(
         threats=("stale-pages",),
         order=10,
     ),
-    skipped="There is no engine among the inputs.",
+    skipped=NO_ENGINE,
 )

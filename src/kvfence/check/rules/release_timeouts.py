@@ -9,8 +9,8 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.deferred_release import HOLD
 from kvfence.check.rules.helpers.guard import guarded
 from kvfence.check.rules.helpers.nodes import engines, events, role
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _COUNTER = "sglang:decode_deferred_kv_release_total"
 _UNGUARDED_THEN = " These were SGLang's own holds, and the guard that runs now cannot undo that."
@@ -28,9 +28,8 @@ def check(inventory: Inventory) -> Iterator[Result]:
         # The counter has no series until a hold ends; the gauge beside it shows that it exists.
         measured = any("decode_deferred_kv_release" in name for name in node.counters)
         if logged or (counted and counted.value > 0):
-            yield Result(
+            yield Fail(
                 node,
-                Verdict.FAIL,
                 "Held pages were released by timeout, with no acknowledgement. A write that was "
                 "still under way has landed in another request's pages."
                 + (_UNGUARDED_THEN if guarded(node) else ""),
@@ -46,14 +45,11 @@ def check(inventory: Inventory) -> Iterator[Result]:
             continue
         elif not measured and any(run.events_left_out for run in runs):
             summary = "The log has more events than are kept, so a timeout may be missing."
-            yield Result(node, Verdict.INCONCLUSIVE, summary, "Split the log and check each part.")
+            yield Inconclusive(node, summary, "Split the log and check each part.")
         elif measured or (Origin.LOG in node.origins and role(node)):
             summary = "No hold is recorded as timed out."
-            yield Result(
-                node,
-                Verdict.PASS,
-                summary,
-                untested=("whether pages are held at all (deferred-release)",),
+            yield Pass(
+                node, summary, untested=("whether pages are held at all (deferred-release)",)
             )
 
 

@@ -9,8 +9,8 @@ from kvfence.check.rules.helpers.guard_coverage import admits_for_both
 from kvfence.check.rules.helpers.nodes import PAIR, role
 from kvfence.check.rules.helpers.routers import behaviour, title
 from kvfence.check.rules.helpers.settings import switch
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -27,22 +27,20 @@ def check(inventory: Inventory) -> Iterator[Result]:
 
 def _judge(router: Node, protected: bool) -> Result:
     if protected:
-        return Result(router, Verdict.PASS, "A guard does admission on both roles.")
+        return Pass(router, "A guard does admission on both roles.")
     known, name = behaviour(router), title(router)
     if known is None or known.cancels is None:
-        return Result(
+        return Inconclusive(
             router,
-            Verdict.INCONCLUSIVE,
             f"It is not known whether {name} cancels decode when prefill refuses a request.",
             "Pin the router's image to a release. To see what it does with a refused prompt, run "
             "`kvfence audit ROUTER_URL --probe length-boundary`.",
         )
     if known.cancels:
-        return Result(router, Verdict.PASS, f"Both halves of a failed pair are ended by {name}.")
+        return Pass(router, f"Both halves of a failed pair are ended by {name}.")
     flag = router.flags.get("mini_lb") if known.mini_lb else router.version
-    return Result(
+    return Fail(
         router,
-        Verdict.FAIL,
         f"When prefill refuses {known.only or 'a request'}, {name} leaves decode waiting with "
         "its pages reserved, and the client hangs.",
         "Run the kvfence guard on both roles with admission on, and add their logs, or keep "

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import ClassVar, TypedDict
 
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Position
@@ -21,10 +21,10 @@ class Fields(TypedDict):
 
 @dataclass(frozen=True)
 class Result:
-    """A rule's verdict on one node."""
+    """A rule's verdict on one node: a `Fail`, `Inconclusive`, `Pass` or `Skipped`."""
 
+    verdict: ClassVar[Verdict]
     node: Node
-    verdict: Verdict
     summary: str
     remedy: str = ""
     at: Sequence[Position | None] = ()
@@ -33,6 +33,22 @@ class Result:
     # The finding's: it must be the same in all results with the same summary.
     evidence: Fields = field(default_factory=Fields)
     detail: Fields = field(default_factory=Fields)  # this node's, in `evidence.nodes`
+
+
+class Fail(Result):
+    verdict = Verdict.FAIL
+
+
+class Inconclusive(Result):
+    verdict = Verdict.INCONCLUSIVE
+
+
+class Pass(Result):
+    verdict = Verdict.PASS
+
+
+class Skipped(Result):
+    verdict = Verdict.SKIPPED
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from kvfence.check.rules.helpers.guard import requires_salt
 from kvfence.check.rules.helpers.nodes import behind_gateway
 from kvfence.check.rules.helpers.routers import behaviour, title
 from kvfence.check.rules.helpers.settings import as_typed, has, known_version, label, version
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _TEST = "Test it with two accounts: `kvfence audit URL --salted --probe prefix-sharing`."
 _NO_FIELD = {
@@ -44,7 +44,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
             if relied_on and not faults:
                 summary = "The engine and its cache tiers keep the salt."
                 untested = () if enforced else (_NO_FIELD[node.program or Program.SGLANG],)
-                yield Result(node, Verdict.PASS, summary, untested=untested)
+                yield Pass(node, summary, untested=untested)
         for router in deployment.routers:
             yield from _router(router, relied_on, enforced)
 
@@ -60,7 +60,7 @@ def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
         elif tier.salt == "untraced":
             if relied_on:
                 summary = f"It is not known whether {tier.title} keeps the salt."
-                yield Result(node, Verdict.INCONCLUSIVE, summary, _TEST, [on.at])
+                yield Inconclusive(node, summary, _TEST, [on.at])
         elif tier.fixed and release is None:
             summary = f"Before {tier.fixed}, {tier.title} ignores the salt. The version is unknown."
             yield replace(known_version(node).inconclusive(node), summary=summary, at=[on.at])
@@ -69,13 +69,7 @@ def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
                 f"On {label(node)}, {tier.title} ignores the salt, so tenants share what it stores."
             )
             remedy = f"Upgrade to {tier.fixed} or later, or remove" if tier.fixed else "Remove"
-            yield Result(
-                node,
-                Verdict.FAIL,
-                summary,
-                f"{remedy} {tier.title} ({as_typed(tier.flag)}).",
-                [on.at],
-            )
+            yield Fail(node, summary, f"{remedy} {tier.title} ({as_typed(tier.flag)}).", [on.at])
 
 
 def _engine(node: Node, enforced: bool) -> Iterator[Result]:
@@ -86,16 +80,15 @@ def _engine(node: Node, enforced: bool) -> Iterator[Result]:
             yield release.inconclusive(node)
     elif not has(node, feature):
         remedy = f"Upgrade to {catalog.since(feature)} or later."
-        yield Result(node, Verdict.FAIL, f"{label(node)} has no cache_salt.", remedy, [release.at])
+        yield Fail(node, f"{label(node)} has no cache_salt.", remedy, [release.at])
     elif node.program is Program.SGLANG and not enforced:
         routes = [] if has(node, "separate-salt") else ["/generate"]
         if has(node, "messages-route") and not has(node, "messages-salt"):
             routes.append("/v1/messages")
         if routes:
             named = " and ".join(routes)
-            yield Result(
+            yield Fail(
                 node,
-                Verdict.FAIL,
                 f"{label(node)} ignores cache_salt on {named}, so tenants share the cache there.",
                 f"Upgrade to {catalog.since('messages-salt')} or later, or use `kvfence gateway`, "
                 f"or block {named} at your proxy and waive this.",
@@ -109,15 +102,13 @@ def _router(router: Node, relied_on: bool, enforced: bool) -> Iterator[Result]:
     known, name = behaviour(router), title(router)
     drops = known.drops if known else None
     if enforced:
-        yield Result(
+        yield Pass(
             router,
-            Verdict.PASS,
             "A route on which the router loses the salt is refused, by the gateway or the guard.",
         )
     elif drops:
-        yield Result(
+        yield Fail(
             router,
-            Verdict.FAIL,
             f"On {', '.join(drops)}, {name} drops cache_salt with no error.",
             "Use smg 1.13.0 with SGLang, or `kvfence gateway`, which proves the salt route by "
             "route; or block those routes and waive this.",
@@ -126,11 +117,9 @@ def _router(router: Node, relied_on: bool, enforced: bool) -> Iterator[Result]:
             evidence=LostSaltEvidence(routes=list(drops)),
         )
     elif relied_on and drops is None:
-        yield Result(
-            router, Verdict.INCONCLUSIVE, f"It is not known whether {name} keeps the salt.", _TEST
-        )
+        yield Inconclusive(router, f"It is not known whether {name} keeps the salt.", _TEST)
     elif relied_on:
-        yield Result(router, Verdict.PASS, f"The salt was seen to survive {name}.")
+        yield Pass(router, f"The salt was seen to survive {name}.")
 
 
 RULE = Rule(

@@ -8,8 +8,8 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Position, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.settings import as_typed, has, setting
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 _FLAGS = ("api_key", "admin_api_key", "tenant_api_key", "hf_token", "ssl_keyfile_password")
 _VARIABLES = (
@@ -38,9 +38,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
             key = setting(node, "api_key")
             if _prints_keys(node) and key.at and key.unknown:
                 untested = ("its log and /server_info, where SGLang before 1.0.1 prints the key",)
-            yield Result(
-                node, Verdict.PASS, "No key is written out in the input.", untested=untested
-            )
+            yield Pass(node, "No key is written out in the input.", untested=untested)
 
 
 def _literals(node: Node) -> Iterator[tuple[str, Position]]:
@@ -70,9 +68,7 @@ def _failure(node: Node, found: list[tuple[str, Position]]) -> Result:
         )
     summary = f"The value of {' and '.join(names)} is in plain text. Whoever can read this has it."
     places = list(dict.fromkeys(at for _, at in found))[:3]
-    return Result(
-        node, Verdict.FAIL, summary, remedy, places, evidence=SecretEvidence(settings=names)
-    )
+    return Fail(node, summary, remedy, places, evidence=SecretEvidence(settings=names))
 
 
 RULE = Rule(

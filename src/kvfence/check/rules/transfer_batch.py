@@ -7,8 +7,8 @@ from kvfence.check.facts import Node, Program, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.nodes import backend, role, role_unknown, sglang_in
 from kvfence.check.rules.helpers.settings import Flag, has, known_version, label
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 # From environ.py.
 BOUND = Flag(Program.SGLANG, "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES", 0, since="0.5.20")
@@ -24,7 +24,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
 def _judge(node: Node) -> Result:
     if has(node, "mooncake-failure-holds"):
         summary = f"{label(node)} holds pages after a failed Mooncake transfer, so needs no bound."
-        return Result(node, Verdict.PASS, summary)
+        return Pass(node, summary)
     if role(node) is None:
         return role_unknown(node)
     for needed in (backend(node), known_version(node)):
@@ -33,18 +33,14 @@ def _judge(node: Node) -> Result:
     effect = "A large transfer that fails can go on writing after its pages are reused."
     if not has(node, "batch-bound"):
         summary = f"{label(node)} cannot bound Mooncake's batch. {effect}"
-        return Result(
-            node, Verdict.FAIL, summary, "Upgrade to 0.5.22 or later.", [known_version(node).at]
-        )
+        return Fail(node, summary, "Upgrade to 0.5.22 or later.", [known_version(node).at])
     bound = BOUND.read(node)
     if bound.unknown:
         return bound.inconclusive(node)
     if bound.value < 1:
         remedy = f"Upgrade to 0.5.22 or later, or set {BOUND} above 0 on prefill."
-        return Result(
-            node, Verdict.FAIL, f"Mooncake's batch is unbounded. {effect}", remedy, [bound.at]
-        )
-    return Result(node, Verdict.PASS, "Mooncake's batch is bounded.")
+        return Fail(node, f"Mooncake's batch is unbounded. {effect}", remedy, [bound.at])
+    return Pass(node, "Mooncake's batch is bounded.")
 
 
 RULE = Rule(

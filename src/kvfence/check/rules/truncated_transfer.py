@@ -8,7 +8,7 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard_coverage import with_coverage
 from kvfence.check.rules.helpers.nodes import role, role_unknown
 from kvfence.check.rules.helpers.settings import switch
-from kvfence.check.rules.rule import Result, Rule
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
 from kvfence.findings import Severity, Verdict
 
 _GUARDED = "The guard enforces on both roles, so decode refuses a truncated transfer."
@@ -25,7 +25,7 @@ def _judge(node: Node) -> Result:
     if truncates.unknown:
         return truncates.inconclusive(node)
     if not truncates.value:
-        return Result(node, Verdict.PASS, "Prefill does not truncate prompts.")
+        return Pass(node, "Prefill does not truncate prompts.")
     if role(node) is None:
         return role_unknown(node)
     summary = (
@@ -33,7 +33,7 @@ def _judge(node: Node) -> Result:
         "other requests left behind, and answers with HTTP 200."
     )
     remedy = "Remove --allow-auto-truncate from both roles. No release makes it safe."
-    return Result(node, Verdict.FAIL, summary, remedy, [truncates.at])
+    return Fail(node, summary, remedy, [truncates.at])
 
 
 RULE = Rule(

@@ -7,10 +7,10 @@ from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache
 from kvfence.check.rules.helpers.guard import requires_salt
-from kvfence.check.rules.helpers.nodes import behind_gateway
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, behind_gateway
 from kvfence.check.rules.helpers.settings import Setting
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.findings import Severity
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -21,15 +21,15 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 continue
             cache = any_cache(node)
             if cache.value is False:
-                yield Result(node, Verdict.PASS, "The prefix cache and every cache tier are off.")
+                yield Pass(node, "The prefix cache and every cache tier are off.")
             elif fronted:
-                yield Result(node, Verdict.PASS, "A gateway gives each tenant a salt.")
+                yield Pass(node, "A gateway gives each tenant a salt.")
             elif requires_salt(node):
                 summary = "The guard refuses a request that has no salt."
                 untested = ("that callers cannot choose their salts, which the guard cannot tell",)
-                yield Result(node, Verdict.PASS, summary, untested=untested)
+                yield Pass(node, summary, untested=untested)
             elif inventory.salted:
-                yield Result(node, Verdict.PASS, "By your word (--salted), each tenant has a salt.")
+                yield Pass(node, "By your word (--salted), each tenant has a salt.")
             elif cache.unknown:
                 yield cache.inconclusive(node)
             else:
@@ -48,7 +48,7 @@ def _failure(node: Node, cache: Setting, *, bypassed: bool) -> Result:
     )
     if bypassed:
         remedy = "Publish only the gateway: a published engine or router is a way round it."
-    return Result(node, Verdict.FAIL, summary, remedy, [cache.at])
+    return Fail(node, summary, remedy, [cache.at])
 
 
 RULE = Rule(
@@ -68,5 +68,5 @@ RULE = Rule(
         threats=("shared-prefix-cache",),
         order=150,
     ),
-    skipped="There is no engine among the inputs.",
+    skipped=NO_ENGINE,
 )

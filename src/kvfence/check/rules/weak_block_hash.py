@@ -9,8 +9,8 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache
 from kvfence.check.rules.helpers.nodes import engines
 from kvfence.check.rules.helpers.settings import Flag
-from kvfence.check.rules.rule import Result, Rule
-from kvfence.findings import Severity, Verdict
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
+from kvfence.findings import Severity
 
 # From config/cache.py in 0.33.0 and 0.35.0. The start of the range was not checked.
 HASH = Flag(Program.VLLM, "prefix_caching_hash_algo", default="sha256", since="0.11.0")
@@ -22,25 +22,21 @@ def check(inventory: Inventory) -> Iterator[Result]:
     for node in engines(inventory, Program.VLLM):
         algorithm, cache = HASH.read(node), any_cache(node)
         if cache.value is False:
-            yield Result(node, Verdict.PASS, "The prefix cache is off, so no block is shared.")
+            yield Pass(node, "The prefix cache is off, so no block is shared.")
         elif algorithm.unknown:
             remedy = f"{algorithm.remedy} The hash is also in `curl http://NODE/metrics`."
             yield replace(algorithm, remedy=remedy).inconclusive(node)
         elif algorithm.value in _SAFE:
-            yield Result(node, Verdict.PASS, f"Blocks are hashed with {algorithm.value}.")
+            yield Pass(node, f"Blocks are hashed with {algorithm.value}.")
         elif algorithm.value in _WEAK:
             summary = (
                 f"Blocks are hashed with {algorithm.value}. A crafted collision gives one tenant "
                 "another's blocks, whatever their salts."
             )
-            yield Result(node, Verdict.FAIL, summary, _FIX, [algorithm.at])
+            yield Fail(node, summary, _FIX, [algorithm.at])
         else:
-            yield Result(
-                node,
-                Verdict.INCONCLUSIVE,
-                "The block hash is not one in the catalogue.",
-                _FIX,
-                [algorithm.at],
+            yield Inconclusive(
+                node, "The block hash is not one in the catalogue.", _FIX, [algorithm.at]
             )
 
 

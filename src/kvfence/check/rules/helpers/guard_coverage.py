@@ -9,7 +9,7 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard import admits, guard_mode, guarded, logged, logged_mode
 from kvfence.check.rules.helpers.nodes import PAIR, role, sglang_in
 from kvfence.check.rules.helpers.settings import version
-from kvfence.check.rules.rule import Result
+from kvfence.check.rules.rule import Pass, Result
 from kvfence.findings import Verdict
 
 NEVER_RUN = "the guard on a GPU or over RDMA, where it was never run"
@@ -32,7 +32,7 @@ class GuardCoverage:
         if not self.covered:
             return self.explain(result)
         untested = (NEVER_RUN, "nodes that are not among the inputs")
-        return Result(result.node, Verdict.PASS, how, untested=untested)
+        return Pass(result.node, how, untested=untested)
 
 
 def with_coverage(inventory: Inventory, *roles: Role) -> Iterator[tuple[Node, GuardCoverage]]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from kvfence.check.facts import ROLES, Event, EventKind, Fact, Node, Origin, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.settings import Setting, setting
-from kvfence.check.rules.rule import Result
-from kvfence.findings import Verdict
+from kvfence.check.rules.rule import Inconclusive, Result
 
 PAIR = (Role.PREFILL, Role.DECODE)
+NO_DECODE = "There is no SGLang decode node among the inputs."
+NO_ENGINE = "There is no engine among the inputs."
 NOT_DISAGGREGATED = "There is no disaggregated SGLang node among the inputs."
 
 
@@ -29,9 +30,8 @@ def sglang_in(inventory: Inventory, *roles: Role) -> Iterator[Node]:
 
 
 def role_unknown(node: Node) -> Result:
-    return Result(
+    return Inconclusive(
         node,
-        Verdict.INCONCLUSIVE,
         "The input does not show whether this is a prefill, decode or single node.",
         "Add its log from the start, or the reply to `curl http://NODE/server_info`.",
     )

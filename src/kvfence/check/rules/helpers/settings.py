@@ -9,8 +9,7 @@ from packaging.version import Version
 
 from kvfence.catalog import engines
 from kvfence.check.facts import Disputed, Node, Position, Program, Unresolved
-from kvfence.check.rules.rule import Result
-from kvfence.findings import Verdict
+from kvfence.check.rules.rule import Inconclusive, Result
 
 GET_ENV = "Add the node's manifest, or its environment: `kubectl exec POD -- env > POD.env`."
 GET_LOG = "Add the node's log from its start: `kubectl logs POD > POD.log`."
@@ -37,7 +36,7 @@ class Setting:
         return self.value is None
 
     def inconclusive(self, node: Node) -> Result:
-        return Result(node, Verdict.INCONCLUSIVE, self.why, self.remedy, [self.at])
+        return Inconclusive(node, self.why, self.remedy, [self.at])
 
 
 @dataclass(frozen=True)
