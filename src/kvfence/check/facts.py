@@ -9,7 +9,7 @@ T = TypeVar("T", covariant=True)
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """`text[start:end]` is what the fact was read from. It may hold a key until it is shown."""
+    """A place in an input: `text[start:end]` on that line. It may hold a key until it is shown."""
 
     file: str
     line: int = 1
@@ -66,6 +66,16 @@ ROLES = {
     **dict.fromkeys(("decode", "kv_consumer"), Role.DECODE),
     **dict.fromkeys(("null", "unified", "agg", "pd"), Role.SINGLE),
 }
+
+
+def role_of(name: Fact[Any] | None) -> Fact[Role] | None:
+    """The role that a mode's name stands for, or the `kv_role` of vLLM's transfer settings."""
+    value = name and (name.value.get("kv_role") if isinstance(name.value, dict) else name.value)
+    return Fact(role, name.at) if name and (role := ROLES.get(str(value))) else None
+
+
+def as_text(fact: Fact[Any] | None) -> Fact[str] | None:
+    return fact if fact and isinstance(fact.value, str) else None
 
 
 class Origin(StrEnum):
@@ -142,6 +152,17 @@ class Node:
     last_seen: str | None = None
     earlier_runs: list["Node"] = field(default_factory=list)
 
+    @classmethod
+    def router(
+        cls, name: str, at: Position, origin: Origin, program: Program = Program.OTHER_ROUTER
+    ) -> "Node":
+        return cls(name, at, {origin}, program, Fact(Role.ROUTER, at))
+
+    @property
+    def is_engine(self) -> bool:
+        """A node whose program is unknown counts as one."""
+        return self.program is None or self.program.is_engine
+
     @property
     def runs(self) -> list["Node"]:
         """Oldest first, and ending with this one."""
@@ -167,6 +188,10 @@ class Reading:
     secrets: set[str] = field(default_factory=set, repr=False)
     # It was understood, though it may have no node of its own: a ConfigMap, a Service, a patch.
     supporting: bool = False
+
+    def mark_unread(self, at: Position, problem: str, remedy: str) -> "Reading":
+        self.unread.append(UnreadInput(at, problem, remedy))
+        return self
 
     def absorb(self, part: "Reading") -> None:
         self.nodes += part.nodes

@@ -36,7 +36,7 @@ def run_gate(url: str, context: int | None, wait: float, key: str | None) -> Out
 
 
 def _judge(reading: Reading, asked: int) -> Outcome:
-    if any(not view.url or (view.program and not view.program.is_engine) for view in reading.nodes):
+    if any(not view.url or not view.is_engine for view in reading.nodes):
         return ExitStatus.INCONCLUSIVE, "unknown: this URL fronts other nodes; give a node's own"
     if reading.nodes and (outcome := _compare(joined(reading.nodes), asked)):
         return outcome

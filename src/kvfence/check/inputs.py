@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from kvfence.check.facts import Position, Reading, UnreadInput
+from kvfence.check.facts import Position, Reading
 from kvfence.check.sources.env_dump import read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
 from kvfence.check.sources.log import read_log
@@ -189,7 +189,7 @@ class _Reader:
         return bool(reading.nodes or reading.unread)
 
     def _mark_unread(self, name: str, problem: str, remedy: str) -> None:
-        self._readings[name].unread.append(UnreadInput(Position(name), problem, remedy))
+        self._readings[name].mark_unread(Position(name), problem, remedy)
 
     def _neighbours(self, name: str) -> Files:
         """An input may name files in its own folder or below, and no others."""

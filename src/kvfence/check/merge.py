@@ -44,9 +44,9 @@ def merge(
     views = [node for view in views for node in split_by_role(view)]
     declared = [view for view in views if view.origins == {Origin.DECLARED}]
     running = _by_place([view for view in views if view.origins != {Origin.DECLARED}])
-    proxies = [n for n in running + declared if n.program and not n.program.is_engine]
-    running = [n for n in running if not n.program or n.program.is_engine]
-    declared = [n for n in declared if not n.program or n.program.is_engine]
+    proxies = [n for n in running + declared if not n.is_engine]
+    running = [n for n in running if n.is_engine]
+    declared = [n for n in declared if n.is_engine]
     notes = [node for node in running if node.origins <= _SIDE_NOTES]
     running = [node for node in running if not node.origins <= _SIDE_NOTES]
     running = _where_unique(running, lambda n: (flag(n, "random_seed"), flag(n, "port")))

@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 
-from kvfence.check.facts import Fact, Reading, UnreadInput
+from kvfence.check.facts import Fact, Reading
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
@@ -15,7 +15,7 @@ from kvfence.check.sources.container import (
 )
 from kvfence.check.sources.manifest_secrets import credentials
 from kvfence.check.sources.source import Source
-from kvfence.check.sources.templates import RENDER, UNKNOWN, is_templated, mask_value
+from kvfence.check.sources.templates import UNKNOWN, is_templated, mask_value, unrendered
 from kvfence.check.sources.words import Env, Files
 from kvfence.check.sources.yaml_tree import Tree, load
 from kvfence.errors import InputError
@@ -47,9 +47,7 @@ def read_compose(document: Tree, files: Files) -> Reading:
             node.replicas = count(project.expand(replicas.text))
         project.reading.absorb(part)
     if included := document.get("include"):
-        project.reading.unread.append(
-            UnreadInput(included.at, "included files are not followed", _CONFIG)
-        )
+        project.reading.mark_unread(included.at, "included files are not followed", _CONFIG)
     return project.reading
 
 
@@ -134,7 +132,7 @@ class _Project:
     def _fact(self, tree: Tree) -> Fact[str]:
         if not is_templated(tree.text):
             return Fact(self.expand(tree.text), tree.at)
-        self.reading.unread.append(UnreadInput(tree.at, "this is an unrendered template", RENDER))
+        self.reading.unread.append(unrendered(tree.at))
         return Fact(self.expand(mask_value(tree.text)), tree.at)
 
     def _words(self, tree: Tree) -> list[Fact[str]]:
@@ -153,13 +151,12 @@ class _Project:
                 except InputError:
                     break
                 self.reading.secrets |= credentials(document)
-            if not (
-                parent := document.get("services", extends.text or extends.get("service").text)
-            ):
+            parent = document.get("services", extends.text or extends.get("service").text)
+            if not parent:
                 break
             service = overlay(parent, service)
         problem = "the service that this one extends cannot be read"
-        self.reading.unread.append(UnreadInput(service.get("extends").at, problem, _CONFIG))
+        self.reading.mark_unread(service.get("extends").at, problem, _CONFIG)
         return service, False
 
     def _env(self, service: Tree) -> tuple[Env, bool]:
@@ -172,9 +169,8 @@ class _Project:
         for name, tree in _environment(service.get("environment")).items():
             inherited = self.variables.get(name) or Fact(UNKNOWN, tree.at)
             facts[name] = inherited if tree.value is None else Fact(self.expand(tree.text), tree.at)
-        return {
-            n: Fact(NOT_GIVEN, f.at) if UNKNOWN in f.value else f for n, f in facts.items()
-        }, whole
+        env: Env = {n: Fact(NOT_GIVEN, f.at) if UNKNOWN in f.value else f for n, f in facts.items()}
+        return env, whole
 
     def _mounted(self, service: Tree) -> Files:
         mounts = {}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvfence.check.facts import (
     Fact,
@@ -75,15 +75,11 @@ def read_container(container: Container) -> Reading:
     for node in reading.nodes:
         node.all_flags &= container.all_flags
         node.all_env &= container.all_env
-        node.device = node.device or (container.device if is_engine(node) else None)
+        node.device = node.device or (container.device if node.is_engine else None)
         node.published = node.published or _published(node, container)
-        if is_engine(node) and node.role is None:
+        if node.is_engine and node.role is None:
             node.role = _role(node, container.hints)
     return reading
-
-
-def is_engine(node: Node) -> bool:
-    return node.program is None or node.program.is_engine
 
 
 def hinted_role(hints: Iterable[Fact[str]]) -> Fact[Role] | None:
@@ -124,9 +120,7 @@ def _read(container: Container, words: Sequence[Word]) -> Reading:
         return read_command(words, container.env, name=name, image=image, files=files)
     except InputError as error:
         problem = str(error).removeprefix(f"{name}: ")
-        return Reading(
-            unread=[UnreadInput(container.at, problem, "Pass the node's start-up log instead.")]
-        )
+        return Reading().mark_unread(container.at, problem, "Pass the node's start-up log instead.")
 
 
 def _guess(container: Container, reading: Reading) -> None:
@@ -134,7 +128,7 @@ def _guess(container: Container, reading: Reading) -> None:
     image = container.image.value.lower() if container.image else ""
     line = " ".join(map(text_of, container.words))
     if _ROUTER_IMAGE.search(image):
-        reading.nodes.append(bare_router(container.name, container.at, container.image))
+        reading.nodes.append(bare_router(container))
         return
     if _OTHER_IMAGE.search(image.rpartition("/")[2].partition(":")[0]) or _CHORE.search(line):
         return
@@ -151,16 +145,15 @@ def _guess(container: Container, reading: Reading) -> None:
     flags = (i for i, word in enumerate(container.words) if text_of(word).startswith("--"))
     guessed = _read(container, [*words, *container.words[next(flags, len(container.words)) :]])
     for node in guessed.nodes:
-        node.all_flags = False
-        node.all_env = False
-    # The node's log can fill in its flags, whereas an UnreadInput would stay.
+        node.all_flags = node.all_env = False
+    # The node's log can fill in its flags, whereas unread input would stay.
     reading.unread = [item for item in reading.unread if item != unreadable(item.at)]
     reading.absorb(guessed)
 
 
-def bare_router(name: str, at: Position, image: Fact[str] | None) -> Node:
-    role = Fact(Role.ROUTER, at)
-    return Node(name, at, {Origin.DECLARED}, Program.OTHER_ROUTER, role, image=image)
+def bare_router(container: Container) -> Node:
+    router = Node.router(container.name, container.at, Origin.DECLARED)
+    return replace(router, image=container.image)
 
 
 def _role(node: Node, hints: list[Fact[str]]) -> Fact[Role] | None:

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from kvfence.catalog.flags import FlagKind, FlagTable, flag_table
-from kvfence.check.facts import ROLES, Fact, Node, Program, Role, Unresolved
+from kvfence.check.facts import Fact, Node, Program, Role, Unresolved, as_text, role_of
 from kvfence.check.rules import FLAGS
 from kvfence.check.sources.words import (
     HOLE,
@@ -130,20 +130,17 @@ def describe(node: Node, table: FlagTable) -> None:
     """Set the role, model and device that the node's flags give."""
     flags = node.flags
     for name in ("served_model_name", table.model or ""):  # the weights' name wins
-        if (model := flags.get(name)) and isinstance(model.value, str):
-            node.model = model
+        node.model = as_text(flags.get(name)) or node.model
     for device in (node.env.get("VLLM_TARGET_DEVICE"), flags.get("device")):
         if device and isinstance(device.value, str) and device.value != "auto":
             node.device = Fact(device.value, device.at)
-    if node.program and not node.program.is_engine:
+    if not node.is_engine:
         node.role = Fact(Role.GATEWAY if node.program is Program.GATEWAY else Role.ROUTER, node.at)
         return
     transfer = flags.get("kv_transfer_config")
-    settings = transfer.value if transfer and isinstance(transfer.value, dict) else {}
-    if transfer and (role := ROLES.get(str(settings.get("kv_role")))):
-        node.role = Fact(role, transfer.at)
-    if (mode := flags.get("disaggregation_mode")) and (role := ROLES.get(str(mode.value))):
-        node.role = Fact(role, mode.at)
+    if transfer and isinstance(transfer.value, dict):
+        node.role = role_of(transfer) or node.role
+    node.role = role_of(flags.get("disaggregation_mode")) or node.role
     for name, role in (("is_prefill_worker", Role.PREFILL), ("is_decode_worker", Role.DECODE)):
         if (switch := flags.get(name)) and switch.value is True:
             node.role = Fact(role, switch.at)

@@ -12,7 +12,7 @@ from yarl import URL
 from kvfence import __version__
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, UnreadInput
 from kvfence.check.sources.metrics import read_metrics
-from kvfence.check.sources.server_info import read_reply, router
+from kvfence.check.sources.server_info import read_reply
 from kvfence.errors import InputError, OutageError
 from kvfence.wire.body import read_body
 from kvfence.wire.dialects import MalformedReplyError
@@ -134,10 +134,8 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
             reading.nodes += views.pop(path)
     if reading.nodes or _is_router(answers, views):
         # What it passes on from one of its workers would describe that worker as the whole.
-        known = (
-            n for nodes in views.values() for n in nodes if n.program and not n.program.is_engine
-        )
-        proxy = next(known, None) or router(name, Position(url), Origin.SERVER_INFO)
+        known = (n for nodes in views.values() for n in nodes if not n.is_engine)
+        proxy = next(known, None) or Node.router(name, Position(url), Origin.SERVER_INFO)
         if owner := _ROUTER_OWNER.search(answers[MODELS].text):
             proxy.program = _ROUTER_OWNERS[owner[1]]
         views = {path: [replace(proxy, open_routes=[])] for path in views or [INFO]}
@@ -154,12 +152,12 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
     if not reading.nodes and not reading.unread:
         remedy = "Give each engine node's own URL, such as http://HOST:30000."
         problem = f"{url} does not answer as SGLang, vLLM or one of their routers does"
-        reading.unread.append(UnreadInput(Position(url), problem, remedy))
+        reading.mark_unread(Position(url), problem, remedy)
     return reading
 
 
 def _is_router(answers: dict[str, _Answer], views: dict[str, list[Node]]) -> bool:
-    if any(n.program and not n.program.is_engine for nodes in views.values() for n in nodes):
+    if any(not n.is_engine for nodes in views.values() for n in nodes):
         return True
     if answers[INFO].status != 404:
         return False

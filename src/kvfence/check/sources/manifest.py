@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from kvfence.check.facts import Node, Reading
 from kvfence.check.sources.compose import is_compose, overlay, read_compose
-from kvfence.check.sources.container import is_engine
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.kubernetes.cluster import read_objects
 from kvfence.check.sources.kubernetes.kustomize import build
@@ -31,8 +30,8 @@ def read_manifests(
     projects: dict[str, Tree] = {}
     templates = set()
     for name, text in files:
-        trees, item, is_template = load_template(name, text)
-        readings[name].unread += [item] if item else []
+        trees, lost, is_template = load_template(name, text)
+        readings[name].unread += [lost] if lost else []
         templates |= {name} if is_template else set()
         documents[name] = []
         for tree in trees:
@@ -89,7 +88,7 @@ def _without_other_ranks(nodes: list[Node]) -> list[Node]:
         return (node.program, setting(node, "nnodes"), *facts)
 
     def follows(node: Node) -> bool:
-        return is_engine(node) and bool(re.fullmatch(r"[1-9]\d*", setting(node, "node_rank")))
+        return node.is_engine and bool(re.fullmatch(r"[1-9]\d*", setting(node, "node_rank")))
 
     leaders = {instance(node) for node in nodes if not follows(node)}
     return [node for node in nodes if not follows(node) or instance(node) not in leaders]

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.check.facts import ROLES, Fact, Node, Origin, Position, Program, Reading, UnreadInput
-from kvfence.check.sources.engine_info import VLLM_FLAG_NAMES, from_python
-from kvfence.check.sources.server_info import router
+from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, UnreadInput, role_of
+from kvfence.check.sources.engine_info import VLLM_FLAG_NAMES, as_size, from_python
 from kvfence.check.sources.source import Source
 
 MAX_LINE = 16_384
@@ -97,9 +96,8 @@ def _nodes(name: str, samples: list[_Sample]) -> list[Node]:
     engines: dict[tuple[str, ...], list[_Sample]] = defaultdict(list)
     for sample in samples:
         if sample.name.startswith("sglang:"):
-            engines[
-                sample.labels.get("engine_type", ""), sample.labels.get("model_name", "")
-            ].append(sample)
+            key = sample.labels.get("engine_type", ""), sample.labels.get("model_name", "")
+            engines[key].append(sample)
         elif sample.name.startswith("vllm:"):
             engines["vllm",].append(sample)
     guard = [sample for sample in samples if sample.name.startswith("kvfence_guard_")]
@@ -111,10 +109,8 @@ def _nodes(name: str, samples: list[_Sample]) -> list[Node]:
     nodes = [_engine(*pair) for pair in zip(names, engines.values(), strict=True)]
     for prefix, program in _ROUTERS.items():
         if first := next((s for s in samples if s.name.startswith(prefix)), None):
-            return [
-                *nodes,
-                router(f"{name}#router" if nodes else name, first.at, Origin.METRICS, program),
-            ]
+            name += "#router" if nodes else ""
+            return [*nodes, Node.router(name, first.at, Origin.METRICS, program)]
     return nodes
 
 
@@ -122,8 +118,7 @@ def _engine(name: str, samples: list[_Sample]) -> Node:
     first = samples[0]
     program = {"vllm": Program.VLLM, "sglang": Program.SGLANG}.get(first.name.partition(":")[0])
     node = Node(name, first.at, {Origin.METRICS}, program)
-    if (kind := _label(first, "engine_type")) and kind.value in ROLES:
-        node.role = Fact(ROLES[kind.value], kind.at)
+    node.role = role_of(_label(first, "engine_type"))
     node.model = next(filter(None, (_label(s, "model_name") for s in samples)), None)
     pools = [Fact(int(s.value), s.at) for s in samples if s.name == POOL and s.value >= 1]
     contexts = [Fact(int(s.value), s.at) for s in samples if s.name == CONTEXT and s.value >= 1]
@@ -132,9 +127,7 @@ def _engine(name: str, samples: list[_Sample]) -> Node:
             _count(node, sample)
         elif sample.name == CACHE:
             _take_cache_config(node, sample)
-            tokens = _label(sample, "kv_cache_size_tokens")
-            if tokens and re.fullmatch(r"[1-9][0-9]{0,17}", tokens.value):
-                pools.append(Fact(int(tokens.value), tokens.at))
+            pools += filter(None, [as_size(_label(sample, "kv_cache_size_tokens"))])
     node.pool_tokens = min(pools, key=lambda fact: fact.value, default=None)
     node.context_length = max(contexts, key=lambda fact: fact.value, default=None)
     return node
@@ -143,18 +136,13 @@ def _engine(name: str, samples: list[_Sample]) -> Node:
 def _take_cache_config(node: Node, sample: _Sample) -> None:
     for key in sample.labels.keys() - {*_TARGET, "job", "engine"}:
         if not key.startswith("_") and (fact := _label(sample, key)):
-            node.flags.setdefault(
-                VLLM_FLAG_NAMES.get(key, key), Fact(from_python(fact.value), fact.at)
-            )
+            flag = VLLM_FLAG_NAMES.get(key, key)
+            node.flags.setdefault(flag, Fact(from_python(fact.value), fact.at))
 
 
 def _count(node: Node, sample: _Sample) -> None:
     label = _COUNTERS[sample.name]
-    key = (
-        f"{sample.name}{{{label}={sample.labels[label]}}}"
-        if label in sample.labels
-        else sample.name
-    )
+    key = sample.name + (f"{{{label}={sample.labels[label]}}}" if label in sample.labels else "")
     now, before = Fact(sample.value, sample.at), node.counters.get(key)
     if before and sample.name == GUARD:  # a sum would hide a rank that it does not cover
         now = min(before, now, key=lambda fact: fact.value)

@@ -8,12 +8,16 @@ from kvfence.errors import InputError
 
 # Stands for text that is not known. To YAML it is a plain word, and to a shell an unset variable.
 UNKNOWN = "$____"
-RENDER = "Render it first (run helm template, or envsubst), and check the result."
 
 _ACTION = re.compile(r"(?<!\$)\{\{(?:(?!\{\{).){1,2000}?\}\}|\{%(?:(?!\{%).){1,2000}?%\}", re.S)
 _CONTROL = re.compile(r"\{%|\{\{-?\s*(?:if|else|end|range|with|define|/\*|\$\w+\s*:?=)(?!\w)")
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*", re.M)
 _MAY_RUN = re.compile(r"ontainers?:|^services:|sglang|vllm|modelSpec|\.Values", re.I | re.M)
+
+
+def unrendered(at: Position) -> UnreadInput:
+    remedy = "Render it first (run helm template, or envsubst), and check the result."
+    return UnreadInput(at, "this is an unrendered template", remedy)
 
 
 def mask(text: str) -> str:
@@ -40,7 +44,7 @@ def is_templated(word: str) -> bool:
 
 
 def load_template(name: str, text: str) -> tuple[list[Tree], UnreadInput | None, bool]:
-    """A file's documents, why they are not the whole story, and whether it is a template.
+    """A file's documents, what of it is unread, and whether it is a template.
 
     An action within quotes or a block is left for whoever reads that value to judge.
     """
@@ -58,10 +62,8 @@ def load_template(name: str, text: str) -> tuple[list[Tree], UnreadInput | None,
             at = Position(name, int(line.rstrip(":") or 1))
             return [], UnreadInput(at, cause, "Mend the file, or leave it out."), False
     at = Position(name, first.string.count("\n", 0, first.start()) + 1)
-    item = (
-        UnreadInput(at, "this is an unrendered template", RENDER) if _MAY_RUN.search(text) else None
-    )
+    unread = unrendered(at) if _MAY_RUN.search(text) else None
     try:
-        return load(name, mask(text), shown=text), item, True
+        return load(name, mask(text), shown=text), unread, True
     except InputError:
-        return [], item, True
+        return [], unread, True

@@ -104,12 +104,19 @@ def load(name: str, text: str, shown: str | None = None) -> list[Tree]:
         raise InputError(f"{name}: larger than the {MAX_CHARACTERS >> 20} MiB allowed for YAML")
     builder = _TreeBuilder(Source(name, text.removeprefix("\ufeff")))
     if _is_json(builder.source):
-        builder.read_json()
+        builder.read_json(0, len(builder.source.text))
     else:
         builder.read_yaml()
     if shown is not None:
         builder.source.text = shown.removeprefix("\ufeff")
     return [document for document in builder.documents if document.value is not None]
+
+
+def load_json(source: Source, start: int, end: int) -> Tree:
+    """The one JSON value, known to be valid, in that stretch of a file."""
+    builder = _TreeBuilder(source)
+    builder.read_json(start, end)
+    return builder.documents[0]
 
 
 def narrow(scalar: Fact[str], start: int, end: int) -> Position:
@@ -186,8 +193,8 @@ class _TreeBuilder:
         self.values = 0
         self.weight = 0
 
-    def read_json(self) -> None:
-        for match in _JSON_TOKEN.finditer(self.source.text):
+    def read_json(self, start: int, end: int) -> None:
+        for match in _JSON_TOKEN.finditer(self.source.text, start, end):
             token = match[0]
             if token in ("{", "["):
                 self._open(Tree({} if token == "{" else [], self.source, *match.span()), None)

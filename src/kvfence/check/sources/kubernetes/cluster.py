@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from kvfence.check.facts import Node, Reading, UnreadInput
+from kvfence.check.facts import Node, Reading
 from kvfence.check.sources.container import count
 from kvfence.check.sources.kubernetes.helm import charted
 from kvfence.check.sources.kubernetes.kinds import LWS, workloads
@@ -63,7 +63,7 @@ def _read(item: Object, cluster: Cluster) -> Reading:
         if image := next(places, None):
             problem = "this names an engine's image, in a layout that is not known"
             remedy = "Check the output of `helm template` or `kubectl get pods -o yaml` instead."
-            reading.unread.append(UnreadInput(image.at, problem, remedy))
+            reading.mark_unread(image.at, problem, remedy)
     for node in reading.nodes:
         if item.kind == "StatefulSet" and (size := node.flags.get("nnodes")):
             node.replicas = -(-node.replicas // max(count(str(size.value)), 1))

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from kvfence.check.facts import Reading, UnreadInput
+from kvfence.check.facts import Reading
 from kvfence.check.sources.kubernetes.objects import Object, unlisted
 from kvfence.check.sources.kubernetes.patch import PatchError, apply, merge, put
 from kvfence.check.sources.yaml_tree import Tree, load, narrow
@@ -136,7 +136,7 @@ class _Overlays:
         return [_transform(item, layer) for item in objects]
 
     def _mark_unread(self, name: str, tree: Tree, problem: str) -> None:
-        self.readings[name].unread.append(UnreadInput(tree.at, problem, _BUILD))
+        self.readings[name].mark_unread(tree.at, problem, _BUILD)
 
     def _follow(self, name: str, entry: Tree) -> str | None:
         if found := self.locate(name, entry.text):

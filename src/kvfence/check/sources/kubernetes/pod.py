@@ -12,7 +12,6 @@ from kvfence.check.sources.container import (
     Container,
     bare_router,
     hinted_role,
-    is_engine,
     read_container,
     resolve,
     split,
@@ -21,7 +20,7 @@ from kvfence.check.sources.kubernetes.builders import LINE
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.manifest_secrets import decoded
 from kvfence.check.sources.source import Source
-from kvfence.check.sources.templates import RENDER, UNKNOWN, is_templated, mask_value
+from kvfence.check.sources.templates import UNKNOWN, is_templated, mask_value, unrendered
 from kvfence.check.sources.words import Env
 from kvfence.check.sources.yaml_tree import Tree, narrow
 
@@ -56,16 +55,15 @@ def read_workload(workload: Workload, owner: Object, cluster: Cluster) -> Readin
     reading = Reading()
     for template in workload.templates:
         part = _Pod(workload, template, owner, cluster).read()
-        if any(map(is_engine, reading.nodes)):
+        if any(n.is_engine for n in reading.nodes):
             part.nodes = []  # the other ranks of the leader's engine
         reading.absorb(part)
     for node in reading.nodes:
         node.replicas = workload.replicas
         node.published = node.published or workload.published
         if workload.paired and node.role and node.role.value is Role.SINGLE:
-            node.role = hinted_role(hint.fact for hint in workload.hints) or Fact(
-                Role.DECODE, node.at
-            )
+            hinted = hinted_role(hint.fact for hint in workload.hints)
+            node.role = hinted or Fact(Role.DECODE, node.at)
     return reading
 
 
@@ -88,17 +86,15 @@ class _Pod:
             self.unrendered = []
             container = self._container(tree)
             part = read_container(container)
-            if self.workload.router and not parts and all(map(is_engine, part.nodes)):
-                part = Reading([bare_router(container.name, container.at, container.image)])
+            if self.workload.router and not parts and all(n.is_engine for n in part.nodes):
+                part = Reading([bare_router(container)])
             if self.unrendered and (part.nodes or "$" in tree.get("image").text[:1]):
-                part.unread.append(
-                    UnreadInput(self.unrendered[0], "this is an unrendered template", RENDER)
-                )
+                part.unread.append(unrendered(self.unrendered[0]))
             self._relocate(part)
             parts += [(tree.get("name").text, node) for node in part.nodes]
             reading.absorb(part)
         # The first engine keeps the workload's name, by which its pods' logs are matched to it.
-        for name, node in sorted(parts, key=lambda part: not is_engine(part[1]))[1:]:
+        for name, node in sorted(parts, key=lambda part: not part[1].is_engine)[1:]:
             node.name = f"{node.name}/{name}"
         reading.unread += self.unread
         return reading
@@ -145,9 +141,7 @@ class _Pod:
             in_shell |= bool(re.fullmatch(r"-[a-z]*c|\S*\.sh", text))
             word = Fact(_expand(text, env, in_shell), tree.at)
             if tree.tag == LINE:
-                yield from split(
-                    replace(word, value=_ENVSUBST.sub(UNKNOWN, word.value)), self.unread
-                )
+                yield from split(Fact(_ENVSUBST.sub(UNKNOWN, word.value), word.at), self.unread)
             else:
                 yield word
 

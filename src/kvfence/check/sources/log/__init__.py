@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import PurePath
 from typing import BinaryIO
 
-from kvfence.check.facts import Position, Reading, UnreadInput
+from kvfence.check.facts import Position, Reading
 from kvfence.check.sources.log.messages import read_line
 from kvfence.check.sources.log.node_log import NodeLog
 from kvfence.check.sources.log.scan import Scanner
@@ -45,11 +45,9 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
             run.name = label
         reading.nodes.append(node)
     if found and unwrapper.withheld:
-        reading.unread.append(
-            UnreadInput(
-                Position(name, unwrapper.withheld),
-                "journalctl left out a message, which may be a start-up line",
-                "Save the log again with `journalctl --all`.",
-            )
+        reading.mark_unread(
+            Position(name, unwrapper.withheld),
+            "journalctl left out a message, which may be a start-up line",
+            "Save the log again with `journalctl --all`.",
         )
     return reading

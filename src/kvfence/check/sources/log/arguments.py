@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from kvfence.check.facts import ROLES, Fact, Node, Position, Program, Role, Unresolved
+from kvfence.check.facts import Fact, Node, Position, Program, Role, Unresolved, as_text, role_of
 from kvfence.check.sources.log import reprs
 from kvfence.check.sources.log.wrappers import ELISION
 
@@ -24,7 +24,7 @@ _ESSENTIAL = frozenset(
 
 @dataclass(frozen=True)
 class Arguments:
-    """Offsets count from the start of `text`, which is the message without its prefix."""
+    """An engine's logged arguments. Offsets count from the start of `text`, the bare message."""
 
     text: str
     fields: dict[str, reprs.ReprField]
@@ -69,11 +69,8 @@ class Arguments:
         flag = node.flags.get("disaggregation_mode" if sglang else "kv_transfer_config")
         if flag is None or flag.value is None:
             return Fact(Role.SINGLE, at) if self.complete else None
-        name = flag.value.get("kv_role") if isinstance(flag.value, dict) else flag.value
-        role = ROLES.get(str(name))
-        return Fact(role, flag.at) if role else None
+        return role_of(flag)
 
 
 def _text(node: Node, *names: str) -> Fact[str] | None:
-    flags = (node.flags[name] for name in names if name in node.flags)
-    return next((flag for flag in flags if isinstance(flag.value, str)), None)
+    return next(filter(None, (as_text(node.flags.get(name)) for name in names)), None)

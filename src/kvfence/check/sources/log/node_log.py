@@ -3,17 +3,7 @@
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from kvfence.check.facts import (
-    Event,
-    EventKind,
-    Fact,
-    Node,
-    Origin,
-    Position,
-    Program,
-    Reading,
-    UnreadInput,
-)
+from kvfence.check.facts import Event, EventKind, Fact, Node, Origin, Position, Program, Reading
 from kvfence.check.sources.log.arguments import Arguments
 from kvfence.errors import InputError
 
@@ -117,7 +107,7 @@ class NodeLog:
     def mark_unread(self, line: int, problem: str, remedy: str) -> None:
         if problem not in self._problems:
             self._problems.add(problem)
-            self._reading.unread.append(UnreadInput(Position(self.file, line), problem, remedy))
+            self._reading.mark_unread(Position(self.file, line), problem, remedy)
 
     def finish(self) -> Node | None:
         if self.run.node.program is None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
-from kvfence.check.facts import Fact, Reading, UnreadInput
+from kvfence.check.facts import Fact, Reading
 from kvfence.check.sources.programs import pinned
 from kvfence.check.sources.shell.expand import integer
 from kvfence.check.sources.shell.flow import Flow, Status
@@ -38,9 +38,7 @@ class Interpreter(Flow):
             while not node.is_error and (bad := [c for c in node.children if c.has_error]):
                 node = bad[0]
             remedy = "Check it with `bash -n`, or pass the node's start-up log or URL."
-            self.reading.unread.append(
-                UnreadInput(script.at(node), "this could not be read as shell", remedy)
-            )
+            self.reading.mark_unread(script.at(node), "this could not be read as shell", remedy)
             for launched in self.reading.nodes:
                 launched.all_flags = launched.all_env = False
 
@@ -191,9 +189,7 @@ class Interpreter(Flow):
         elif re.match(r"--[a-z]", name) and self.reading.nodes:
             self.reading.nodes[-1].all_flags = False
             remedy = "End the line before it with a backslash, with no space or comment after."
-            self.reading.unread.append(
-                UnreadInput(words[0].at, "this flag is cut off from its command", remedy)
-            )
+            self.reading.mark_unread(words[0].at, "this flag is cut off from its command", remedy)
         else:
             self.pins |= pinned(words)
             self._launch(words, scope)

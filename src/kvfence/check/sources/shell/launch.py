@@ -211,9 +211,7 @@ def _node(
     for word in [*garbled, *(w for w in stray if known(text_of(w)))][:1]:
         node.all_flags = False
         remedy = "Check the command's dashes, quotes and line continuations."
-        reading.unread.append(
-            UnreadInput(word.at, "this word is neither a flag nor a flag's value", remedy)
-        )
+        reading.mark_unread(word.at, "this word is neither a flag nor a flag's value", remedy)
     # SGLang accepts `--config=FILE`, but only reads the file if it is a word of its own.
     ignored = program is Program.SGLANG and any(text_of(w).startswith("--config=") for w in words)
     if program.is_engine and not ignored and (config := node.flags.get("config")):
@@ -229,9 +227,7 @@ def _merge_config(node: Node, config: Fact[object], reading: Reading, context: C
     if words is None:
         node.all_flags = False
         remedy = "Put the file beside this one, or pass the node's start-up log or URL."
-        reading.unread.append(
-            UnreadInput(config.at, "the engine's config file could not be read", remedy)
-        )
+        reading.mark_unread(config.at, "the engine's config file could not be read", remedy)
         return
     reading.secrets |= secrets_in(words, {})
     node.flags = parse_flags(words, table_for(node.program)).flags | node.flags
