@@ -9,7 +9,7 @@ from kvfence.audit.accounts import load_accounts
 from kvfence.check.run import CheckOptions, run_check
 from kvfence.cli.demo import present
 from kvfence.demo.gateway import gateway_before
-from kvfence.demo.stages import CAUSE, CURE, LEAK, ROUTES, Stage, audit
+from kvfence.demo.stages import CAUSE, CURE, LEAK, ROUTES, DemoStage, audit
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Report
 from kvfence.report.saved import Run
@@ -21,7 +21,7 @@ OUTPUT = Path("kvfence-demo.html")
 READY_SECONDS = 600.0
 
 
-def leak(pair: Deployment) -> Stage:
+def leak(pair: Deployment) -> DemoStage:
     return LEAK(
         f"SGLang {VERSION} runs as a prefill and decode pair behind its router. It takes prompts "
         "of up to 2,048 tokens, but its prefill pool holds 512.",
@@ -29,7 +29,7 @@ def leak(pair: Deployment) -> Stage:
     )
 
 
-def cause(pair: Deployment) -> Stage:
+def cause(pair: Deployment) -> DemoStage:
     return CAUSE(
         "check reads each node's /server_info and metrics, and sends no prompt.",
         Run(
@@ -39,7 +39,7 @@ def cause(pair: Deployment) -> Stage:
     )
 
 
-def cure(pair: Deployment) -> Stage:
+def cure(pair: Deployment) -> DemoStage:
     return CURE(
         "The same release restarts with the same pools, and with KVFENCE_GUARD=enforce. The "
         "gateway learns the limit from the nodes and proves that its salts arrive.",
@@ -53,7 +53,7 @@ async def _behind_gateway(pair: Deployment) -> Report:
         return await audit(front, accounts)
 
 
-def play(show: Callable[[Stage], None]) -> None:
+def play(show: Callable[[DemoStage], None]) -> None:
     for guard, stages in ((None, (leak, cause)), ("enforce", (cure,))):
         print(f"Starting SGLang {VERSION}. This part takes a few minutes.", file=sys.stderr)
         with sglang.pair(VERSION, env=plugins.environment(guard)) as pair:

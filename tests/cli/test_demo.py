@@ -60,14 +60,14 @@ def test_a_simulator_that_does_not_leak_fails_the_demo(kvfence, report, monkeypa
 )
 def test_a_clean_stage_needs_every_probe_to_pass(verdicts, as_expected):
     findings = tuple(Finding(i, Verdict(v), Severity.HIGH, "", "") for i, v in verdicts.items())
-    stage = stages.Stage("", "", Verdict.PASS, ("a", "b"), "", Run("", Report(findings)))
+    stage = stages.DemoStage("", "", Verdict.PASS, ("a", "b"), "", Run("", Report(findings)))
     assert stage.as_expected is as_expected
     assert not replace(stage, verdict=Verdict.FAIL).as_expected
 
 
 def test_a_failure_on_one_node_is_told_beside_a_pass_on_another():
     findings = tuple(Finding("a", Verdict(v), Severity.HIGH, "", "") for v in ("pass", "fail"))
-    assert stages.Stage("", "", Verdict.FAIL, ("a",), "", Run("", Report(findings))).as_expected
+    assert stages.DemoStage("", "", Verdict.FAIL, ("a",), "", Run("", Report(findings))).as_expected
 
 
 @pytest.mark.parametrize("content", [b"", b"<!doctype html>mine", b"\xff\xfe"])

@@ -47,7 +47,7 @@ class Inputs:
 
 
 def read_inputs(targets: Sequence[str], leave_out: Sequence[Path] = ()) -> Inputs:
-    """`leave_out` are the command's own files, such as a baseline, that a folder may hold."""
+    """Read files and folders, but for `leave_out`: the command's own, such as a baseline."""
     reader, own = _Reader(), {os.path.realpath(path) for path in leave_out}
     # A folder that is named is no lost input, though a link to it is not followed.
     seen = own | {os.path.realpath(t) for t in targets if os.path.isdir(t)}  # noqa: PTH112
@@ -63,7 +63,6 @@ def read_inputs(targets: Sequence[str], leave_out: Sequence[Path] = ()) -> Input
 
 def _files(targets: Sequence[str]) -> Iterator[tuple[str, bool]]:
     """Each file, and whether the user named it."""
-
     for target in targets:
         if target == "-":
             yield STDIN, True

@@ -21,7 +21,7 @@ _OTHER_ARCHIVES = {
 
 
 class InputBlocks:
-    """Iterates over an input once. Afterwards, `damage` says why it ended early, if it did."""
+    """An input's UTF-8 blocks, to iterate once. `damage` then says why it ended early, if so."""
 
     def __init__(self, name: str, raw: BinaryIO) -> None:
         self.damage: str | None = None

@@ -1,4 +1,4 @@
-"""Laying one source's view of a node over another's."""
+"""Merges several sources' views of one node, by how far each source is trusted."""
 
 from collections.abc import Sequence
 from dataclasses import replace

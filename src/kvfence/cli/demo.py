@@ -10,7 +10,7 @@ from kvfence.cli.output import require_writable, show
 from kvfence.findings import ExitStatus
 
 if TYPE_CHECKING:
-    from kvfence.demo.stages import Stage
+    from kvfence.demo.stages import DemoStage
 
 
 def demo(
@@ -31,15 +31,15 @@ def demo(
     )
 
 
-def present(play: Callable[[Callable[["Stage"], None]], None], output: Path) -> ExitStatus:
+def present(play: Callable[[Callable[["DemoStage"], None]], None], output: Path) -> ExitStatus:
     """Show each stage that `play` runs, then write the report."""
     from kvfence.demo import page, terminal
 
-    def each(stage: "Stage") -> None:
+    def each(stage: "DemoStage") -> None:
         stages.append(stage)
         show(terminal.render(stage))
 
-    stages: list[Stage] = []
+    stages: list[DemoStage] = []
     require_writable(output)
     page.require_ours(output)
     play(each)

@@ -24,7 +24,7 @@ ROUTES = (Route.COMPLETIONS,)
 
 
 @dataclass(frozen=True)
-class Stage:
+class DemoStage:
     title: str
     claim: str
     verdict: Verdict  # what each of the findings in `ids` must be for the claim to hold
@@ -51,17 +51,21 @@ class Stage:
 
 # Each takes a setting and a run.
 LEAK = partial(
-    Stage, "The audit finds a leak", "one account's text reaches the other", Verdict.FAIL, PROBES
+    DemoStage,
+    "The audit finds a leak",
+    "one account's text reaches the other",
+    Verdict.FAIL,
+    PROBES,
 )
 CAUSE = partial(
-    Stage,
+    DemoStage,
     "check names the cause",
     "the pool is below the context",
     Verdict.FAIL,
     ("pool-below-context",),
 )
 CURE = partial(
-    Stage,
+    DemoStage,
     "With the gateway and the guard on, the audit is clean",
     "both probes pass behind the gateway",
     Verdict.PASS,
@@ -69,7 +73,7 @@ CURE = partial(
 )
 
 
-async def play(show: Callable[[Stage], None]) -> None:
+async def play(show: Callable[[DemoStage], None]) -> None:
     """Run the stages in order, and give each to `show` as it ends."""
     async with running(LEAKING) as simulator:
         show(await _leak(simulator.url))
@@ -78,7 +82,7 @@ async def play(show: Callable[[Stage], None]) -> None:
         show(await _cure(simulator.url))
 
 
-async def _leak(url: str) -> Stage:
+async def _leak(url: str) -> DemoStage:
     report = await audit(url, load_accounts(salted=True))
     return LEAK(
         f"The simulator takes prompts of up to {LEAKING.context_length:,} tokens, but its prefill "
@@ -88,7 +92,7 @@ async def _leak(url: str) -> Stage:
     )
 
 
-async def _cause(url: str) -> Stage:
+async def _cause(url: str) -> DemoStage:
     # In a thread, as it starts an event loop of its own while this one serves the simulator.
     report = await asyncio.to_thread(check.run_check, check.CheckOptions([url], salted=True))
     return CAUSE(
@@ -99,7 +103,7 @@ async def _cause(url: str) -> Stage:
     )
 
 
-async def _cure(url: str) -> Stage:
+async def _cure(url: str) -> DemoStage:
     async with gateway_before(url, ROUTES) as (front, accounts):
         report = await audit(front, accounts)
     return CURE(

@@ -6,12 +6,12 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from kvfence.demo.stages import Stage
+from kvfence.demo.stages import DemoStage
 from kvfence.report import diagnostic, terminal
 from kvfence.text import printable
 
 
-def render(stage: Stage) -> RenderableType:
+def render(stage: DemoStage) -> RenderableType:
     parts: list[RenderableType] = [Text(f"== {stage.title}", "bold"), Text(stage.setting), Text()]
     if not stage.as_expected:
         return Group(*parts, terminal.render(stage.run.report), Text())
@@ -23,7 +23,7 @@ def render(stage: Stage) -> RenderableType:
     return Group(*parts, Text())
 
 
-def ending(stages: Sequence[Stage], page: Path) -> str:
+def ending(stages: Sequence[DemoStage], page: Path) -> str:
     text = (
         f"Open {printable(str(page))} in a browser: two runs from before the fix, then one after.\n"
     )

@@ -29,7 +29,7 @@ class RunOutcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class LastVerdict:
     finding: Finding  # a pass or a fail
     at: float
 
@@ -42,7 +42,7 @@ class WatchState:
     def __init__(self, probes: Sequence[str], routes: Sequence[Route]) -> None:
         keys = [(probe, route) for probe in probes for route in routes]
         self.findings = {key: _unknown(key, "Not run yet.") for key in keys}
-        self.conclusions: dict[ProbeRoute, Conclusion] = {}
+        self.conclusions: dict[ProbeRoute, LastVerdict] = {}
         self.failures = dict.fromkeys(keys, 0)
         self.lost = dict.fromkeys(routes, False)
         self.runs: Counter[RunOutcome] = Counter()
@@ -78,7 +78,7 @@ class WatchState:
                 finding = _unknown(key, f"The route used to answer. {finding.summary}")
             self.findings[key] = finding
             if finding.verdict in (Verdict.PASS, Verdict.FAIL):
-                self.conclusions[key] = Conclusion(finding, now)
+                self.conclusions[key] = LastVerdict(finding, now)
                 self.failures[key] += finding.verdict is Verdict.FAIL
 
     def publish(self, run: Report, now: float, outcome: RunOutcome | None = None) -> RunOutcome:

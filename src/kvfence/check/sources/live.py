@@ -40,7 +40,7 @@ class _Answer:
 
 
 def read_urls(urls: Sequence[str], key: str | None, timeout: float) -> Reading:
-    """Each reply gives one view of its node. `timeout` bounds each request."""
+    """Read live nodes, a view for each reply. `timeout` bounds each request."""
     if key and not _KEY.fullmatch(key):
         raise InputError("the key must be one line of ASCII text")
     endpoints = list(dict.fromkeys(map(_endpoint, urls)))

@@ -183,7 +183,7 @@ class _Open:
 
 
 class _TreeBuilder:
-    """Builds without recursion, and counts an alias as all that it stands for."""
+    """Builds trees without recursion, and counts an alias as all that it stands for."""
 
     def __init__(self, source: Source) -> None:
         self.source = source

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvfence.protocol import PageLedger, Prefix
 from kvfence.protocol.messages import Page, Pages
-from kvfence.verify.stress.clients import TOPICS, ClientRequest
+from kvfence.verify.stress.clients import TOPICS, FakeRequest
 from kvfence.verify.stress.loop import SeededLoop, Violation
 from kvfence.verify.stress.pool import FakePool, Stamp
 
@@ -37,7 +37,7 @@ class FakeCache:
     def copying(self) -> bool:
         return any(block.copying for block in self._blocks.values())
 
-    def match(self, request: ClientRequest) -> tuple[Pages, list[Stamp]]:
+    def match(self, request: FakeRequest) -> tuple[Pages, list[Stamp]]:
         """The longest prefix that the ledger will lend, and what it is meant to hold."""
         pages, stamps = [], []
         for position in range(_DEPTH):
@@ -51,7 +51,7 @@ class FakeCache:
             stamps.append(block.stamp)
         return tuple(pages), stamps
 
-    def adopt(self, request: ClientRequest, pages: Pages) -> Pages:
+    def adopt(self, request: FakeRequest, pages: Pages) -> Pages:
         """Index those of a prompt's first pages that the cache lacks, and return them."""
         adopted = []
         for position, page in enumerate(pages[:_DEPTH]):

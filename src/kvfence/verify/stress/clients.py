@@ -18,7 +18,7 @@ _SCOPES = ("tenant a", "tenant b", "tenant c", PUBLIC)
 
 
 @dataclass(slots=True)
-class ClientRequest:
+class FakeRequest:
     ticket: Ticket
     request_id: str
     scope: Scope
@@ -34,11 +34,11 @@ class Clients:
         loop: SeededLoop,
         network: Network,
         router: Router,
-        audit: Callable[[ClientRequest], None],
+        audit: Callable[[FakeRequest], None],
     ) -> None:
         self.router = router
-        self.recent: dict[Ticket, ClientRequest] = {}
-        self.waiting: dict[Ticket, ClientRequest] = {}
+        self.recent: dict[Ticket, FakeRequest] = {}
+        self.waiting: dict[Ticket, FakeRequest] = {}
         self._loop = loop
         self._network = network
         self._audit = audit
@@ -56,7 +56,7 @@ class Clients:
             request_id = self.recent[ticket - 1 - loop.below(min(ticket, 20))].request_id
         scope = _SCOPES[loop.below(len(_SCOPES))]
         prompt = [(ticket, position, scope) for position in range(size)]
-        request = ClientRequest(ticket, request_id, scope, loop.below(TOPICS), ranks, prompt)
+        request = FakeRequest(ticket, request_id, scope, loop.below(TOPICS), ranks, prompt)
         self.recent[ticket] = self.waiting[ticket] = request
         self.recent.pop(ticket - 2 * PATIENCE, None)
         self._carry_out(self.router.open(request_id, size, ranks), "refused")

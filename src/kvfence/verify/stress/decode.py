@@ -11,7 +11,7 @@ from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import Open, Pages, Party, Refused, Reserve, Restart, Ticket
 from kvfence.protocol.transitions import State
 from kvfence.verify.stress.cache import FakeCache
-from kvfence.verify.stress.clients import DECODE_LIMIT, ClientRequest, Clients
+from kvfence.verify.stress.clients import DECODE_LIMIT, Clients, FakeRequest
 from kvfence.verify.stress.loop import SeededLoop, Violation
 from kvfence.verify.stress.network import Network
 from kvfence.verify.stress.pool import FakePool, Stamp
@@ -26,7 +26,7 @@ _STEP = 10  # ticks for the slowest decoding step
 class _Lease:
     """The engine's own record of a reservation, kept apart from the ledger that it checks."""
 
-    request: ClientRequest
+    request: FakeRequest
     owned: set[int]
     pages: Pages  # all that the request reads, prefix first
     expected: list[Stamp]

@@ -7,7 +7,7 @@ from kvfence.errors import InputError
 from kvfence.protocol import OwnershipError, State
 from kvfence.protocol.designs import Design
 from kvfence.protocol.messages import Ticket
-from kvfence.verify.stress.clients import PREFILL_LIMIT, ClientRequest, Clients
+from kvfence.verify.stress.clients import PREFILL_LIMIT, Clients, FakeRequest
 from kvfence.verify.stress.decode import DecodeEngine
 from kvfence.verify.stress.loop import LONG, PATIENCE, SeededLoop, Violation
 from kvfence.verify.stress.network import Network
@@ -97,7 +97,7 @@ class _Cluster:
     def _lost(self, ticket: Ticket) -> None:
         self._decode.rescue(ticket)
 
-    def _audit(self, request: ClientRequest) -> None:
+    def _audit(self, request: FakeRequest) -> None:
         """The pair ended long ago, so neither half may still be working on it."""
         ticket = request.ticket
         if self._decode.node.state_of(ticket) in _RUNNING:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kvfence.check.sources.kubernetes.patch import put
 from kvfence.check.sources.yaml_tree import Tree
 
 # Marks an argument that holds several, to be split as a shell would.
@@ -26,6 +27,11 @@ def variable(name: str, value: Tree) -> Tree:
     """An `env` entry. A value that is no string is a reference to something else."""
     source = "value" if isinstance(value.value, str) else "valueFrom"
     return value.holding({"name": value.holding(name), source: value})
+
+
+def with_gpus(container: Tree, number: Tree, resource: Tree) -> Tree:
+    limits = number.holding({resource.text or "nvidia.com/gpu": number})
+    return put(container, "resources.limits", limits) if number else container
 
 
 def pod_of(*containers: Tree, volumes: Tree | None = None) -> Tree:

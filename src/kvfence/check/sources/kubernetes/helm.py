@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.container import count
-from kvfence.check.sources.kubernetes.builders import option, pod_of, variable, words
+from kvfence.check.sources.kubernetes.builders import option, pod_of, variable, with_gpus, words
 from kvfence.check.sources.kubernetes.patch import put
 from kvfence.check.sources.kubernetes.pod import Workload
 from kvfence.check.sources.yaml_tree import Tree
@@ -63,10 +63,8 @@ def _production_stack(values: Tree) -> Iterator[Workload]:
             "envFrom": model.get("envFrom"),
             "volumeMounts": model.get("extraVolumeMounts"),
         }
-        container = model.holding(fields)
-        if gpus := model.get("requestGPU"):
-            resource = model.get("requestGPUType").text or "nvidia.com/gpu"
-            container = put(container, "resources.limits", gpus.holding({resource: gpus}))
+        gpus, kind = model.get("requestGPU"), model.get("requestGPUType")
+        container = with_gpus(model.holding(fields), gpus, kind)
         pod = pod_of(container, volumes=model.get("extraVolumes"))
         replicas = count(model.get("replicaCount").text)
         yield Workload(model.get("name").text, [pod], replicas, published=_exposure(model))
@@ -79,17 +77,12 @@ def _production_stack(values: Tree) -> Iterator[Workload]:
 
 def vllm_runtime(name: str, spec: Tree) -> Iterator[Workload]:
     """The production stack's operator takes the chart's settings, in other places."""
-    model, config, deployed = (
-        spec.get("model"),
-        spec.get("vllmConfig"),
-        spec.get("deploymentConfig"),
-    )
+    model, config, deployed = map(spec.get, ("model", "vllmConfig", "deploymentConfig"))
     model = put(model, "vllmConfig", config.holding(model.fields | config.fields))
+    model = put(model, "lmcacheConfig", spec.get("lmCacheConfig"))
     fields = {
         "image": deployed.get("image", "name"),
-        "command": model.holding(
-            _vllm_command(put(model, "lmcacheConfig", spec.get("lmCacheConfig")))
-        ),
+        "command": model.holding(_vllm_command(model)),
         "env": config.get("env"),
     }
     yield Workload(name, [pod_of(spec.holding(fields))], count(deployed.get("replicas").text))
@@ -142,13 +135,11 @@ def _model_container(container: Tree, pool: Tree, model: Tree) -> Tree:
     if mode.text == "vllmServe":
         command = words(mode, "vllm", "serve") + ([model] if model else [])
     elif mode.text == "sglangServe":
-        command = words(mode, "python3", "-m", "sglang.launch_server") + option(
-            "--model-path", model
-        )
+        command = words(mode, "python3", "-m", "sglang.launch_server")
+        command += option("--model-path", model)
     elif mode.text == "imageDefault":
-        return put(
-            container, "args", mode.holding(option("--model", model) + container.get("args").items)
-        )
+        args = option("--model", model) + container.get("args").items
+        return put(container, "args", mode.holding(args))
     else:
         return container
     command += option("--tensor-parallel-size", pool.get("parallelism", "tensor"))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from kvfence.check.sources.container import count, hinted_role
 from kvfence.check.sources.kubernetes import helm, kserve
-from kvfence.check.sources.kubernetes.builders import pod_of, words
+from kvfence.check.sources.kubernetes.builders import pod_of, with_gpus, words
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload
@@ -118,9 +118,8 @@ def _dynamo_pod(part: Tree, shared_env: list[Tree]) -> Tree:
     if secret := part.get("envFromSecret"):
         source = put(secret.holding(None), "secretRef.name", secret)
         main = put(main, "envFrom", secret.holding([*main.get("envFrom").items, source]))
-    if gpus := part.get("resources", "limits", "gpu"):
-        resource = part.get("resources", "limits", "gpuType").text or "nvidia.com/gpu"
-        main = put(main, "resources.limits", gpus.holding({resource: gpus}))
+    limits = part.get("resources", "limits")
+    main = with_gpus(main, limits.get("gpu"), limits.get("gpuType"))
     args = main.get("args").items
     if "command" not in main and args and " " in args[0].text:  # the operator's default is a shell
         main = put(main, "command", main.holding(words(args[0], "/bin/sh", "-c")))

@@ -50,7 +50,7 @@ def unlisted(document: Tree) -> Iterator[Tree]:
 
 
 class _Namespaced(Generic[T]):
-    """An object that names no namespace could be applied to any."""
+    """An index by key and namespace. An object that names no namespace could be in any."""
 
     def __init__(self) -> None:
         self._entries: dict[object, dict[str, list[T]]] = {}
@@ -65,7 +65,7 @@ class _Namespaced(Generic[T]):
 
 
 class Cluster:
-    """Look-ups take a time that does not grow with the number of objects."""
+    """Objects that are applied together, indexed so that a look-up takes constant time."""
 
     def __init__(self, objects: Iterable[Object]) -> None:
         self.objects = list(objects)

@@ -47,7 +47,7 @@ def emitter_of(label: str) -> Emitter:
 
 
 class Unwrapper:
-    """Takes a file's lines in order. While `pending`, it must be given every one."""
+    """Strips collectors' framing from lines, in order. While `pending`, it needs every one."""
 
     def __init__(self) -> None:
         self.pending: dict[tuple[Emitter, str], Line] = {}
