@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
@@ -40,14 +39,10 @@ _YAML = re.compile(
 _KUBERNETES = re.compile(r"\bkind[\"']?\s*:")
 
 
-@dataclass
-class Inputs:
-    readings: dict[str, Reading] = field(default_factory=dict)
-    ignored: list[str] = field(default_factory=list)
-
-
-def read_inputs(targets: Sequence[str], leave_out: Sequence[Path] = ()) -> Inputs:
-    """Read files and folders, but for `leave_out`: the command's own, such as a baseline."""
+def read_inputs(
+    targets: Sequence[str], leave_out: Sequence[Path] = ()
+) -> tuple[Reading, list[str]]:
+    """What files and folders describe, and the files ignored. `leave_out` is never read."""
     reader, own = _Reader(), {os.path.realpath(path) for path in leave_out}
     # A folder that is named is no lost input, though a link to it is not followed.
     seen = own | {os.path.realpath(t) for t in targets if os.path.isdir(t)}  # noqa: PTH112
@@ -134,21 +129,22 @@ class _Reader:
             if expected:
                 self._mark_unread(name, f"{error}.", "Mend the file, or leave it out.")
 
-    def finish(self) -> Inputs:
+    def finish(self) -> tuple[Reading, list[str]]:
         for name, reading in read_manifests(self._manifests, self._neighbours).items():
             self._take(name, reading)
-        inputs = Inputs(self._readings)
+        whole, ignored = Reading(), []
         for name, reading in self._readings.items():
             if os.path.realpath(name) in self._included:
                 reading.nodes.clear()  # it was read as part of the command that names it
             elif reading.nodes or reading.unread or reading.supporting:
-                continue
+                pass
             elif why := self._expected.get(name):
                 remedy = "Give a log from its start-up on, a launch command or a manifest."
                 self._mark_unread(name, f"{name} {why}.", remedy)
             else:
-                inputs.ignored.append(name)
-        return inputs
+                ignored.append(name)
+            whole.absorb(reading)
+        return whole, ignored
 
     def _log_or_text(self, name: str, blocks: Iterator[bytes]) -> str | None:
         """Read a log as it streams by. Anything else comes back as text, or None if binary."""

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from kvfence.check import waivers
 from kvfence.check.baseline import save_baseline
-from kvfence.check.facts import Fact, Node, Position, Program, Reading, UnreadInput
+from kvfence.check.facts import Fact, Node, Position, Program, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
 from kvfence.check.redact import Redactor
@@ -50,11 +50,15 @@ def run_check(options: CheckOptions) -> Report:
     waived = waivers.read_waivers(options.waivers, RULES) if options.waivers else ()
     urls = [t for t in options.targets if t.lower().startswith(("http://", "https://"))]
     own = (options.waivers, options.baseline, options.save_baseline, options.output)
-    inputs = read_inputs([t for t in options.targets if t not in urls], list(filter(None, own)))
-    readings = [*inputs.readings.values(), *_read_live(urls, options)]
-    redactor = Redactor([options.key or "", *(s for reading in readings for s in reading.secrets)])
-    inventory = merge([n for r in readings for n in r.nodes], versions, options.salted)
-    inventory.unread += [item for reading in readings for item in reading.unread]
+    files = [t for t in options.targets if t not in urls]
+    reading, ignored = read_inputs(files, list(filter(None, own)))
+    if urls:
+        from kvfence.check.sources.live import read_urls  # the HTTP client is slow to import
+
+        reading.absorb(read_urls(urls, options.key, options.timeout))
+    redactor = Redactor([options.key or "", *reading.secrets])
+    inventory = merge(reading.nodes, versions, options.salted)
+    inventory.unread += reading.unread
     if not inventory.nodes:
         why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
@@ -64,7 +68,7 @@ def run_check(options: CheckOptions) -> Report:
     target = {
         "command": "check",
         "nodes": [_describe(node) for node in inventory.nodes],
-        "ignored": inputs.ignored,
+        "ignored": ignored,
     }
     findings = waivers.apply(findings, waived, date.today())
     return redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))
@@ -73,14 +77,6 @@ def run_check(options: CheckOptions) -> Report:
 def _told(item: UnreadInput) -> str:
     place = "" if item.at.file in item.problem else f"{item.at.file}:{item.at.line}: "
     return f"{place}{item.problem.rstrip('.')}. {item.remedy}"
-
-
-def _read_live(urls: list[str], options: CheckOptions) -> list[Reading]:
-    if not urls:
-        return []
-    from kvfence.check.sources.live import read_urls  # the HTTP client is slow to import
-
-    return [read_urls(urls, options.key, options.timeout)]
 
 
 def _engine_version(text: str) -> tuple[Program | None, Fact[str]]:

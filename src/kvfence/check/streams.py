@@ -38,13 +38,10 @@ class InputBlocks:
             raise InputError(f"{name} is a tar file: unpack it first")
         encoding = encoding_of(first[:4])
         if encoding == "utf-8-sig":
-            self._blocks: Iterator[bytes] = chain(
-                [next(blocks).removeprefix(codecs.BOM_UTF8)], blocks
-            )
+            blocks = chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
         else:
-            self._blocks = (
-                text.encode() for text in codecs.iterdecode(blocks, encoding, "replace")
-            )
+            blocks = map(str.encode, codecs.iterdecode(blocks, encoding, "replace"))
+        self._blocks = blocks
 
     def __iter__(self) -> Iterator[bytes]:
         first = next(self._blocks, b"")

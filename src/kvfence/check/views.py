@@ -1,28 +1,14 @@
 """Merges several sources' views of one node, by how far each source is trusted."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from kvfence.catalog import engines
 from kvfence.check.facts import Disputed, Fact, Node, Origin, Program, Role
 from kvfence.check.sources.words import Env, names_secret
 
-_SCALARS = (
-    "program",
-    "role",
-    "version",
-    "image",
-    "url",
-    "pool_tokens",
-    "context_length",
-    "max_input_tokens",
-    "model",
-    "device",
-    "published",
-    "started",
-    "last_seen",
-)
+_SCALARS = [field.name for field in fields(Node) if field.default is None]
 _KEY_FLAGS = ("api_key", "admin_api_key")
 _RANKS = list(Origin)
 _WHOLE_LIST = 200  # SGLang logs several hundred arguments; fewer is an excerpt

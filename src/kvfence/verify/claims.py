@@ -160,14 +160,8 @@ def _refutation(result: SearchResult) -> str:
 
 
 def _searched(scenario: Scenario, result: SearchResult) -> dict[str, Any]:
-    bounds = {
-        "requests": len(scenario.requests),
-        "pages": scenario.pages,
-        "ranks": scenario.ranks,
-        "sources": scenario.sources,
-        "retries": scenario.retries,
-        "offloads": scenario.offloads,
-    }
+    sizes = ("pages", "ranks", "sources", "retries", "offloads")
+    bounds = {"requests": len(scenario.requests)} | {n: getattr(scenario, n) for n in sizes}
     evidence = {
         "scenario": scenario.name,
         "bounds": bounds,

@@ -9,8 +9,6 @@ from kvfence.check.sources.source import Source
 from kvfence.errors import InputError
 from kvfence.wire.endpoint import Endpoint
 
-MAX_CHARACTERS = 64 * 2**20
-
 _UPSTREAM = re.compile(r"^[ \t]*+(\[\[ *upstream *\]\]|upstream *= *\[)", re.MULTILINE)
 _OURS = re.compile(r"^[ \t]*+secret_(?:env|file) *=|\bkey_sha256 *=", re.MULTILINE)
 
@@ -19,8 +17,6 @@ def read_gateway_config(name: str, text: str) -> Reading:
     text = text.removeprefix("\ufeff")
     if not (first := _UPSTREAM.search(text)) or not _OURS.search(text):
         return Reading()
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{name}:1: a gateway's configuration of over {MAX_CHARACTERS >> 20} MiB")
     source = Source(name, text, long_line=120)
     at = source.position(*first.span(1))
     try:

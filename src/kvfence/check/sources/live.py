@@ -132,10 +132,10 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
     for path in (INFO, OLD_INFO):
         if len(views.get(path, ())) > 1:  # a router's list of workers, which are not at this URL
             reading.nodes += views.pop(path)
-    if reading.nodes or _is_router(answers, views):
+    proxy = next((n for nodes in views.values() for n in nodes if not n.is_engine), None)
+    if reading.nodes or proxy or _is_router(answers, views):
         # What it passes on from one of its workers would describe that worker as the whole.
-        known = (n for nodes in views.values() for n in nodes if not n.is_engine)
-        proxy = next(known, None) or Node.router(name, Position(url), Origin.SERVER_INFO)
+        proxy = proxy or Node.router(name, Position(url), Origin.SERVER_INFO)
         if owner := _ROUTER_OWNER.search(answers[MODELS].text):
             proxy.program = _ROUTER_OWNERS[owner[1]]
         views = {path: [replace(proxy, open_routes=[])] for path in views or [INFO]}
@@ -157,8 +157,6 @@ def _read_node(endpoint: Endpoint, answers: dict[str, _Answer], has_key: bool) -
 
 
 def _is_router(answers: dict[str, _Answer], views: dict[str, list[Node]]) -> bool:
-    if any(not n.is_engine for nodes in views.values() for n in nodes):
-        return True
     if answers[INFO].status != 404:
         return False
     # SGLang has had /server_info since 0.5.9 or earlier, so this reply was passed on.

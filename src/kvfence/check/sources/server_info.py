@@ -5,8 +5,14 @@ from typing import Any
 
 from kvfence.check.facts import Node, Origin, Position, Program, Reading
 from kvfence.check.sources.engine_info import release, sglang_model, sglang_server, vllm_server
-from kvfence.check.sources.json_reply import DECODER, opening, size, skip_headers, string
-from kvfence.check.sources.reply_secrets import secrets_in
+from kvfence.check.sources.json_reply import (
+    DECODER,
+    opening,
+    secrets_in,
+    size,
+    skip_headers,
+    string,
+)
 from kvfence.check.sources.source import Source
 from kvfence.check.sources.words import vocabulary
 from kvfence.check.sources.yaml_tree import Tree, load_json

@@ -71,7 +71,7 @@ def _record(log: NodeLog, message: LogMessage, kind: EventKind, found: re.Match[
     request = parts.get("id")
     if request and len(request) > _MAX_ID:
         request = None
-    at = message.at(*found.span())
+    at = message.place(found)
     if len(at.text) > _MAX_SHOWN:
         start, end = min(at.start, _MAX_SHOWN), min(at.end, _MAX_SHOWN)
         at = replace(at, text=at.text[:_MAX_SHOWN], start=start, end=end)

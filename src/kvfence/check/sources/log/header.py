@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kvfence.check.facts import Position, Program
+from kvfence.check.facts import Fact, Position, Program
 from kvfence.check.sources.log.wrappers import Line
 
 # Ray's and vLLM's process names, torchrun's ranks and srun's task numbers.
@@ -40,6 +40,12 @@ class LogMessage:
         if self.header["sglang"]:
             return Program.SGLANG
         return Program.VLLM if self.header["vllm"] else None
+
+    def place(self, found: re.Match[str], group: int | str = 0) -> Position:
+        return self.at(*found.span(group))
+
+    def fact(self, found: re.Match[str], group: int | str) -> Fact[str]:
+        return Fact(found[group], self.place(found, group))
 
     def at(self, start: int, end: int) -> Position:
         """A span of the message, shown on the line as the program itself wrote it."""

@@ -67,11 +67,11 @@ def _smaller(known: Fact[int] | None, message: LogMessage, found: Found) -> Fact
     size = int(found["size"].replace(",", ""))
     if known and known.value <= size:
         return known
-    return Fact(size, message.at(*found.span("shown")))
+    return Fact(size, message.place(found, "shown"))
 
 
 def _sglang_pool(log: NodeLog, message: LogMessage, found: Found) -> None:
-    run, node = log.run, log.identify(Program.SGLANG, message.at(*found.span()))
+    run, node = log.run, log.identify(Program.SGLANG, message.place(found))
     if found[0].startswith("KV pool holds"):
         run.pool_held = _smaller(run.pool_held, message, found)
     elif found.end("size") < len(message.text) or message.line.whole:
@@ -81,26 +81,26 @@ def _sglang_pool(log: NodeLog, message: LogMessage, found: Found) -> None:
         length = int(context[1])
         if not node.context_length or length > node.context_length.value:
             node.context_length = Fact(length, message.at(context.start(), context.end(1)))
-    if not node.device and (start := message.text.find("available_cpu_mem")) >= 0:
-        node.device = Fact("cpu", message.at(start, start + len("available_cpu_mem")))
+    if not node.device and (cpu := re.search("available_cpu_mem", message.text)):
+        node.device = Fact("cpu", message.place(cpu))
 
 
 def _batch(log: NodeLog, message: LogMessage, found: Found) -> None:
-    node = log.identify(Program.SGLANG, message.at(*found.span()))
+    node = log.identify(Program.SGLANG, message.place(found))
     if node.role:
         return
     role, sign = (Role.PREFILL, _PREFILL) if found[1] == "Prefill" else (Role.DECODE, _DECODE)
     if evidence := sign.search(message.text):
-        node.role = Fact(role, message.at(*evidence.span()))
+        node.role = Fact(role, message.place(evidence))
     elif message.line.whole:
         log.run.plain_batches.add(found[1])
         if len(log.run.plain_batches) == 2:
-            node.role = Fact(Role.SINGLE, message.at(*found.span()))
+            node.role = Fact(Role.SINGLE, message.place(found))
 
 
 def _traffic(log: NodeLog, message: LogMessage, found: Found) -> None:
     if message.program:
-        log.identify(message.program, message.at(*found.span()))
+        log.identify(message.program, message.place(found))
 
 
 def _ready(log: NodeLog, message: LogMessage, found: Found) -> None:
@@ -108,9 +108,9 @@ def _ready(log: NodeLog, message: LogMessage, found: Found) -> None:
 
 
 def _vllm_banner(log: NodeLog, message: LogMessage, found: Found) -> None:
-    log.restart(Program.VLLM, message.at(*found.span()), message.time)
+    log.restart(Program.VLLM, message.place(found), message.time)
     if found.end() < len(message.text) or message.line.whole:
-        log.run.node.version = Fact(found["version"], message.at(*found.span("version")))
+        log.run.node.version = message.fact(found, "version")
 
 
 def _vllm_args(log: NodeLog, message: LogMessage, found: Found) -> None:
@@ -122,16 +122,16 @@ def _vllm_args(log: NodeLog, message: LogMessage, found: Found) -> None:
 
 
 def _vllm_engine(log: NodeLog, message: LogMessage, found: Found) -> None:
-    node = log.identify(Program.VLLM, message.at(*found.span()))
-    node.version = node.version or Fact(found["version"], message.at(*found.span("version")))
+    node = log.identify(Program.VLLM, message.place(found))
+    node.version = node.version or message.fact(found, "version")
     if device := _DEVICE.search(message.text):
-        node.device = Fact(device[1], message.at(*device.span(1)))
+        node.device = message.fact(device, 1)
     if model := _MODEL.search(message.text):
-        node.model = Fact(model[1], message.at(*model.span(1)))
+        node.model = message.fact(model, 1)
 
 
 def _vllm_context(log: NodeLog, message: LogMessage, found: Found) -> None:
-    at = message.at(*found.span())
+    at = message.place(found)
     node = log.identify(Program.VLLM, at)
     # A draft model logs its own length after the served model's.
     if message.line.whole and not node.context_length:
@@ -139,20 +139,19 @@ def _vllm_context(log: NodeLog, message: LogMessage, found: Found) -> None:
 
 
 def _vllm_pool(log: NodeLog, message: LogMessage, found: Found) -> None:
-    node = log.identify(Program.VLLM, message.at(*found.span()))
+    node = log.identify(Program.VLLM, message.place(found))
     log.run.pool = _smaller(log.run.pool, message, found)
     if not node.device and found["device"] == "CPU":
-        node.device = Fact("cpu", message.at(*found.span("device")))
+        node.device = Fact("cpu", message.place(found, "device"))
     # This has the last word, as the length may have been fitted to the pool.
     if length := found["length"]:
-        at = message.at(*found.span("length"))
         value = int(length.replace(",", ""))
         if not node.context_length or node.context_length.value != value:
-            node.context_length = Fact(value, at)
+            node.context_length = Fact(value, message.place(found, "length"))
 
 
 def _dev_mode(log: NodeLog, message: LogMessage, found: Found) -> None:
-    at = message.at(*found.span())
+    at = message.place(found)
     node = log.identify(Program.VLLM, at)
     node.env["VLLM_SERVER_DEV_MODE"] = Fact("1", at)
     node.shown_env = frozenset(node.env)
@@ -169,14 +168,14 @@ def _router(log: NodeLog, message: LogMessage, found: Found) -> None:
         program = Program.VLLM_ROUTER
     else:
         return
-    at = message.at(*found.span())
+    at = message.place(found)
     log.restart(program, at, message.time)
     node = log.run.node
     node.role = Fact(Role.ROUTER, at)
-    node.flags["host"] = Fact(found["host"], message.at(*found.span("host")))
-    node.flags["port"] = Fact(int(found["port"]), message.at(*found.span("port")))
+    node.flags["host"] = message.fact(found, "host")
+    node.flags["port"] = Fact(int(found["port"]), message.place(found, "port"))
     flag = "vllm_pd_disaggregation" if program is Program.VLLM_ROUTER else "pd_disaggregation"
-    node.flags[flag] = Fact("PrefillDecode" in found["mode"], message.at(*found.span("mode")))
+    node.flags[flag] = Fact("PrefillDecode" in found["mode"], message.place(found, "mode"))
 
 
 _HANDLERS: dict[str, Callable[[NodeLog, LogMessage, Found], None]] = {

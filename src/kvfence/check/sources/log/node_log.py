@@ -42,7 +42,7 @@ class ProcessRun:
 class NodeLog:
     def __init__(self, file: str, reading: Reading) -> None:
         self.file = file
-        self.run = self._new_run(Position(file))
+        self.run = ProcessRun(Node("", Position(file), {Origin.LOG}))
         self.stamped = False  # whether any line had an engine's own prefix
         self._reading = reading
         self._recent: deque[ProcessRun] = deque()
@@ -70,8 +70,7 @@ class NodeLog:
             self._recent.append(last)
             if len(self._recent) > FULL_RUNS:
                 self._old.append(self._recent.popleft().close(brief=True))
-        self.run = self._new_run(at)
-        self.run.node.program, self.run.node.started = program, time
+        self.run = ProcessRun(Node("", at, {Origin.LOG}, program, started=time))
         self._ranks.clear()
 
     def parse(self, message: str, start: int) -> Arguments:
@@ -86,11 +85,9 @@ class NodeLog:
 
         One rank's repeats all count, or a caller could hide a request by reusing an id.
         """
-        counts = self._ranks.get(request)
-        if counts is None:
-            counts = self._ranks[request] = {}
-            if len(self._ranks) > _RECENT_REQUESTS:
-                self._ranks.popitem(last=False)
+        counts = self._ranks.setdefault(request, {})
+        if len(self._ranks) > _RECENT_REQUESTS:
+            self._ranks.popitem(last=False)
         before = max(counts.values(), default=0)
         counts[rank] = counts.get(rank, 0) + 1
         return counts[rank] <= before
@@ -115,7 +112,3 @@ class NodeLog:
         node = self.run.close(brief=False)
         node.earlier_runs = [*self._old, *(run.close(brief=False) for run in self._recent)]
         return node
-
-    @staticmethod
-    def _new_run(at: Position) -> ProcessRun:
-        return ProcessRun(Node("", at, {Origin.LOG}))

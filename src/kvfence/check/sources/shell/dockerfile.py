@@ -34,14 +34,13 @@ def read_dockerfile(source: Source, files: Files) -> Reading:
         text = text_of(value) if value else match[2] or HOLE
         return text if len(text) <= MAX_VALUE else HOLE
 
+    def expanded(word: re.Match[str]) -> Word:
+        text = _VARIABLE.sub(substitute, re.sub("[\"']", "", word[0]))
+        return word_at(text, source.position(*word.span()))
+
     for found in _INSTRUCTION.finditer(source.text):
         verb = found[1].upper()
-        words = [
-            word_at(
-                _VARIABLE.sub(substitute, re.sub("[\"']", "", w[0])), source.position(*w.span())
-            )
-            for w in _WORD.finditer(source.text, *found.span(2))
-        ]
+        words = list(map(expanded, _WORD.finditer(source.text, *found.span(2))))
         if verb == "FROM" and (words := [w for w in words if not text_of(w).startswith("--")]):
             if text_of(words[0]) not in stages:
                 image = Fact(text_of(words[0]).replace(HOLE, "?"), words[0].at)
@@ -49,11 +48,8 @@ def read_dockerfile(source: Source, files: Files) -> Reading:
             stages = {text_of(word) for word in words[2:]}
         elif verb in ("ENV", "ARG") and words:
             if verb == "ENV" and "=" not in text_of(words[0]):
-                words = [
-                    word_at(
-                        f"{text_of(words[0])}={' '.join(map(text_of, words[1:]))}", words[-1].at
-                    )
-                ]
+                name, *values = map(text_of, words)
+                words = [word_at(f"{name}={' '.join(values)}", words[-1].at)]
             for word in words:
                 name, equals, value = text_of(word).partition("=")
                 if equals:
