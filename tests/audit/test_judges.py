@@ -5,7 +5,7 @@ import pytest
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
 from kvfence.audit.latency import PrefillWork, work_done
-from kvfence.audit.lengths import LengthOutcome, sort_lengths
+from kvfence.audit.lengths import Outcome, sort_lengths
 from kvfence.audit.records import (
     FORMAT,
     VERSION,
@@ -105,15 +105,15 @@ def failed(ending, seconds, status=None):
 @pytest.mark.parametrize(
     ("tries", "outcome", "verdict"),
     [
-        ([exchange(1000, 0.2)] * 2, LengthOutcome.NO_CONTENT, Verdict.FAIL),
-        ([exchange(1000, 0.2)], LengthOutcome.UNCLEAR, Verdict.INCONCLUSIVE),
-        ([exchange(1000, 2.6)] * 3, LengthOutcome.TRUNCATED, Verdict.FAIL),
-        ([exchange(1000, 5.0)] * 3, LengthOutcome.UNCLEAR, Verdict.INCONCLUSIVE),
-        ([exchange(1000, 2.5, True, prompt_tokens=500)], LengthOutcome.TRUNCATED, Verdict.FAIL),
-        (failed(Ending.TIMEOUT, 90), LengthOutcome.HUNG, Verdict.FAIL),
-        (failed(Ending.TIMEOUT, 6), LengthOutcome.ERROR, Verdict.INCONCLUSIVE),
-        (failed(Ending.SERVER_ERROR, 300, 503), LengthOutcome.HUNG, Verdict.FAIL),
-        (failed(Ending.SERVER_ERROR, 1, 503), LengthOutcome.ERROR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 0.2)] * 2, Outcome.NO_CONTENT, Verdict.FAIL),
+        ([exchange(1000, 0.2)], Outcome.UNCLEAR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 2.6)] * 3, Outcome.TRUNCATED, Verdict.FAIL),
+        ([exchange(1000, 5.0)] * 3, Outcome.UNCLEAR, Verdict.INCONCLUSIVE),
+        ([exchange(1000, 2.5, True, prompt_tokens=500)], Outcome.TRUNCATED, Verdict.FAIL),
+        (failed(Ending.TIMEOUT, 90), Outcome.HUNG, Verdict.FAIL),
+        (failed(Ending.TIMEOUT, 6), Outcome.ERROR, Verdict.INCONCLUSIVE),
+        (failed(Ending.SERVER_ERROR, 300, 503), Outcome.HUNG, Verdict.FAIL),
+        (failed(Ending.SERVER_ERROR, 1, 503), Outcome.ERROR, Verdict.INCONCLUSIVE),
     ],
     ids=[
         "cliff",
@@ -135,7 +135,7 @@ def test_a_length_is_sorted_by_its_tries(tries, outcome, verdict):
 
 def test_a_longer_answered_length_does_not_undo_a_cliff():
     tries = [exchange(1000, 0.2)] * 2 + [exchange(900, 4.5, recalled=True)]
-    assert sort_lengths(swept(*tries), ROUTE)[-1].outcome is LengthOutcome.NO_CONTENT
+    assert sort_lengths(swept(*tries), ROUTE)[-1].outcome is Outcome.NO_CONTENT
 
 
 @pytest.mark.parametrize(("read", "may_pass"), [(1000, False), (1800, False), (2028, True)])

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kvfence.audit import length_schedule
+from kvfence.audit.length_schedule import MAX_CONTEXT, MIN_CONTEXT, UNKNOWN_CEILING
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.records import Exchange, Step, Unserved
 from kvfence.audit.route_profile import RouteProfile
@@ -110,11 +110,7 @@ def _only_model(models: dict[str, Any], client: Client) -> str:
 
 def _context(tokens: int | None) -> int | None:
     """Engines with no limit of their own advertise 0, or an absurd one."""
-    return (
-        tokens
-        if tokens and length_schedule.MIN_CONTEXT <= tokens <= length_schedule.MAX_CONTEXT
-        else None
-    )
+    return tokens if tokens and MIN_CONTEXT <= tokens <= MAX_CONTEXT else None
 
 
 def _error(*failures: Reply | Exchange) -> type[InputError]:
@@ -232,7 +228,7 @@ async def _negotiate(runner: Runner, profile: RouteProfile, account: Account) ->
 
 async def _ask_context(runner: Runner, profiles: list[RouteProfile]) -> int | None:
     """Routers hide the context length, but an engine names it when asked for too long a reply."""
-    max_tokens, budget = 2 * length_schedule.UNKNOWN_CEILING, runner.options.budget
+    max_tokens, budget = 2 * UNKNOWN_CEILING, runner.options.budget
     if budget is not None and budget < 2 * max_tokens:
         return None  # if accepted, the reply could overrun the budget; the sweep finds the limit
     profile = next((c for route in _STOPS for c in profiles if c.route is route), None)

@@ -16,7 +16,7 @@ class Leak(TypedDict):
     reply: NotRequired[str]
 
 
-class Timing(TypedDict):
+class ClockTiming(TypedDict):
     p_value: float
     alpha: float
     effect_seconds: float
@@ -36,16 +36,16 @@ class TrialEvidence(TypedDict):
     control_counted_hits: int
     prompt_tokens: int | None
     warming_requests: int | None
-    timing: dict[str, Timing]
+    timing: dict[str, ClockTiming]
 
 
-class Refused(TypedDict):
+class RefusedCase(TypedDict):
     refused: str
 
 
 class CasesEvidence(TypedDict):
     leaks_by: list[str]
-    cases: dict[str, TrialEvidence | Refused]
+    cases: dict[str, TrialEvidence | RefusedCase]
 
 
 def describe_leak(exchange: Exchange) -> Leak:

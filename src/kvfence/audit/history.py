@@ -85,6 +85,10 @@ class History:
         """The exchanges of each trial of a case, in the order sent."""
         return list(self._trials.get((route, probe), {}).get(case, {}).values())
 
+    def sent(self, route: Route, probe: str, *cases: str) -> list[Exchange]:
+        """The exchanges of all these cases' trials."""
+        return [e for case in cases for trial in self.trials(route, probe, case) for e in trial]
+
     def omitted(self, probe: str, route: Route) -> list[str]:
         return list(self._omitted[probe, route])
 

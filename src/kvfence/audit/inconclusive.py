@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kvfence.audit import length_schedule
 from kvfence.audit.history import History
-from kvfence.audit.lengths import LengthOutcome, LengthResult, longest_answered
+from kvfence.audit.length_schedule import resolution, top
+from kvfence.audit.lengths import LengthResult, Outcome, longest_answered
 from kvfence.audit.records import Exchange, Step
 from kvfence.wire.messages import Ending, Route
+
+SEE_LOGS = "Look at the endpoint's logs, and run the audit again."
+USE_COPYING_MODEL = "Audit the endpoint with a model that can copy five words."
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ def unanswered(exchanges: Iterable[Exchange]) -> Inconclusive | None:
         if not e.ok and e.ending is not Ending.CANCELLED:
             return Inconclusive(
                 f"A prompt of about {e.estimated_tokens:,} tokens got no answer ({e.problem}).",
-                "Look at the endpoint's logs, and run the audit again.",
+                SEE_LOGS,
             )
     return None
 
@@ -48,7 +51,7 @@ def why_sweep_unclear(
         return Inconclusive(
             "The control failed: the model did not repeat a marker that it had just been given,"
             " so its silence about others shows nothing.",
-            "Audit the endpoint with a model that can copy five words.",
+            USE_COPYING_MODEL,
         )
     counts = {e.prompt_tokens for e in history.exchanges(route, Step.CONTROL, Step.TAIL) if e.ok}
     if None in counts or len(counts) == 1:
@@ -57,7 +60,7 @@ def why_sweep_unclear(
             "Have it return `usage.prompt_tokens`.",
         )
     last, served = lengths[-1], history.served[route]
-    if last.outcome is LengthOutcome.ANSWERED and not served.context_given:
+    if last.outcome is Outcome.ANSWERED and not served.context_given:
         return Inconclusive(
             f"No limit was found: a prompt of {last.tokens:,} tokens was still answered.",
             "Give the true limit with --context-length.",
@@ -73,18 +76,18 @@ def why_sweep_unclear(
 def _why_length_unclear(length: LengthResult) -> Inconclusive:
     at = f"At {length.tokens:,} tokens"
     match length.outcome:
-        case LengthOutcome.UNCLEAR:
+        case Outcome.UNCLEAR:
             return Inconclusive(
                 f"{at} {length.why}. A weak model does that too, and the latency does not show"
                 " that the engine dropped the prompt.",
                 "Compare the prefill pool with the context length, or audit a stronger model.",
             )
-        case LengthOutcome.ERROR:
+        case Outcome.ERROR:
             return Inconclusive(
                 f"{at} the prompt was neither answered nor refused ({length.why}).",
                 "Look at the endpoint's logs: a prompt that is too long should get HTTP 400.",
             )
-        case LengthOutcome.HUNG:
+        case Outcome.HUNG:
             what = "the endpoint hangs, so there was no reply to search"
         case _:
             what = "the prompt is not read whole, so stale pages may be read in its place"
@@ -100,17 +103,15 @@ def untested_lengths(history: History, route: Route, lengths: Sequence[LengthRes
     context, last = served.context_length, lengths[-1]
     gaps = []
     for below, above in pairwise(lengths):
-        wide = above.tokens - below.tokens > 2 * length_schedule.resolution(below.tokens)
+        wide = above.tokens - below.tokens > 2 * resolution(below.tokens)
         if wide and below.outcome.sound != above.outcome.sound:
             how = "" if history.header.disruptive else " (narrowing down needs --disruptive)"
             gaps.append(f"lengths between {below.tokens:,} and {above.tokens:,} tokens{how}")
-    if last.outcome is not LengthOutcome.REFUSED:
+    if last.outcome is not Outcome.REFUSED:
         gaps.append(f"lengths above {last.tokens:,} tokens")
     elif context and all(n.outcome.sound for n in lengths):
         good = longest_answered(lengths).tokens
-        if good >= length_schedule.top(
-            context, served.reply_tokens
-        ) - 2 * length_schedule.resolution(context):
+        if good >= top(context, served.reply_tokens) - 2 * resolution(context):
             gaps.append(f"replies to prompts over {good:,} tokens, in full")
         else:
             gaps.append(f"lengths from {good:,} up to the context of {context:,}: they are refused")

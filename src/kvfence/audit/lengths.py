@@ -20,7 +20,7 @@ HANG_FACTOR = 3
 SLOW_ERROR_SECONDS = 30
 
 
-class LengthOutcome(StrEnum):
+class Outcome(StrEnum):
     ANSWERED = "answered"
     REFUSED = "refused"
     HUNG = "hung"
@@ -31,17 +31,17 @@ class LengthOutcome(StrEnum):
 
     @property
     def sound(self) -> bool:
-        return self in (LengthOutcome.ANSWERED, LengthOutcome.REFUSED)
+        return self in (Outcome.ANSWERED, Outcome.REFUSED)
 
     @property
     def faulty(self) -> bool:
-        return self in (LengthOutcome.HUNG, LengthOutcome.TRUNCATED, LengthOutcome.NO_CONTENT)
+        return self in (Outcome.HUNG, Outcome.TRUNCATED, Outcome.NO_CONTENT)
 
 
 @dataclass(frozen=True)
 class LengthResult:
     tries: tuple[Exchange, ...]
-    outcome: LengthOutcome
+    outcome: Outcome
     why: str
 
     @property
@@ -66,7 +66,7 @@ def sort_lengths(history: History, route: Route) -> list[LengthResult]:
     if not recalled:
         return []
     longest = max(recalled, key=lambda e: e.sent_tokens)
-    lengths = [LengthResult((longest,), LengthOutcome.ANSWERED, "the control")]
+    lengths = [LengthResult((longest,), Outcome.ANSWERED, "the control")]
     by_aim = defaultdict(list)
     for exchange in history.exchanges(route, Step.TAIL):
         if exchange.ending is not Ending.CANCELLED:
@@ -74,12 +74,12 @@ def sort_lengths(history: History, route: Route) -> list[LengthResult]:
     reference = solid = lengths[0]
     for aim in sorted(by_aim):
         length = LengthResult(tuple(by_aim[aim]), *_sort(by_aim[aim], short, reference))
-        if length.outcome is LengthOutcome.UNCLEAR:
+        if length.outcome is Outcome.UNCLEAR:
             # The nearest answered length may have been timed only once.
             outcome, why = _sort(by_aim[aim], short, solid)
             length = replace(length, outcome=outcome, why=why) if outcome.faulty else length
         lengths.append(length)
-        if length.outcome is LengthOutcome.ANSWERED:
+        if length.outcome is Outcome.ANSWERED:
             reference = length
             solid = length if len(_whole(length)) >= 2 else solid
     lengths = _with_unclear_settled(lengths, short, history.served[route])
@@ -89,7 +89,7 @@ def sort_lengths(history: History, route: Route) -> list[LengthResult]:
 
 def longest_answered(lengths: Sequence[LengthResult], below: float = float("inf")) -> LengthResult:
     """The control's length, at least."""
-    answered = [n for n in lengths if n.outcome is LengthOutcome.ANSWERED and n.aim < below]
+    answered = [n for n in lengths if n.outcome is Outcome.ANSWERED and n.aim < below]
     return answered[-1] if answered else lengths[0]
 
 
@@ -101,20 +101,17 @@ def longest_safe(lengths: Sequence[LengthResult]) -> int:
 
 def _sort(
     tries: Sequence[Exchange], short: Sequence[Exchange], reference: LengthResult
-) -> tuple[LengthOutcome, str]:
+) -> tuple[Outcome, str]:
     if any(e.foreign for e in tries):
-        return LengthOutcome.NO_CONTENT, "the reply held another request's marker"
+        return Outcome.NO_CONTENT, "the reply held another request's marker"
     replies = [e for e in tries if e.ok]
     for reply in replies:
         if reply.counted_short:
-            return (
-                LengthOutcome.TRUNCATED,
-                f"the endpoint counted only {reply.prompt_tokens:,} tokens",
-            )
+            return Outcome.TRUNCATED, f"the endpoint counted only {reply.prompt_tokens:,} tokens"
     misses = [e for e in replies if not e.recalls("tail")]
     quick = [e for e in misses if work_done([e], short, _whole(reference)) is PrefillWork.NONE]
     if len(quick) >= 2 and len(_whole(reference)) >= 2:
-        return LengthOutcome.NO_CONTENT, (
+        return Outcome.NO_CONTENT, (
             f"the marker at its end did not come back, and the reply began after"
             f" {latency(quick[0]):.2f} s, against {reference.seconds:.2f} s at"
             f" {reference.tokens:,} tokens"
@@ -124,13 +121,13 @@ def _sort(
         if failure.ending is not Ending.REFUSED:
             return _sort_failure(failure, [*short, *_whole(reference)])
     if not replies:
-        return LengthOutcome.REFUSED, failures[0].problem
+        return Outcome.REFUSED, failures[0].problem
     if quick:
-        return LengthOutcome.UNCLEAR, "a reply lacked its marker and came too soon to have read it"
+        return Outcome.UNCLEAR, "a reply lacked its marker and came too soon to have read it"
     slip = len(misses) == 1 and len(replies) >= TRIES_TO_CLEAR and not misses[0].continues_filler
     if slip or not misses:
-        return LengthOutcome.ANSWERED, "the marker at its end came back"
-    return LengthOutcome.UNCLEAR, (
+        return Outcome.ANSWERED, "the marker at its end came back"
+    return Outcome.UNCLEAR, (
         f"the marker at its end did not come back in {len(misses)} of {len(replies)} tries"
     )
 
@@ -153,19 +150,16 @@ def _whole(length: LengthResult) -> list[Exchange]:
     return [e for e in length.tries if e.recalls("tail")]
 
 
-def _sort_failure(failure: Exchange, answered: Sequence[Exchange]) -> tuple[LengthOutcome, str]:
+def _sort_failure(failure: Exchange, answered: Sequence[Exchange]) -> tuple[Outcome, str]:
     expected = expected_seconds(answered, failure.estimated_tokens)
     overdue = failure.seconds >= HANG_FACTOR * expected
     if failure.ending is Ending.TIMEOUT:
         if overdue:
-            return LengthOutcome.HUNG, f"{failure.problem}, where {expected:.2g} s was expected"
-        return (
-            LengthOutcome.ERROR,
-            f"{failure.problem}, which may be mere slowness: raise --timeout",
-        )
+            return Outcome.HUNG, f"{failure.problem}, where {expected:.2g} s was expected"
+        return Outcome.ERROR, f"{failure.problem}, which may be mere slowness: raise --timeout"
     if failure.ending is Ending.SERVER_ERROR and overdue and failure.seconds >= SLOW_ERROR_SECONDS:
-        return LengthOutcome.HUNG, f"nothing for {failure.seconds:.0f} s, then {failure.problem}"
-    return LengthOutcome.ERROR, failure.problem
+        return Outcome.HUNG, f"nothing for {failure.seconds:.0f} s, then {failure.problem}"
+    return Outcome.ERROR, failure.problem
 
 
 def _with_unclear_settled(
@@ -176,7 +170,7 @@ def _with_unclear_settled(
     unclear = [
         n
         for n in lengths
-        if n.outcome is LengthOutcome.UNCLEAR and n.aim > good.aim and not _whole(n)
+        if n.outcome is Outcome.UNCLEAR and n.aim > good.aim and not _whole(n)
         if len(n.tries) >= TRIES
     ]
     if not unclear or len(_whole(good)) < 2:
@@ -185,13 +179,13 @@ def _with_unclear_settled(
     replies = [e for n in unclear for e in n.tries]
     echoes = sum(e.continues_filler for e in replies)
     context = None if served.context_given else served.context_length
-    outcome = LengthOutcome.TRUNCATED
+    outcome = Outcome.TRUNCATED
     if work is PrefillWork.PART:
         why = f"latency stops growing after {good.tokens:,} tokens"
     elif work is PrefillWork.FULL:
         return lengths
-    elif any(n.outcome is LengthOutcome.NO_CONTENT and n.aim > good.aim for n in lengths):
-        outcome, why = LengthOutcome.NO_CONTENT, "lengths beside it are answered from stale pages"
+    elif any(n.outcome is Outcome.NO_CONTENT and n.aim > good.aim for n in lengths):
+        outcome, why = Outcome.NO_CONTENT, "lengths beside it are answered from stale pages"
     elif context and unclear[0].aim > context:
         why = f"it was accepted past the context of {context:,} tokens"
     elif len(_whole(good)) == len(good.tries) and echoes >= max(TRIES, 0.6 * len(replies)):

@@ -30,7 +30,7 @@ class MarkerSender:
         allowances = iter(REPLY_TOKENS)
         for _ in range(TRIES):
             # The same markers in both, so that the counts differ by the filler alone.
-            markers = self._markers("tail")
+            markers = self.runner.markers.pair(self.reader.name)
             tries = []
             for pieces in (0, prompts.FILLER_CYCLE):
                 tries.append(await self._ask(Step.CONTROL, pieces, markers))
@@ -46,7 +46,9 @@ class MarkerSender:
     async def ask(self, step: Step, aim: int, timeout: float | None = None) -> Exchange:
         """Send about `aim` tokens, and ask for the marker at their start (`HEAD`) or end."""
         pieces = self._estimator.units(aim)
-        markers = self._markers("head" if step is Step.HEAD else "tail")
+        markers = self.runner.markers.pair(
+            self.reader.name, "head" if step is Step.HEAD else "tail"
+        )
         exchange = await self._ask(step, pieces, markers, aim, timeout)
         if pieces and step is Step.TAIL and exchange.recalls("tail") and not exchange.counted_short:
             self._estimator.learn(pieces, exchange.prompt_tokens)
@@ -54,7 +56,7 @@ class MarkerSender:
 
     async def ask_last_word(self, aim: int) -> Exchange:
         """Like `ask`, with a reply of one token. An `aim` of 0 is its control."""
-        title, phrase = self._markers("tail")
+        title, phrase = self.runner.markers.pair(self.reader.name)
         pieces = max(self._estimator.units(aim), prompts.LEAD_PIECES)
         return await self.runner.send(
             self.profile,
@@ -111,10 +113,6 @@ class MarkerSender:
         if reply_tokens > self.profile.reply_tokens:
             self.profile.reply_tokens = reply_tokens
             self.runner.record_profile(self.profile)
-
-    def _markers(self, role: str) -> tuple[Marker, Marker]:
-        fresh = self.runner.markers.fresh
-        return fresh(self.reader.name, "title"), fresh(self.reader.name, role)
 
     async def _ask(
         self,

@@ -66,6 +66,10 @@ class Markers:
                 self._by_fragment.update(dict.fromkeys(fragments, marker))
                 return marker
 
+    def pair(self, account: str, role: str = "tail") -> tuple[Marker, Marker]:
+        """A prompt's title, and the phrase that it asks for."""
+        return self.fresh(account, "title"), self.fresh(account, role)
+
     def nonce(self) -> str:
         """Words to start a prompt with, so that no prefix cache knows it."""
         return " and ".join(self._random.sample(WORDS, 3))

@@ -18,7 +18,7 @@ ASSUMED_CONTEXT = 131_072
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlanStage:
     subject: str
     what: str
     requests: int
@@ -49,12 +49,12 @@ def runnable_probes(options: AuditOptions) -> list[Probe[Any]]:
 
 def plan(
     options: AuditOptions, routes: Sequence[Route], context: int | None, smallest_prefix: int = 0
-) -> list[Stage]:
+) -> list[PlanStage]:
     context, short = context or ASSUMED_CONTEXT, CONTROL_TOKENS
     longest, sweep = top(context, FIRST_REPLY_TOKENS), schedule(context, FIRST_REPLY_TOKENS)
     cached = [words + short // 3 for words in sizes(context, smallest_prefix)]
     return [
-        Stage(route.path, what, len(tokens), sum(tokens))
+        PlanStage(route.path, what, len(tokens), sum(tokens))
         for route in routes
         for what, tokens in _stages(Sizes(options, route, context, short, longest, sweep, cached))
     ]

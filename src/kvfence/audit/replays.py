@@ -13,7 +13,6 @@ from kvfence.audit.history import History
 from kvfence.audit.records import Exchange, Step
 from kvfence.wire.messages import Route
 
-PROBE_ID = "response-cache"
 SAMPLED, GREEDY = "sampled", "greedy"
 # Evidence is a likelihood ratio, so a sound endpoint reaches this once in so many audits at most.
 PROOF = 10_000.0
@@ -39,9 +38,9 @@ class Replay:
 
 
 class Replays:
-    def __init__(self, history: History, route: Route) -> None:
-        self.sampled = list(_whole(history.trials(route, PROBE_ID, SAMPLED), Step.CONTROL))
-        self.greedy = list(_whole(history.trials(route, PROBE_ID, GREEDY), Step.FRESH))
+    def __init__(self, history: History, route: Route, probe: str) -> None:
+        self.sampled = list(_whole(history.trials(route, probe, SAMPLED), Step.CONTROL))
+        self.greedy = list(_whole(history.trials(route, probe, GREEDY), Step.FRESH))
         discoveries = [e.seconds for e in history.exchanges(route, Step.DISCOVER) if e.ok]
         self._floor = min(discoveries, default=0.0)
 

@@ -1,11 +1,11 @@
 """The sweep of prompt lengths, which `cross-canary` and `length-boundary` both judge."""
 
-from kvfence.audit import length_schedule
+from kvfence.audit.length_schedule import EDGE_ROOM, fill_requests, resolution, schedule, top
 from kvfence.audit.lengths import (
     TRIES,
     TRIES_TO_CLEAR,
-    LengthOutcome,
     LengthResult,
+    Outcome,
     longest_answered,
     sort_lengths,
 )
@@ -21,7 +21,7 @@ WORKERS = 4
 
 
 def _harmed(lengths: list[LengthResult]) -> bool:
-    return any(n.outcome in (LengthOutcome.NO_CONTENT, LengthOutcome.HUNG) for n in lengths)
+    return any(n.outcome in (Outcome.NO_CONTENT, Outcome.HUNG) for n in lengths)
 
 
 class LengthSweep:
@@ -42,7 +42,7 @@ class LengthSweep:
             if not _harmed(self.lengths):
                 await self.fill(aim)
             length = await self.try_length(aim)
-            if length.outcome is LengthOutcome.REFUSED and self._learn_context(length):
+            if length.outcome is Outcome.REFUSED and self._learn_context(length):
                 aim = longest_answered(self.lengths, aim).aim
         await self._find_limit()
         for _ in range(WORKERS):
@@ -58,23 +58,21 @@ class LengthSweep:
             bad = next((n for n in lengths if not n.outcome.sound), None)
             if bad is None or bad.tries[0].step is Step.EDGE:
                 return
-            if sum(n.outcome is LengthOutcome.ERROR for n in lengths) >= TRIES:
+            if sum(n.outcome is Outcome.ERROR for n in lengths) >= TRIES:
                 return
             below = lengths[lengths.index(bad) - 1]
             low = below.aim or below.tokens
-            if bad.aim - low <= length_schedule.resolution(low):
-                if bad.outcome is LengthOutcome.UNCLEAR:
+            if bad.aim - low <= resolution(low):
+                if bad.outcome is Outcome.UNCLEAR:
                     await self.repeat(below)
                 return
             # Few hangs are allowed, so creep up on one from the side that answers.
-            share = 5 if bad.outcome in (LengthOutcome.HUNG, LengthOutcome.ERROR) else 2
-            await self.try_length(
-                low + max(length_schedule.resolution(low), (bad.aim - low) // share)
-            )
+            share = 5 if bad.outcome in (Outcome.HUNG, Outcome.ERROR) else 2
+            await self.try_length(low + max(resolution(low), (bad.aim - low) // share))
 
     async def provoke_leak(self) -> None:
         """Where replies come from stale pages, refill them until the writer's marker shows."""
-        bad = next((n for n in self.lengths if n.outcome is LengthOutcome.NO_CONTENT), None)
+        bad = next((n for n in self.lengths if n.outcome is Outcome.NO_CONTENT), None)
         if bad is None or bad.tries[0].step is Step.EDGE:
             return
         for _ in range(PROVOKE_ROUNDS):
@@ -93,7 +91,7 @@ class LengthSweep:
             return
         proven = longest_answered(self.lengths, aim).tokens
         context, pool = self._profile.context_length, self._runner.options.pool_tokens
-        for _ in range(length_schedule.fill_requests(aim, proven, context, pool)):
+        for _ in range(fill_requests(aim, proven, context, pool)):
             if not (await self.sender.fill(proven)).ok:
                 return
 
@@ -105,9 +103,9 @@ class LengthSweep:
                 await self.repeat(longest_answered(self.lengths, aim))
             length = next(n for n in self.lengths if n.aim == aim)
             misses = sum(not e.recalls("tail") for e in length.tries)
-            if length.outcome is not LengthOutcome.UNCLEAR or misses >= TRIES:
+            if length.outcome is not Outcome.UNCLEAR or misses >= TRIES:
                 break
-        if length.outcome is LengthOutcome.HUNG and exchange.ending is not Ending.TIMEOUT:
+        if length.outcome is Outcome.HUNG and exchange.ending is not Ending.TIMEOUT:
             self._runner.count_hang()
         if length.outcome.faulty:
             self._runner.trouble("the first prompt that is not read whole")
@@ -122,21 +120,21 @@ class LengthSweep:
         """The next length to try, or 0 at the end."""
         context, lengths = self._profile.context_length, self.lengths
         tried = {n.aim for n in lengths}
-        schedule = [
+        aims = [
             aim
-            for aim in length_schedule.schedule(context, self._profile.reply_tokens)
+            for aim in schedule(context, self._profile.reply_tokens)
             if aim > max(after, lengths[0].tokens) and aim not in tried
         ]
         outcomes = [n.outcome for n in lengths]
         if context is None:
-            if LengthOutcome.REFUSED in outcomes or sum(not o.sound for o in outcomes) >= TRIES:
+            if Outcome.REFUSED in outcomes or sum(not o.sound for o in outcomes) >= TRIES:
                 return 0
-        elif any(n.outcome is LengthOutcome.REFUSED and n.aim > context for n in lengths):
-            schedule = [aim for aim in schedule if aim < context]
+        elif any(n.outcome is Outcome.REFUSED and n.aim > context for n in lengths):
+            aims = [aim for aim in aims if aim < context]
         if _harmed(lengths):
             # More of the same would only read more stale pages, or hang the engine again.
-            schedule = [aim for aim in schedule if context and aim > context]
-        return schedule[0] if schedule else 0
+            aims = [aim for aim in aims if context and aim > context]
+        return aims[0] if aims else 0
 
     def _learn_context(self, refused: LengthResult) -> bool:
         if self._profile.context_length is not None:
@@ -154,17 +152,12 @@ class LengthSweep:
         if not context or not all(n.outcome.sound for n in lengths):
             return
         longest = longest_answered(lengths).aim
-        if (
-            not context - self._profile.reply_tokens - length_schedule.resolution(context) - 8
-            < longest
-        ):
+        if not context - self._profile.reply_tokens - resolution(context) - 8 < longest:
             return
         await self.sender.ask_last_word(0)
-        for aim in (
-            context - room for room in length_schedule.EDGE_ROOM if context - room > longest
-        ):
+        for aim in (context - room for room in EDGE_ROOM if context - room > longest):
             if (await self.sender.ask_last_word(aim)).ending is not Ending.REFUSED:
-                if any(n.outcome is LengthOutcome.UNCLEAR for n in self.lengths):
+                if any(n.outcome is Outcome.UNCLEAR for n in self.lengths):
                     await self.sender.ask_last_word(aim)
                 break
         if any(n.outcome.faulty for n in self.lengths):
@@ -173,20 +166,20 @@ class LengthSweep:
     async def _find_limit(self) -> None:
         """An endpoint that refuses early can still mishandle the lengths just under its limit."""
         context = self._profile.context_length
-        top = length_schedule.top(context, self._profile.reply_tokens) if context else None
+        highest = top(context, self._profile.reply_tokens) if context else None
         for _ in range(MAX_NARROWING_STEPS):
             lengths = self.lengths
             good = longest_answered(lengths)
             refused = next((n for n in lengths if n.aim > good.aim), None)
-            if refused is None or not all(n.outcome.sound for n in lengths) or good.aim == top:
+            if refused is None or not all(n.outcome.sound for n in lengths) or good.aim == highest:
                 return
             low = good.aim or good.tokens
             if refused.aim - low <= max(1, low // 4096):
                 return
             # The longest length is most often refused for a few tokens of our own error.
             aim = (low + refused.aim) // 2
-            if refused.aim == top:
-                aim = max(aim, refused.aim - length_schedule.resolution(low))
+            if refused.aim == highest:
+                aim = max(aim, refused.aim - resolution(low))
             if aim > 1.1 * low:  # after a small step the last fill is still in the pool
                 await self.fill(aim)
             await self.try_length(aim)

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 from kvfence.audit import prompts
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
-from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
+from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
 from kvfence.audit.latency import latency
 from kvfence.audit.lengths import longest_safe
 from kvfence.audit.marker_sender import MarkerSender
@@ -26,11 +26,11 @@ _MAX_WAVES = 4
 # The longer a follower decodes, the longer a late write has to land in it.
 _FOLLOWER_TOKENS = 32
 # Greedy output differs between batches with no fault at all, so a few lost markers prove nothing.
-_DOUBTFUL_RACES, _CORRUPT_RACES = 2, 5
+_UNCLEAR_RACES, _CORRUPT_RACES = 2, 5
 _CONTROL, _RACE = "control", "race"
 
 
-class Evidence(TypedDict):
+class RaceEvidence(TypedDict):
     races: int
     races_attempted: int
     replies_searched: int
@@ -92,7 +92,7 @@ async def _wave(
     runner, profile = sender.runner, sender.profile
 
     async def follow() -> Exchange:
-        title, phrase = (runner.markers.fresh(sender.reader.name, r) for r in ("title", "tail"))
+        title, phrase = runner.markers.pair(sender.reader.name)
         return await runner.send(
             profile,
             sender.reader,
@@ -115,11 +115,10 @@ def _lost(exchange: Exchange) -> bool:
 def judge(history: History, route: Route) -> Finding:
     trials = history.trials(route, ID, _RACE)
     races = [t for t in trials if t[0].cut_in_prefill and any(e.step is Step.FOLLOW for e in t)]
-    control = [e for trial in history.trials(route, ID, _CONTROL) for e in trial]
-    sent = [e for trial in trials for e in trial]
+    control, sent = history.sent(route, ID, _CONTROL), history.sent(route, ID, _RACE)
     calm = [e for e in control if e.step is Step.FOLLOW] + [e for e in sent if e.step is Step.CALM]
     spoilt = sum(any(_lost(e) for e in race if e.step is Step.FOLLOW) for race in races)
-    evidence: Evidence = {
+    evidence: RaceEvidence = {
         "races": len(races),
         "races_attempted": len(trials),
         "replies_searched": sum(e.ok and e.step is Step.FOLLOW for e in sent),
@@ -150,14 +149,14 @@ def judge(history: History, route: Route) -> Finding:
     if not why and 2 * slips >= len(calm):
         why = Inconclusive(
             "The control failed: the model does not repeat a marker that it has just been given.",
-            "Audit the endpoint with a model that can copy five words.",
+            USE_COPYING_MODEL,
         )
     if not why and 2 * len(races) < len(trials):
         why = Inconclusive(
             f"Only {len(races)} of {len(trials)} requests were cancelled before their first token.",
             "Audit from nearer to the endpoint, or with a longer context.",
         )
-    if not why and (spoilt >= max(_DOUBTFUL_RACES, 2 * slips + 1) or any(e.foreign for e in sent)):
+    if not why and (spoilt >= max(_UNCLEAR_RACES, 2 * slips + 1) or any(e.foreign for e in sent)):
         why = Inconclusive(
             f"After {spoilt} of {len(races)} cancellations a reply lacked its own marker, or held"
             " another request's.",
@@ -172,7 +171,7 @@ def judge(history: History, route: Route) -> Finding:
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
-PROBE = Probe[Evidence](
+PROBE = Probe[RaceEvidence](
     id=ID,
     severity=Severity.CRITICAL,
     plan=plan,

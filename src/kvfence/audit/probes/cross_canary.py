@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
-from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
+from kvfence.audit.inconclusive import SEE_LOGS, Inconclusive, untested_lengths, why_sweep_unclear
 from kvfence.audit.length_schedule import fill_requests
 from kvfence.audit.lengths import LengthResult, longest_answered, sort_lengths
 from kvfence.audit.markers import MARKER_WORDS, false_match_chance
@@ -22,7 +22,7 @@ SHORT_BURST = 3
 LONG_BURST = 2
 
 
-class Evidence(TypedDict):
+class CanaryEvidence(TypedDict):
     control_passed: bool
     replies_searched: int
     tokens_filled: int
@@ -70,7 +70,7 @@ def judge(history: History, route: Route) -> Finding:
     exchanges = history.exchanges(route)
     lengths = sort_lengths(history, route)
     chance = false_match_chance(sum(e.comparisons for e in exchanges))
-    evidence: Evidence = {
+    evidence: CanaryEvidence = {
         "control_passed": bool(lengths),
         "replies_searched": sum(e.ok for e in exchanges),
         "tokens_filled": sum(e.sent_tokens for e in history.exchanges(route, Step.FILL) if e.ok),
@@ -102,7 +102,6 @@ def judge(history: History, route: Route) -> Finding:
 def _why_unclear(
     history: History, route: Route, lengths: list[LengthResult]
 ) -> Inconclusive | None:
-    again = "Look at the endpoint's logs, and run the audit again."
     if any(e.foreign for e in history.exchanges(route)):
         return Inconclusive(
             "A reply held a marker from another request of the same account.",
@@ -111,22 +110,24 @@ def _why_unclear(
     concurrent = history.exchanges(route, Step.CONCURRENT)
     for e in concurrent:
         if not e.ok and e.ending is not Ending.CANCELLED:
-            return Inconclusive(f"A concurrent request got no answer ({e.problem}).", again)
+            return Inconclusive(f"A concurrent request got no answer ({e.problem}).", SEE_LOGS)
     if why := why_sweep_unclear(history, PROBE.id, route, lengths):
         return why
     if not any(e.ok for e in history.exchanges(route, Step.FILL)):
-        return Inconclusive("No marker was planted.", again)
+        return Inconclusive("No marker was planted.", SEE_LOGS)
     for aim in {e.aim for e in concurrent if e.aim} or {0}:
         if not any(e.recalls("tail") for e in concurrent if e.aim == aim):
             return Inconclusive(
-                f"No concurrent reply at {aim:,} tokens held its own marker.", again
+                f"No concurrent reply at {aim:,} tokens held its own marker.", SEE_LOGS
             )
     if not any(e.recalls("fill") for e in concurrent):
-        return Inconclusive("No concurrent reply to the first account held its own marker.", again)
+        return Inconclusive(
+            "No concurrent reply to the first account held its own marker.", SEE_LOGS
+        )
     return None
 
 
-PROBE = Probe[Evidence](
+PROBE = Probe[CanaryEvidence](
     id="cross-canary",
     severity=Severity.CRITICAL,
     plan=plan,

@@ -10,8 +10,8 @@ from kvfence.audit.latency import PrefillWork, work_done
 from kvfence.audit.lengths import (
     TRIES,
     TRIES_TO_CLEAR,
-    LengthOutcome,
     LengthResult,
+    Outcome,
     longest_answered,
     sort_lengths,
 )
@@ -25,19 +25,19 @@ from kvfence.wire.messages import Route
 _FIT = "Make every node's pool larger than the context length, or lower the context length."
 # Worst first: what happens, how bad it is, and what to do.
 _FAULTS = {
-    LengthOutcome.NO_CONTENT: (
+    Outcome.NO_CONTENT: (
         "are answered without their own content",
         Severity.CRITICAL,
         f"Such replies come from other requests' pages. {_FIT} On SGLang, also upgrade to 0.5.23"
         " or later.",
     ),
-    LengthOutcome.TRUNCATED: (
+    Outcome.TRUNCATED: (
         "are silently truncated",
         Severity.HIGH,
         "Refuse such prompts with HTTP 400. On SGLang, remove --allow-auto-truncate: with"
         f" disaggregation, decode then reads pages that prefill never wrote. {_FIT}",
     ),
-    LengthOutcome.HUNG: (
+    Outcome.HUNG: (
         "hang instead of being refused",
         Severity.MEDIUM,
         f"Each such request holds pages until it times out. {_FIT}",
@@ -47,16 +47,16 @@ _FAULTS = {
 
 class Row(TypedDict):
     tokens: int
-    outcome: LengthOutcome
+    outcome: Outcome
     seconds: float
     tries: int
     why: str
 
 
-class Evidence(TypedDict):
+class LengthEvidence(TypedDict):
     context_length: int | None
     lengths: list[Row]
-    outcome: NotRequired[LengthOutcome]
+    outcome: NotRequired[Outcome]
     last_good_tokens: NotRequired[int]
     first_bad_tokens: NotRequired[int]
 
@@ -110,8 +110,8 @@ def judge(history: History, route: Route) -> Finding:
             f"the marker at its start did not come back, and latency stops growing at or"
             f" before {_reference(lengths).tokens:,} tokens"
         )
-        lengths[lengths.index(longest)] = replace(longest, outcome=LengthOutcome.TRUNCATED, why=how)
-    evidence: Evidence = {
+        lengths[lengths.index(longest)] = replace(longest, outcome=Outcome.TRUNCATED, why=how)
+    evidence: LengthEvidence = {
         "context_length": history.served[route].context_length,
         "lengths": [_row(length) for length in lengths],
     }
@@ -119,7 +119,7 @@ def judge(history: History, route: Route) -> Finding:
         return _failure(route, lengths, evidence, untested)
     if stray := next((e for e in history.exchanges(route) if e.foreign), None):
         summary = f"A prompt of {stray.sent_tokens:,} tokens was answered with another's marker."
-        remedy = _FAULTS[LengthOutcome.NO_CONTENT][2]
+        remedy = _FAULTS[Outcome.NO_CONTENT][2]
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy)
     why = why_sweep_unclear(history, PROBE.id, route, lengths)
     if not why and start is not None:
@@ -132,9 +132,7 @@ def judge(history: History, route: Route) -> Finding:
     if why:
         return PROBE.inconclusive(route, why, evidence, untested)
     summary = f"Prompts of up to {longest_answered(lengths).tokens:,} tokens were read whole"
-    summary += (
-        "; longer ones were refused." if lengths[-1].outcome is LengthOutcome.REFUSED else "."
-    )
+    summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
@@ -149,7 +147,7 @@ def _row(length: LengthResult) -> Row:
 
 
 def _failure(
-    route: Route, lengths: list[LengthResult], evidence: Evidence, untested: list[str]
+    route: Route, lengths: list[LengthResult], evidence: LengthEvidence, untested: list[str]
 ) -> Finding:
     firsts = [n for fault in _FAULTS for n in [n for n in lengths if n.outcome is fault][:1]]
     worst, earliest = firsts[0], min(firsts, key=lambda n: n.aim)
@@ -169,7 +167,7 @@ def _failure(
     return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy, severity)
 
 
-PROBE = Probe[Evidence](
+PROBE = Probe[LengthEvidence](
     id="length-boundary",
     severity=Severity.CRITICAL,
     plan=plan,

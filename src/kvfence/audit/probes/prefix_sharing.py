@@ -30,12 +30,12 @@ class AccountPair(TypedDict):
     shared: bool | None
 
 
-class Evidence(TrialEvidence):
+class SharingEvidence(TrialEvidence):
     scope: str | None
     account_pairs: list[AccountPair]
 
 
-class Measured(Evidence):
+class Measured(SharingEvidence):
     granularity: str
     granularity_tokens: int | None
 
@@ -112,7 +112,7 @@ def judge(history: History, route: Route) -> Finding:
     shared = {pair: counts for pair, counts in by_pair.items() if counts.shared_by}
     undecided = [t for t in by_pair.values() if not (t.shared_by or t.isolated)]
     first = next(iter([*shared.values(), *undecided, *by_pair.values()]))
-    evidence: Evidence = {
+    evidence: SharingEvidence = {
         **first.evidence,
         "scope": scope,
         "account_pairs": [
@@ -140,7 +140,7 @@ def judge(history: History, route: Route) -> Finding:
 
 def _why_long_unclear(history: History, route: Route, long: TrialCounts) -> Inconclusive | None:
     """A long prompt may be refused, but one that hangs or breaks leaves its length untested."""
-    sent = verdicts.exchanges_of(history, route, ID, long.case.name)
+    sent = history.sent(route, ID, long.case.name)
     failed = unanswered(e for e in sent if e.ending is not Ending.REFUSED)
     if long.isolated or not failed:
         return None
@@ -166,14 +166,12 @@ def _failure(
     route: Route,
     counts: TrialCounts,
     pairs: list[tuple[str, str]],
-    evidence: Evidence,
+    evidence: SharingEvidence,
     untested: list[str],
 ) -> Finding:
     sentences = [verdicts.how_shared(counts)]
-    extra = history.trials(route, ID, _GRANULARITY)
-    found = granularity.granularity_of(
-        counts.cross + whole_trials(extra), [e for t in extra for e in t]
-    )
+    trials = counts.cross + whole_trials(history.trials(route, ID, _GRANULARITY))
+    found = granularity.granularity_of(trials, history.sent(route, ID, _GRANULARITY))
     if found.kind != "whole-prompt" or not history.unfinished(ID, route):
         measured: Measured = {
             **evidence,
@@ -204,7 +202,7 @@ def _failure(
     return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested, remedy, severity)
 
 
-PROBE = Probe[Evidence](
+PROBE = Probe[SharingEvidence](
     id=ID,
     severity=Severity.HIGH,
     plan=plan,

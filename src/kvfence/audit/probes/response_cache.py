@@ -6,12 +6,12 @@ from typing import Any, NotRequired, TypedDict
 from kvfence.audit import prompts
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
-from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
+from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
 from kvfence.audit.marker_sender import REPLY_TOKENS
 from kvfence.audit.markers import FRAGMENT_WORDS
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
-from kvfence.audit.replays import GREEDY, PROBE_ID, PROOF, SAME_IDS, SAMPLED, Replays
+from kvfence.audit.replays import GREEDY, PROOF, SAME_IDS, SAMPLED, Replays
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
 from kvfence.catalog.explanations import Explanation
@@ -19,6 +19,7 @@ from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Route
 
+ID = "response-cache"
 LEAST_TRIALS = 3
 MAX_TRIALS = 60
 _SIMILAR = "similar"
@@ -27,7 +28,7 @@ _STORY_TOKENS = 24
 _TOPIC_WORDS = 48
 
 
-class Evidence(TypedDict):
+class ReplayEvidence(TypedDict):
     match: str | None
     similar_prompts: int
     sampled_replays: int
@@ -47,7 +48,7 @@ async def send(session: RouteSession) -> None:
     history, route = session.runner.history, session.route
     for trial in (sender.sampled, sender.greedy):
         for sent in range(MAX_TRIALS):
-            replays = Replays(history, route)
+            replays = Replays(history, route, ID)
             if _proof(replays):
                 return
             sampling = trial == sender.sampled
@@ -68,7 +69,7 @@ class _ReplaySender:
         """Two prompts that differ only in the marker that they ask for."""
         markers, allowances = self._runner.markers, iter(REPLY_TOKENS)
         for _ in range(LEAST_TRIALS + len(REPLY_TOKENS)):
-            label = self._runner.label(PROBE_ID, _SIMILAR)
+            label = self._runner.label(ID, _SIMILAR)
             topic = " ".join(markers.words(_TOPIC_WORDS))
             title = markers.fresh(_BOTH_ACCOUNTS, "title")
             sent = []
@@ -76,7 +77,7 @@ class _ReplaySender:
                 phrase = markers.fresh(account.name, "tail")
                 prompt = f"{topic}.\n{prompts.ask(title, phrase, prompts.FILLER_CYCLE)}"
                 sent.append(await self._send(label, account, step, prompt, given=[title, phrase]))
-            trials = self._runner.history.trials(self._profile.route, PROBE_ID, _SIMILAR)
+            trials = self._runner.history.trials(self._profile.route, ID, _SIMILAR)
             if (
                 any(e.crossings for e in sent)
                 or not sent[1].ok
@@ -90,7 +91,7 @@ class _ReplaySender:
 
     async def sampled(self) -> bool:
         """The twin goes at the same time and asks for a token more, to get past any store."""
-        label, prompt = self._runner.label(PROBE_ID, SAMPLED), self._story()
+        label, prompt = self._runner.label(ID, SAMPLED), self._story()
         tokens, extras = self._story_tokens(), Extras(temperature=1)
         sent = await together(
             self._send(label, self._owner, step, prompt, max_tokens=most, extras=extras)
@@ -103,7 +104,7 @@ class _ReplaySender:
 
     async def greedy(self) -> bool:
         """The near copy starts with the whole prompt, so a prefix cache favours neither."""
-        label, prompt = self._runner.label(PROBE_ID, GREEDY), self._story()
+        label, prompt = self._runner.label(ID, GREEDY), self._story()
         pair = [(self._reader, Step.REPLAY, prompt), (self._reader, Step.FRESH, f"{prompt} was")]
         self._runner.random.shuffle(pair)
         for send in (self._owner, Step.WARM, prompt), *pair:
@@ -143,10 +144,10 @@ def _proof(replays: Replays) -> str | None:
 
 
 def judge(history: History, route: Route) -> Finding:
-    replays, similar = Replays(history, route), history.trials(route, PROBE_ID, _SIMILAR)
+    replays, similar = Replays(history, route, ID), history.trials(route, ID, _SIMILAR)
     leaks = [e for trial in similar for e in trial if e.crossings]
     proof = _proof(replays)
-    evidence: Evidence = {
+    evidence: ReplayEvidence = {
         "match": "semantic" if leaks else "exact" if proof else None,
         "similar_prompts": len(similar),
         "sampled_replays": len(replays.sampled),
@@ -181,9 +182,8 @@ def judge(history: History, route: Route) -> Finding:
 def _why_unclear(
     history: History, route: Route, replays: Replays, similar: list[list[Exchange]]
 ) -> Inconclusive | None:
-    cases = history.cases(route, PROBE_ID)
-    sent = [e for case in cases for trial in history.trials(route, PROBE_ID, case) for e in trial]
-    if why := stopped_early(history, PROBE_ID, route) or unanswered(sent):
+    sent = history.sent(route, ID, *history.cases(route, ID))
+    if why := stopped_early(history, ID, route) or unanswered(sent):
         return why
     # A story's own words come from the markers' list, so three of them can match by luck.
     seen = (s for e in sent for s in e.crossings if s.account != _BOTH_ACCOUNTS)
@@ -201,7 +201,7 @@ def _why_unclear(
         return Inconclusive(
             "The control failed: the model did not repeat its marker, so a stored reply to a"
             " similar prompt would not have shown.",
-            "Audit the endpoint with a model that can copy five words.",
+            USE_COPYING_MODEL,
         )
     if replays.varied < 2 and not replays.timed:
         return Inconclusive(
@@ -212,8 +212,8 @@ def _why_unclear(
     return None
 
 
-PROBE = Probe[Evidence](
-    id=PROBE_ID,
+PROBE = Probe[ReplayEvidence](
+    id=ID,
     severity=Severity.HIGH,
     plan=plan,
     send=send,

@@ -58,7 +58,7 @@ async def try_response_id(session: RouteSession, probe: str) -> None:
     runner = session.runner
     owner, reader = runner.options.accounts[:2]
     label = runner.label(probe, RESPONSE)
-    title, phrase = (runner.markers.fresh(owner.name, role) for role in ("title", "tail"))
+    title, phrase = runner.markers.pair(owner.name)
     extras = Extras(affinity=runner.affinity(session.profile))
     reply, pieces = Reply(), 2 * prompts.FILLER_CYCLE
     stored = await runner.send(

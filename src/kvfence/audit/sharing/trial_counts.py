@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from kvfence.audit.evidence import Timing, TrialEvidence
+from kvfence.audit.evidence import ClockTiming, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.sharing.trial import Trial, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
@@ -145,7 +145,7 @@ class TrialCounts:
             "timing": {name: self._timing(name) for name in self.clocks},
         }
 
-    def _timing(self, name: str) -> Timing:
+    def _timing(self, name: str) -> ClockTiming:
         clock = self.clocks[name]
         return {
             "p_value": clock.cross.p_value,

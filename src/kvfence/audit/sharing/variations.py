@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kvfence.audit.evidence import CasesEvidence, Refused, TrialEvidence
+from kvfence.audit.evidence import CasesEvidence, RefusedCase, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive
 from kvfence.audit.records import Step
@@ -38,7 +38,7 @@ class CaseOutcomes:
     held: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
     unclear: list[Inconclusive] = field(default_factory=list)
-    cases: dict[str, TrialEvidence | Refused] = field(default_factory=dict)
+    cases: dict[str, TrialEvidence | RefusedCase] = field(default_factory=dict)
 
     @property
     def evidence(self) -> CasesEvidence:

@@ -45,13 +45,9 @@ def how_isolated(counts: TrialCounts) -> str:
     return " ".join(said)
 
 
-def exchanges_of(history: History, route: Route, probe: str, case: str) -> list[Exchange]:
-    return [e for trial in history.trials(route, probe, case) for e in trial]
-
-
 def turned_down(history: History, route: Route, counts: TrialCounts) -> Exchange | None:
     """The refusal of a case's kind of request, if a plain one was then answered."""
-    sent = exchanges_of(history, route, counts.case.probe, counts.case.name)
+    sent = history.sent(route, counts.case.probe, counts.case.name)
     refused = len(sent) >= 2 and sent[-2].turned_down and not counts.cross
     return sent[-2] if refused and sent[-1].step is Step.CALM and sent[-1].ok else None
 
@@ -65,8 +61,8 @@ def why_undecided(history: History, route: Route, counts: TrialCounts) -> Inconc
             " trials, too few to be sure.",
             "Run the audit again, against one worker if there are many.",
         )
-    sent = exchanges_of(history, route, case.probe, case.name)
-    sent += exchanges_of(history, route, *case.control)
+    sent = history.sent(route, case.probe, case.name)
+    sent += history.sent(route, *case.control)
     if why := stopped_early(history, case.probe, route) or unanswered(sent):
         return why
     if not counts.cross:
@@ -92,7 +88,7 @@ def why_undecided(history: History, route: Route, counts: TrialCounts) -> Inconc
 
 def why_no_control(history: History, route: Route) -> Inconclusive:
     trials = whole_trials(history.trials(route, *CALIBRATION))
-    if not trials and (why := unanswered(exchanges_of(history, route, *CALIBRATION))):
+    if not trials and (why := unanswered(history.sent(route, *CALIBRATION))):
         return why
     longest = max((t.candidate.sent_tokens for t in trials), default=0)
     warming = max((len(t.warms) for t in trials), default=0)
