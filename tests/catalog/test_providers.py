@@ -69,8 +69,8 @@ async def test_a_preset_reaches_its_provider_and_reads_a_hit(name):
         serving({path: respond}) as (url, seen),
         discovered(url + base, provider=name, model="m") as found,
     ):
-        (channel,), reply = found.channels.values(), Reply()
-        request = Request(channel.route, "m", "hi", 16, extras=Extras(affinity="k"))
+        (profile,), reply = found.profiles.values(), Reply()
+        request = Request(profile.route, "m", "hi", 16, extras=Extras(affinity="k"))
         await found.client.send(ACCOUNT, request, 10, reply)
     assert (found.model.provider, reply.prompt_tokens, reply.cached_tokens) == (name, 2000, 1024)
     assert all(r.headers.get(k) == v for r in (seen[0], seen[-1]) for k, v in headers.items())
@@ -92,7 +92,7 @@ async def test_deepseek_keeps_routes_outside_its_base():
         serving({path: fixed(REPLIES[route]) for route, path in paths.items()}) as (url, _),
         discovered(f"{url}/v1", provider="deepseek", model="m") as found,
     ):
-        assert found.channels.keys() == paths.keys()
+        assert found.profiles.keys() == paths.keys()
 
 
 async def test_each_workers_account_uses_its_own_path():

@@ -71,5 +71,5 @@ async def discovered(url, accounts=(ACCOUNT,), **settings):
     async with connect(options.endpoint, accounts) as client:
         runner = Runner(options, client, History(_header(options)), None, None)
         model = await discover_model(client, options)
-        channels = {channel.route: channel for channel in await discover_routes(runner, model)}
-        yield SimpleNamespace(client=client, model=model, channels=channels, history=runner.history)
+        profiles = {profile.route: profile for profile in await discover_routes(runner, model)}
+        yield SimpleNamespace(client=client, model=model, profiles=profiles, history=runner.history)
