@@ -27,7 +27,6 @@ SEPARATOR = re.compile(r"\|\|?|&&?(?= )|;|[$<]\(|`")
 ALLOWED = re.compile(
     r"""kvfence\ (?:audit|watch|gate)\ .*http://.*
       | kvfence\ (?!(?:audit|watch|gate)\b).*
-      | \.venv/bin/python\ -m\ kvfence\.[\w.]+\.manual\b.*
       | curl(?:\ (?:--[a-z-]+|\d+|http://\S+))+
       | openssl\ rand\ .*
       | kill(?:\ %\d)+
