@@ -10,7 +10,7 @@ from kvfence.cli.draft import Document
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Severity, Verdict
 from kvfence.report import json as saved_json
-from kvfence.report.documents.controls import CREDIT, map_controls
+from kvfence.report.controls import CREDIT, map_controls
 from kvfence.report.documents.draft import draft
 from kvfence.report.explanations import by_kind
 from kvfence.report.saved import Run

@@ -7,8 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from kvfence import __version__
 from kvfence.findings import Verdict
-from kvfence.report.documents.assessment import PARTIAL, Assessment
-from kvfence.report.documents.controls import CREDIT
+from kvfence.report.assessment import PARTIAL, Assessment
+from kvfence.report.controls import CREDIT
 from kvfence.report.runs import describe, describe_briefly
 
 

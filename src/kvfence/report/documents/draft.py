@@ -6,8 +6,8 @@ from markupsafe import Markup
 
 from kvfence.catalog.topics import TopicKind, topics
 from kvfence.findings import Verdict
-from kvfence.report.documents.assessment import Assessment, assess, counted_verdict
-from kvfence.report.documents.controls import map_controls
+from kvfence.report.assessment import Assessment, assess, counted_verdict
+from kvfence.report.controls import map_controls
 from kvfence.report.documents.disclosure import failures
 from kvfence.report.explanations import checks_for, explanations
 from kvfence.report.markup import escape

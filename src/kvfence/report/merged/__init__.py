@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvfence.findings import ExitStatus, Verdict
-from kvfence.report.documents.controls import ControlAssessment, map_controls
+from kvfence.report.controls import ControlAssessment, map_controls
 from kvfence.report.merged import evidence
 from kvfence.report.merged.entries import Entry, entries_of
 from kvfence.report.merged.untested import Untested, is_empty, untested_in

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from kvfence.errors import InputError
 from kvfence.findings import Finding
-from kvfence.report.documents.controls import CREDIT
+from kvfence.report.controls import CREDIT
 from kvfence.report.merged import Merged
 from kvfence.report.saved import Run
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvfence.catalog.controls import control_matrix
-from kvfence.report.documents.assessment import Assessment, assess
+from kvfence.report.assessment import Assessment, assess
 from kvfence.report.explanations import checks_for
 from kvfence.report.saved import Run
 
