@@ -6,7 +6,7 @@ SKIPPED = {
     r"make (demo|test|verify)": "a make target, which .ci/run runs",
     r"\. \.venv/bin/activate": "it needs the environment that make installs",
     r"(\S+/python -m )?pip install \S+": "an install, which installs.sh tests",
-    r"\.venv/bin/python -m docgen": "it rewrites the pages, and a test compares them with its output",
+    r"\.venv/bin/python -m docgen": "it rewrites the pages, which a test compares with it",
     r"docker (build|push) .*": "it needs Docker",
     r"(kubectl (create|logs|patch|rollout)|helm install) .*": "it needs a cluster",
     r"(engine=\$\()?python -m lab (fetch|install|isolated|run)\b.*": "it needs a real engine",
