@@ -33,11 +33,11 @@ def plan(size: Sizes) -> Stages:
 
 async def send(session: RouteSession) -> None:
     if session.route is Route.RESPONSES:
-        await stored_ids.try_response_id(session, ID)
+        await stored_ids.try_response_id(session.runner, session.profile, ID)
     if not (experiment := await session.experiment()):
         return
     for case in cases(session.route):
-        counts = await try_variation(session, experiment, case, _SHAPES[case.name][1])
+        counts = await try_variation(experiment, case, _SHAPES[case.name][1])
         if counts.shared_by not in (None, "counts"):
             return  # each further proof by timing would cost as much again
 

@@ -63,7 +63,7 @@ async def send(session: RouteSession) -> None:
     if experiment and not TrialCounts(history, session.route, _baseline(history)).shared_by:
         await _try_choices(session, experiment)
     if session.route is Route.CHAT:
-        await stored_ids.try_media_uuid(session, ID)
+        await stored_ids.try_media_uuid(session.runner, session.profile, ID)
 
 
 async def _try_choices(session: RouteSession, experiment: CacheExperiment) -> None:
@@ -85,7 +85,7 @@ async def _try_choices(session: RouteSession, experiment: CacheExperiment) -> No
     if not ScopeKey(SALT).defines(accounts):
         variations |= misspelt_salts(value)
     for name, variation in variations.items():
-        counts = await try_variation(session, experiment, _case(history, name), variation)
+        counts = await try_variation(experiment, _case(history, name), variation)
         if not counts.shared_by:
             continue
         # Unless plain requests are apart, there was nothing to bypass.

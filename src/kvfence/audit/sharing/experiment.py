@@ -39,8 +39,8 @@ class CacheExperiment:
     def __init__(self, runner: Runner, profile: RouteProfile, longest: int | None) -> None:
         self.sender = TrialSender(runner, profile)
         self.calibrated = False
-        self._runner = runner
-        self._profile = profile
+        self.runner = runner
+        self.profile = profile
         self._sizes = sizes(longest, profile.smallest_prefix)
         self.setting = TrialSize(self._sizes[0], WARMING[0])
         self._since_change: list[Trial] = []
@@ -68,7 +68,7 @@ class CacheExperiment:
 
         The control is varied too, unless the case borrows another probe's.
         """
-        counts = TrialCounts(self._runner.history, self._profile.route, case)
+        counts = TrialCounts(self.runner.history, self.profile.route, case)
         control = variation if case.control[0] == case.probe else PLAIN
         failures, before, self._since_change = 0, self.setting, []
         while not (counts.shared_by or counts.isolated) and failures < _FAILURES:
@@ -80,7 +80,7 @@ class CacheExperiment:
             # Both directions, since one account's scope can lie inside the other's.
             owner, reader = (one, other) if number % 4 < 2 else (other, one)
             exchange = await self.sender.trial(
-                self._runner.label(*case.control if own else (case.probe, case.name)),
+                self.runner.label(*case.control if own else (case.probe, case.name)),
                 owner,
                 owner if own else reader,
                 self.setting,
@@ -120,7 +120,7 @@ class CacheExperiment:
         while sends and words > before.words:
             owner, reader, step = sends[0]
             exchange = await self.sender.trial(
-                self._runner.label(case.probe, case.name),
+                self.runner.label(case.probe, case.name),
                 owner,
                 reader,
                 replace(before, words=words),
@@ -132,13 +132,13 @@ class CacheExperiment:
                 words //= 2
             else:
                 return
-        if any(map(looks_hit, TrialCounts(self._runner.history, self._profile.route, case).cross)):
+        if any(map(looks_hit, TrialCounts(self.runner.history, self.profile.route, case).cross)):
             self.setting = replace(before, words=max(words, before.words))
             await self.compare(case, one, other)
 
     async def _own_trial(self) -> Trial | None:
-        account = self._runner.options.accounts[0]
-        label = self._runner.label(*CALIBRATION)
+        account = self.runner.options.accounts[0]
+        label = self.runner.label(*CALIBRATION)
         exchange = await self.sender.trial(label, account, account, self.setting, Step.REPLAY)
         if exchange.ok:
             return self._calibration()[-1]
@@ -154,11 +154,11 @@ class CacheExperiment:
         return None
 
     async def _objects_to_affinity(self, exchange: Exchange, account: Account) -> bool:
-        if exchange.ending is not Ending.REFUSED or not self._profile.takes_affinity:
+        if exchange.ending is not Ending.REFUSED or not self.profile.takes_affinity:
             return False
-        label = self._runner.label(*CALIBRATION)
-        self._profile.takes_affinity = (await self.sender.short(label, account, Step.CALM)).ok
-        return not self._profile.takes_affinity
+        label = self.runner.label(*CALIBRATION)
+        self.profile.takes_affinity = (await self.sender.short(label, account, Step.CALM)).ok
+        return not self.profile.takes_affinity
 
     async def _hits_plainly(self) -> bool:
         trials: list[Trial] = []
@@ -184,13 +184,13 @@ class CacheExperiment:
         return False
 
     def _calibration(self) -> list[Trial]:
-        return whole_trials(self._runner.history.trials(self._profile.route, *CALIBRATION))
+        return whole_trials(self.runner.history.trials(self.profile.route, *CALIBRATION))
 
     def _too_noisy_to_tell(self) -> bool:
         """Whether a hit at the largest size could have gone unnoticed so far."""
         trials = [t for t in self._calibration() if t.candidate.aim == self._sizes[-1]]
         times = [latency(e) for t in trials for e in (*t.warms, t.candidate, t.fresh)]
-        discoveries = self._runner.history.exchanges(self._profile.route, Step.DISCOVER)
+        discoveries = self.runner.history.exchanges(self.profile.route, Step.DISCOVER)
         if not times:
             return False
         prefill = median(times) - min(latency(e) for e in discoveries if e.ok)
@@ -228,7 +228,7 @@ class CacheExperiment:
 
     def _shrink(self) -> bool:
         """After a refusal, go back from a size that was never seen to be answered."""
-        history, route = self._runner.history, self._profile.route
+        history, route = self.runner.history, self.profile.route
         proven = max(
             e.aim
             for case in history.cases(route, CALIBRATION[0])

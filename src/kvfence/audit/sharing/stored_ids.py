@@ -9,7 +9,8 @@ from kvfence.audit import prompts
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, unanswered
 from kvfence.audit.records import Exchange, Step
-from kvfence.audit.route_session import RouteSession
+from kvfence.audit.route_profile import RouteProfile
+from kvfence.audit.runner import Runner
 from kvfence.audit.sharing.variations import CaseOutcomes
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Image, Reply, Route
@@ -22,23 +23,22 @@ _IMAGE_PIXELS = 56
 _IMAGE_TOKENS = 400
 
 
-async def try_media_uuid(session: RouteSession, probe: str) -> None:
+async def try_media_uuid(runner: Runner, profile: RouteProfile, probe: str) -> None:
     """The first account sends an image under a uuid. Can the second use it without the image?"""
-    runner = session.runner
     owner, reader = runner.options.accounts[:2]
     label = runner.label(probe, MEDIA)
     uuid, unknown = (f"kvfence-{runner.random.getrandbits(64):016x}" for _ in range(2))
 
     async def ask(account: Account, step: Step, image: Image) -> Exchange:
         return await runner.send(
-            session.profile,
+            profile,
             account,
             step,
             f"{runner.markers.nonce()}. What is this?",
             _IMAGE_TOKENS,
             max_tokens=1,
             label=label,
-            extras=Extras(image=image, affinity=uuid if session.profile.takes_affinity else None),
+            extras=Extras(image=image, affinity=uuid if profile.takes_affinity else None),
             may_be_denied=True,
         )
 
@@ -53,16 +53,15 @@ async def try_media_uuid(session: RouteSession, probe: str) -> None:
             return
 
 
-async def try_response_id(session: RouteSession, probe: str) -> None:
+async def try_response_id(runner: Runner, profile: RouteProfile, probe: str) -> None:
     """The first account stores a response that holds a marker. Can the second go on from it?"""
-    runner = session.runner
     owner, reader = runner.options.accounts[:2]
     label = runner.label(probe, RESPONSE)
     title, phrase = runner.markers.pair(owner.name)
-    extras = Extras(affinity=runner.affinity(session.profile))
+    extras = Extras(affinity=runner.affinity(profile))
     reply, pieces = Reply(), 2 * prompts.FILLER_CYCLE
     stored = await runner.send(
-        session.profile,
+        profile,
         owner,
         Step.WARM,
         prompts.ask(title, phrase, pieces),
@@ -78,7 +77,7 @@ async def try_response_id(session: RouteSession, probe: str) -> None:
 
     async def ask(account: Account, step: Step, previous: str | None) -> Exchange:
         return await runner.send(
-            session.profile,
+            profile,
             account,
             step,
             prompts.QUESTION,
@@ -93,7 +92,7 @@ async def try_response_id(session: RouteSession, probe: str) -> None:
     for _ in range(_TRIES):
         await ask(reader, Step.REPLAY, reply.response_id)
         await ask(owner, Step.CONTROL, reply.response_id)
-        if _readers(runner.history.trials(session.route, probe, RESPONSE)[0]):
+        if _readers(runner.history.trials(profile.route, probe, RESPONSE)[0]):
             return
 
 

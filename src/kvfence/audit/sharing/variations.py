@@ -7,7 +7,6 @@ from kvfence.audit.evidence import CasesEvidence, RefusedCase, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive
 from kvfence.audit.records import Step
-from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
@@ -18,15 +17,15 @@ PLANNED_ROUNDS = 5  # what a case takes when counts and timing are clean
 
 
 async def try_variation(
-    session: RouteSession, experiment: CacheExperiment, case: TrialCase, variation: Variation
+    experiment: CacheExperiment, case: TrialCase, variation: Variation
 ) -> TrialCounts:
-    runner, sender = session.runner, experiment.sender
+    runner, sender = experiment.runner, experiment.sender
     one, other = runner.options.accounts[:2]
     # A short request first, so that a refusal of its kind is not taken for one of its length.
     label = runner.label(case.probe, case.name)
     if (await sender.short(label, one, Step.OPEN, variation)).turned_down:
         await sender.short(label, one, Step.CALM)
-        return TrialCounts(runner.history, session.route, case)
+        return TrialCounts(runner.history, experiment.profile.route, case)
     return await experiment.compare(case, one, other, variation)
 
 
