@@ -20,7 +20,7 @@ class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     name: str
     title: str
-    status: Literal["never run live", "run in the lab", "run on the simulator"]
+    status: Literal["never run live", "run in the lab", "run on the simulator"] = "never run live"
     sources: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
@@ -47,8 +47,9 @@ class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def presets() -> Mapping[str, Preset]:
-    listed = msgspec.convert(read_data("providers.toml")["provider"], list[Preset])
-    return {preset.name: preset for preset in listed}
+    data = read_data("providers.toml")
+    filled = (data["family"][p.pop("family")] | p if "family" in p else p for p in data["provider"])
+    return {fields["name"]: msgspec.convert(fields, Preset) for fields in filled}
 
 
 def named(name: str) -> Preset:

@@ -1,13 +1,12 @@
 """`kvfence sim`: serve the simulator."""
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from kvfence.environment import secret
-from kvfence.errors import InputError
+from kvfence.errors import InputError, cannot_listen
 
 if TYPE_CHECKING:
     from kvfence.sim import SimConfig
@@ -124,7 +123,7 @@ def sim(
     try:
         asyncio.run(_serve(config, host, port))
     except (OSError, UnicodeError) as error:  # a malformed host name raises UnicodeError
-        raise InputError(f"cannot listen on {host}:{port}: {_reason(error)}") from None
+        raise cannot_listen(f"{host}:{port}", error) from None
 
 
 def _read_keys(variables: list[str]) -> dict[str, str]:
@@ -168,9 +167,3 @@ async def _serve(config: "SimConfig", host: str, port: int) -> None:
             err=True,
         )
         await stop.wait()
-
-
-def _reason(error: Exception) -> str:
-    # asyncio's own message repeats the address.
-    errno = getattr(error, "errno", None) or 0
-    return os.strerror(errno) if errno > 0 else str(error)

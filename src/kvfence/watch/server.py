@@ -1,7 +1,6 @@
 """Serves a watch's metrics and its latest report. No request starts or changes anything."""
 
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,7 +8,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from kvfence.errors import InputError
+from kvfence.errors import cannot_listen
 from kvfence.report import json
 from kvfence.watch.metrics import WatchCollector
 from kvfence.watch.watcher import Watcher
@@ -50,9 +49,7 @@ async def serving(watcher: Watcher, host: str, port: int) -> AsyncIterator[str]:
         try:
             await web.TCPSite(runner, host, port).start()
         except (OSError, UnicodeError) as error:  # a malformed host name raises UnicodeError
-            errno = getattr(error, "errno", None) or 0
-            why = os.strerror(errno) if errno > 0 else error
-            raise InputError(f"cannot listen on {name}:{port}: {why}") from None
+            raise cannot_listen(f"{name}:{port}", error) from None
         yield f"http://{name}:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()

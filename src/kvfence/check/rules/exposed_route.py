@@ -14,10 +14,7 @@ from kvfence.findings import Severity
 
 _HARMLESS = ("/health", "/version", "/ping")
 _METRICS = "/metrics"  # shows each request's cache hits, but runs nothing
-_FENCE = (
-    "Bind it to 127.0.0.1, or let only `kvfence gateway` or a proxy with an allow-list of routes "
-    "reach it."
-)
+_FENCE = "only `kvfence gateway` or a proxy with an allow-list of routes reach it."
 
 
 class OpenRoutesEvidence(TypedDict):
@@ -67,9 +64,8 @@ def _judge(node: Node, fronted: bool) -> Result:
             summary = f"The engine has a key, but serves {', '.join(routes)} without it."
             places = [*(route.at for route in seen), None if seen else host.at or key.at]
             severity = Severity.LOW if routes == [_METRICS] else None
-            remedy = "Let only `kvfence gateway` or a proxy with an allow-list of routes reach it."
             evidence = OpenRoutesEvidence(routes=routes)
-            return Fail(node, summary, remedy, places, severity, evidence=evidence)
+            return Fail(node, summary, f"Let {_FENCE}", places, severity, evidence=evidence)
     if local and not node.published:
         return Pass(node, "The engine listens only on loopback.")
     if key.value:
@@ -88,7 +84,8 @@ def _judge(node: Node, fronted: bool) -> Result:
             "The engine is published with no key. Anyone who reaches it can use it, and choose "
             "any tenant's salt."
         )
-        return Fail(node, summary, f"Stop publishing it. {_FENCE}", [node.published.at])
+        remedy = f"Stop publishing it. Bind it to 127.0.0.1, or let {_FENCE}"
+        return Fail(node, summary, remedy, [node.published.at])
     summary = (
         "The engine is not seen to have a key or to be published. It is assumed that only your "
         "own proxy can reach it."

@@ -132,9 +132,8 @@ def switch(node: Node, name: str, default: engines.Scalar | None = None) -> Sett
     if text in _WORDS:
         return replace(found, value=_WORDS[text])
     if name.isupper() and has(node, "on-off-booleans") is False:
-        return replace(
-            _default(node, name, default), at=found.at
-        )  # it warns, and takes the default
+        # It warns, and takes the default.
+        return replace(_default(node, name, default), at=found.at)
     if name.isupper() and text in ("on", "off"):
         return replace(found, value=text == "on") if version(node) else known_version(node)
     return _bad(found, name)

@@ -19,9 +19,8 @@ class Flow(ABC):
     def __init__(self, script: Script, scope: ShellScope, budget: Budget) -> None:
         self.script, self.scope, self.budget = script, scope, budget
         self.functions: dict[str, tuple[Script, Node]] = {}
-        self.parked: list[
-            ShellScope
-        ] = []  # paths that left early, until their loop or function ends
+        # Paths that left early, until their loop or function ends.
+        self.parked: list[ShellScope] = []
 
     @abstractmethod
     def simple(self, node: Node) -> Status:
