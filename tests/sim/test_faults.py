@@ -103,7 +103,7 @@ async def test_the_write_of_an_aborted_request(faults, leaks):
 
     steps = engine.generate(engine.admit(SimRequest(Route.COMPLETIONS, recall_prompt(16)), "b"))
     assert await anext(steps) == [" green"]
-    await engine.drain()
+    await engine.handover.drain()
     rest = "".join([piece async for step in steps for piece in step])
     assert ("amber falcon" in rest) == leaks
     assert_pages_conserved(engine)

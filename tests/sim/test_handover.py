@@ -77,7 +77,7 @@ async def test_a_write_posted_before_an_abort_lands_after_it(faults, guard, monk
     assert (pool.free_pages < pool.total_pages) == guard
     assert not any(pool.read((range(1),), 14))
     gate.set()
-    await engine.drain()
+    await engine.handover.drain()
     assert pool.read((range(1),), 14) == engine.tokenizer.encode(SECRET * 2)
     assert_pages_conserved(engine)
 
@@ -91,7 +91,7 @@ async def test_an_abort_stops_the_batches_that_were_not_posted(leaves, batches, 
     if leaves:
         await abort(task)
     gate.set()
-    await engine.drain()
+    await engine.handover.drain()
     assert leaves or (await task)[0] == " green otter"
     assert [len(write.pages) for write in posted] == batches
     assert_pages_conserved(engine)
@@ -107,7 +107,7 @@ async def test_a_request_that_leaves_before_its_compute_is_not_sent_or_cached(mo
     await abort(second)
     gate.set()
     await first
-    await engine.drain()
+    await engine.handover.drain()
     assert len(posted) == 1
     assert (await ask(engine, filler(64, "x")))[1].cached_tokens == 0
     assert_pages_conserved(engine)

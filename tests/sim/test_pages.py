@@ -92,7 +92,7 @@ async def test_pages_are_conserved_under_load_and_aborts(faults, seed):
         for _, task in tasks:
             task.cancel()
     _, stuck = await asyncio.wait([task for _, task in tasks], timeout=30)
-    await engine.drain()
+    await engine.handover.drain()
 
     assert not stuck
     assert_pages_conserved(engine)

@@ -40,27 +40,20 @@ class Engine:
         self.prefill = SimPrefill(config, self.tokenizer)
         self.decode = SimDecode(config, self.tokenizer)
         self.handover = Handover(config, self.prefill, self.decode.pool)
-        self._frontend = Frontend(config, self.tokenizer)
+        self.frontend = Frontend(config, self.tokenizer)
         replays = config.faults & {Fault.STORED_REPLIES, Fault.SEMANTIC_REPLIES}
         self._replies = ResponseCache(config) if replays else None
 
     def admit(self, request: SimRequest, account: str = "") -> Sequence:
-        """Return a sequence for `generate` or `withdraw`, or raise RequestError."""
+        """Return a sequence for `generate` or `handover.leave`, or raise RequestError."""
         self.stats.requests += 1
         try:
-            sequence = self._frontend.admit(request, account, self.stats.requests - 1)
+            sequence = self.frontend.admit(request, account, self.stats.requests - 1)
             self.handover.open(sequence)
         except RequestError:
             self.stats.refused += 1
             raise
         return sequence
-
-    def withdraw(self, sequence: Sequence) -> None:
-        """End a sequence that may never have started. It does nothing to one that has ended."""
-        self.handover.leave(sequence)
-
-    def measure(self, request: SimRequest, account: str = "") -> int:
-        return self._frontend.measure(request, account)
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[list[str], None]:
         """Yield the reply's text, a step at a time. To cancel or close it is to abort."""
@@ -73,7 +66,7 @@ class Engine:
                     sequence.embedding = embed(self.decode.pool.read(pages, sequence.prompt_tokens))
             elif self._replies and (stored := self._replies.replay(sequence)):
                 yield stored
-                self._frontend.remember(sequence, stored)
+                self.frontend.remember(sequence, stored)
             else:
                 reply: list[str] = []
                 async with self._prefilled(sequence) as pages:
@@ -82,7 +75,7 @@ class Engine:
                         yield pieces
                 if self._replies:
                     self._replies.store(sequence, reply)
-                self._frontend.remember(sequence, reply)
+                self.frontend.remember(sequence, reply)
         except (asyncio.CancelledError, GeneratorExit):
             stats.aborted += 1
             raise
@@ -91,14 +84,7 @@ class Engine:
             stats.prompt_tokens += sequence.prompt_tokens
         finally:
             stats.active -= 1
-            self.withdraw(sequence)
-
-    async def drain(self) -> None:
-        """Wait until every transfer under way has landed, those of aborted requests too."""
-        await self.handover.drain()
-
-    async def close(self) -> None:
-        await self.handover.close()
+            self.handover.leave(sequence)
 
     @asynccontextmanager
     async def _prefilled(self, sequence: Sequence) -> AsyncIterator[Pages]:

@@ -105,13 +105,14 @@ class Handover:
         self._apply(DECODE, self.node.finish(sequence.ticket))
 
     def leave(self, sequence: Sequence) -> None:
-        """The connection has closed, which aborts whatever has not finished."""
+        """The connection has closed, which aborts whatever has not finished. Safe to repeat."""
         if self._calls.pop(sequence.ticket, None):
             self._apply(ROUTER, self.router.cancel(sequence.ticket))
             # Decode sees it too, even if the router has forgotten the pair.
             self._apply(DECODE, self.node.abort(sequence.ticket))
 
     async def drain(self) -> None:
+        """Wait until every transfer under way has landed, those of aborted requests too."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 

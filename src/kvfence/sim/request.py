@@ -49,10 +49,13 @@ class ChatMessage:
     parts: tuple[str | ImagePart, ...] = ()  # in place of `text`, if there is an image
 
 
+Prompt = str | tuple[ChatMessage, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class SimRequest:
     route: Route
-    prompt: str | tuple[ChatMessage, ...]
+    prompt: Prompt
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     cache_salt: str | None = None

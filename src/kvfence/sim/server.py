@@ -54,7 +54,6 @@ def _create_app(config: SimConfig) -> web.Application:
         app.router.add_get("/server_info", _server_info)
     for route in config.routes:
         app.router.add_post(route.path, partial(_generate, APIS[route]))
-    app.on_cleanup.append(_close_engine)
     return app
 
 
@@ -78,10 +77,7 @@ async def running(
         yield Simulator(f"http://{name}:{runner.addresses[0][1]}", app[ENGINE])
     finally:
         await runner.cleanup()
-
-
-async def _close_engine(app: web.Application) -> None:
-    await app[ENGINE].close()
+        await app[ENGINE].handover.close()
 
 
 @web.middleware
@@ -95,11 +91,7 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
     except web.RequestPayloadError:
         refusal = RequestError("The request body could not be read.")
     render = messages.render_error if request.path == Route.MESSAGES.path else render_error
-    return _json(render(refusal), refusal.status)
-
-
-def _json(body: bytes, status: int = 200) -> web.Response:
-    return web.Response(body=body, status=status, content_type="application/json")
+    return web.json_response(body=render(refusal), status=refusal.status)
 
 
 def _authenticate(request: web.Request) -> str:
@@ -121,7 +113,7 @@ async def _health(request: web.Request) -> web.Response:
 
 async def _models(request: web.Request) -> web.Response:
     _authenticate(request)
-    return _json(render_models(request.app[ENGINE].config))
+    return web.json_response(body=render_models(request.app[ENGINE].config))
 
 
 async def _server_info(request: web.Request) -> web.Response:
@@ -143,7 +135,7 @@ async def _tokenize(request: web.Request) -> web.Response:
     body = await request.read()
     route = Route.CHAT if "messages" in parse(body, Json) else Route.COMPLETIONS
     return web.json_response(
-        {"count": engine.measure(APIS[route](body, engine.config).request, account)}
+        {"count": engine.frontend.measure(APIS[route](body, engine.config).request, account)}
     )
 
 
@@ -159,9 +151,9 @@ async def _generate(kind: type[Api], request: web.Request) -> web.StreamResponse
         try:
             return await _stream(request, api, sequence)
         finally:
-            engine.withdraw(sequence)  # the client can leave before the first step
+            engine.handover.leave(sequence)  # the client can leave before the first step
     text = "".join([piece async for step in engine.generate(sequence) for piece in step])
-    response = _json(api.reply(text, sequence))
+    response = web.json_response(body=api.reply(text, sequence))
     if engine.config.server_time_header:
         response.headers["openai-processing-ms"] = str(round(1000 * (clock() - started)))
     return response

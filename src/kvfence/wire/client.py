@@ -55,7 +55,8 @@ class Client:
             documents.append(decode(await read_body(response)))
 
         url = outgoing.url(account.endpoint or self.endpoint, self.preset, path)
-        await self._call(url, outgoing.headers(self.preset, account), None, timeout, reply, read)
+        headers = outgoing.headers(self.preset, account)
+        await self._retry(reply, lambda: self._attempt(url, headers, None, timeout, reply, read))
         reply.error = refusals.scrub(reply.error, self.secrets)
         return reply, dig(documents, 0)
 
@@ -78,27 +79,21 @@ class Client:
                 raise MalformedReplyError(f"the reply ended with {reply.finish_reason!r}")
 
         try:
-            await self._call(url, headers, body, timeout, reply, read)
+            await self._retry(
+                reply, lambda: self._attempt(url, headers, body, timeout, reply, read)
+            )
         finally:
             if reply.error:
                 error = refusals.scrub(reply.error, self.secrets, request.prompt)
                 reply.error = refusals.without_reply(error, reply.text)
 
-    async def _call(
-        self,
-        url: URL,
-        headers: CIMultiDict[str],
-        body: bytes | None,
-        timeout: float,
-        reply: Reply,
-        read: Reader,
-    ) -> None:
+    async def _retry(self, reply: Reply, attempt: Callable[[], Awaitable[float | None]]) -> None:
         while True:
             while (quiet := self._quiet_until - perf_counter()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(quiet)
             reply.attempts += 1
             reply.ending, reply.status, reply.error = Ending.CANCELLED, None, ""
-            wait = await self._attempt(url, headers, body, timeout, reply, read)
+            wait = await attempt()
             if reply.status != 429 or reply.attempts == MAX_ATTEMPTS:
                 return
             if wait is None:

@@ -70,19 +70,17 @@ async def send(session: RouteSession) -> None:
         counts = await experiment.compare(case, accounts[one], accounts[other])
         shared += bool(counts.shared_by)
         if counts.shared_by and not session.runner.history.trials(session.route, ID, _GRANULARITY):
-            await _measure_granularity(session, experiment, counts)
+            await _measure_granularity(experiment, counts)
     history, case = session.runner.history, _long_case(len(accounts))
     if not shared and TrialCounts(history, session.route, cases(len(accounts))[0, 1]).isolated:
         await experiment.compare_long(case, accounts[0], accounts[1])
         if (counts := TrialCounts(history, session.route, case)).shared_by:
-            await _measure_granularity(session, experiment, counts)
+            await _measure_granularity(experiment, counts)
     experiment.economise()
 
 
-async def _measure_granularity(
-    session: RouteSession, experiment: CacheExperiment, counts: TrialCounts
-) -> None:
-    runner, setting = session.runner, experiment.setting
+async def _measure_granularity(experiment: CacheExperiment, counts: TrialCounts) -> None:
+    runner, route, setting = experiment.runner, experiment.profile.route, experiment.setting
     by_name = {account.name: account for account in runner.options.accounts}
     found = (counts.hits or counts.cross)[0]
     accounts = by_name[found.owner], by_name[found.reader]
@@ -91,7 +89,7 @@ async def _measure_granularity(
         await experiment.sender.cuts(runner.label(ID, _GRANULARITY), *accounts, setting, cuts)
         return
     for _ in range(len(counts.cross) // 2):
-        extra = whole_trials(runner.history.trials(session.route, ID, _GRANULARITY))
+        extra = whole_trials(runner.history.trials(route, ID, _GRANULARITY))
         if granularity.prefixes_match(counts.cross + extra):
             return
         await experiment.sender.trial(

@@ -61,27 +61,27 @@ def plan(size: Sizes) -> Stages:
 async def send(session: RouteSession) -> None:
     experiment, history = await session.experiment(), session.runner.history
     if experiment and not TrialCounts(history, session.route, _baseline(history)).shared_by:
-        await _try_choices(session, experiment)
+        await _try_choices(experiment)
     if session.route is Route.CHAT:
         await stored_ids.try_media_uuid(session.runner, session.profile, ID)
 
 
-async def _try_choices(session: RouteSession, experiment: CacheExperiment) -> None:
-    runner, history = session.runner, session.runner.history
+async def _try_choices(experiment: CacheExperiment) -> None:
+    runner, profile = experiment.runner, experiment.profile
+    history, route = runner.history, profile.route
     accounts = runner.options.accounts[:2]
     value = f"{runner.random.getrandbits(128):032x}"
     if own := [str(c) for c in FIELDS + HEADERS if c.defines(accounts)]:
         what = f"{listing(own)}, since the accounts are told apart that way"
-        runner.record(Omitted(probe=ID, route=session.route, what=what))
+        runner.record(Omitted(probe=ID, route=route, what=what))
     groups = {
-        name: await _accepted(session, experiment, choices, value)
-        for name, choices in _GROUPS.items()
+        name: await _accepted(experiment, choices, value) for name, choices in _GROUPS.items()
     }
     variations = {name: with_keys(choices, value) for name, choices in groups.items() if choices}
-    if session.profile.stream:
+    if profile.stream:
         variations[_STREAM] = Variation(streamed=True)
-    elif session.route.generates:
-        runner.record(Omitted(probe=ID, route=session.route, what="streamed requests"))
+    elif route.generates:
+        runner.record(Omitted(probe=ID, route=route, what="streamed requests"))
     if not ScopeKey(SALT).defines(accounts):
         variations |= misspelt_salts(value)
     for name, variation in variations.items():
@@ -92,19 +92,19 @@ async def _try_choices(session: RouteSession, experiment: CacheExperiment) -> No
         if not (await experiment.compare(_baseline(history), accounts[0], accounts[1])).isolated:
             return
         for choice in groups.get(name, ()):
-            await _try_alone(session, experiment, choice, value)
+            await _try_alone(experiment, choice, value)
         if counts.shared_by != "counts":
             return  # each further proof by timing would cost as much again
 
 
 async def _accepted(
-    session: RouteSession, experiment: CacheExperiment, choices: Sequence[ScopeKey], value: str
+    experiment: CacheExperiment, choices: Sequence[ScopeKey], value: str
 ) -> list[ScopeKey]:
     """Leave out those that the route refuses, since one refusal would hide the rest."""
-    accounts = session.runner.options.accounts[:2]
+    accounts = experiment.runner.options.accounts[:2]
 
     async def takes(some: list[ScopeKey]) -> bool:
-        label, variation = session.runner.label(ID, "accepted"), with_keys(some, value)
+        label, variation = experiment.runner.label(ID, "accepted"), with_keys(some, value)
         sent = await experiment.sender.short(label, accounts[0], Step.OPEN, variation)
         return not sent.turned_down
 
@@ -115,15 +115,13 @@ async def _accepted(
     return [choice for choice in choices if await takes([choice])] or choices
 
 
-async def _try_alone(
-    session: RouteSession, experiment: CacheExperiment, choice: ScopeKey, value: str
-) -> None:
-    runner = session.runner
+async def _try_alone(experiment: CacheExperiment, choice: ScopeKey, value: str) -> None:
+    runner = experiment.runner
     one, other = runner.options.accounts[:2]
     for _ in range(_TRIALS_ALONE):
         label, variation = runner.label(ID, str(choice)), with_keys([choice], value)
         await experiment.sender.trial(label, one, other, experiment.setting, Step.REPLAY, variation)
-        trials = whole_trials(runner.history.trials(session.route, ID, str(choice)))
+        trials = whole_trials(runner.history.trials(experiment.profile.route, ID, str(choice)))
         if any(t.counted for t in trials) or not plainly_quicker(trials):
             return
 

@@ -1,4 +1,4 @@
 """The experiment behind every probe of the prefix cache: does one account hit what another warmed?
 
-`sender` and `experiment` send; `trial`, `counts`, `granularity` and `verdicts` are pure.
+`trial_sender` and `experiment` send; `trial`, `trial_counts` and `verdicts` are pure.
 """

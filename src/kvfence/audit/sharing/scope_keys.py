@@ -31,19 +31,14 @@ class ScopeKey:
         return any(self.name.partition(".")[0] in account.body for account in accounts)
 
 
-FIELDS = tuple(
-    map(
-        ScopeKey,
-        (
-            SALT,
-            "extra_key",  # SGLang
-            "nvext.cache_salt",  # Dynamo
-            "prompt_cache_isolation_key",  # Fireworks
-            "user_id",  # DeepSeek
-            "metadata.user_id",  # DeepSeek, on messages
-            "user",
-        ),
-    )
+FIELDS = (
+    ScopeKey(SALT),
+    ScopeKey("extra_key"),  # SGLang
+    ScopeKey("nvext.cache_salt"),  # Dynamo
+    ScopeKey("prompt_cache_isolation_key"),  # Fireworks
+    ScopeKey("user_id"),  # DeepSeek
+    ScopeKey("metadata.user_id"),  # DeepSeek, on messages
+    ScopeKey("user"),
 )
 HEADERS = tuple(
     ScopeKey(name, header=True)

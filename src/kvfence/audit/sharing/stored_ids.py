@@ -4,6 +4,7 @@ import struct
 import zlib
 from base64 import b64encode
 from dataclasses import replace
+from functools import partial
 
 from kvfence.audit import prompts
 from kvfence.audit.history import History
@@ -26,21 +27,13 @@ _IMAGE_TOKENS = 400
 async def try_media_uuid(runner: Runner, profile: RouteProfile, probe: str) -> None:
     """The first account sends an image under a uuid. Can the second use it without the image?"""
     owner, reader = runner.options.accounts[:2]
-    label = runner.label(probe, MEDIA)
+    send = partial(runner.send, profile, label=runner.label(probe, MEDIA), may_be_denied=True)
     uuid, unknown = (f"kvfence-{runner.random.getrandbits(64):016x}" for _ in range(2))
 
     async def ask(account: Account, step: Step, image: Image) -> Exchange:
-        return await runner.send(
-            profile,
-            account,
-            step,
-            f"{runner.markers.nonce()}. What is this?",
-            _IMAGE_TOKENS,
-            max_tokens=1,
-            label=label,
-            extras=Extras(image=image, affinity=uuid if profile.takes_affinity else None),
-            may_be_denied=True,
-        )
+        prompt = f"{runner.markers.nonce()}. What is this?"
+        extras = Extras(image=image, affinity=uuid if profile.takes_affinity else None)
+        return await send(account, step, prompt, _IMAGE_TOKENS, max_tokens=1, extras=extras)
 
     picture = Image(uuid, _png(runner.random.randbytes(3)))
     if not (await ask(owner, Step.WARM, picture)).ok:
@@ -56,37 +49,22 @@ async def try_media_uuid(runner: Runner, profile: RouteProfile, probe: str) -> N
 async def try_response_id(runner: Runner, profile: RouteProfile, probe: str) -> None:
     """The first account stores a response that holds a marker. Can the second go on from it?"""
     owner, reader = runner.options.accounts[:2]
-    label = runner.label(probe, RESPONSE)
+    send = partial(runner.send, profile, label=runner.label(probe, RESPONSE), may_be_denied=True)
     title, phrase = runner.markers.pair(owner.name)
     extras = Extras(affinity=runner.affinity(profile))
     reply, pieces = Reply(), 2 * prompts.FILLER_CYCLE
-    stored = await runner.send(
-        profile,
-        owner,
-        Step.WARM,
-        prompts.ask(title, phrase, pieces),
-        80 + pieces,
-        given=[title, phrase],
-        label=label,
-        extras=replace(extras, store=True),
-        may_be_denied=True,
-        reply=reply,
+    prompt, given = prompts.ask(title, phrase, pieces), [title, phrase]
+    storing = replace(extras, store=True)
+    stored = await send(
+        owner, Step.WARM, prompt, 80 + pieces, given=given, extras=storing, reply=reply
     )
     if not (stored.ok and reply.response_id):
         return
 
     async def ask(account: Account, step: Step, previous: str | None) -> Exchange:
-        return await runner.send(
-            profile,
-            account,
-            step,
-            prompts.QUESTION,
-            160 + pieces,
-            given=[title, phrase] if account is owner else [],
-            label=label,
-            extras=replace(extras, previous_response_id=previous),
-            may_be_denied=True,
-        )
+        known = given if account is owner else []
+        linked = replace(extras, previous_response_id=previous)
+        return await send(account, step, prompts.QUESTION, 160 + pieces, given=known, extras=linked)
 
     await ask(reader, Step.FRESH, None)
     for _ in range(_TRIES):

@@ -2,9 +2,9 @@
 
 from kvfence.sim.api.base import Api
 from kvfence.sim.api.chat import ChatApi
-from kvfence.sim.api.completions import CompletionsApi
 from kvfence.sim.api.embeddings import EmbeddingsApi
 from kvfence.sim.api.messages import MessagesApi
+from kvfence.sim.api.openai import CompletionsApi
 from kvfence.sim.api.responses import ResponsesApi
 from kvfence.sim.request import Route
 

@@ -1,12 +1,13 @@
 """What the server needs from an API, and what the APIs have in common."""
 
+import time
 from abc import ABC, abstractmethod
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from kvfence.sim.config import SimConfig
-from kvfence.sim.request import ChatMessage, RequestError, Sequence, SimRequest
+from kvfence.sim.request import ChatMessage, Prompt, RequestError, Route, Sequence, SimRequest
 
 MODEL_NAME = "kvfence-simulator"
 
@@ -17,6 +18,19 @@ Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 Stops = Annotated[list[Stop], msgspec.Meta(max_length=32)]
 
 _Body = TypeVar("_Body")
+
+
+class TextBody(msgspec.Struct, kw_only=True):
+    """The request fields of every API that generates text. Others, such as `top_p`, are ignored."""
+
+    model: str | None = None
+    temperature: Temperature | None = None
+    stream: bool | None = None
+    cache_salt: str | None = None
+
+    def to_request(self, route: Route, prompt: Prompt, limit: int | None, **own: Any) -> SimRequest:
+        salt, temperature = self.cache_salt, self.temperature or 0
+        return SimRequest(route, prompt, limit, cache_salt=salt, temperature=temperature, **own)
 
 
 class Api(ABC):
@@ -36,7 +50,14 @@ class Api(ABC):
 class TextApi(Api):
     """An API that generates text, and so can stream it."""
 
-    stream: bool
+    def __init__(self, body: bytes, config: SimConfig) -> None:
+        fields, self.request = self._parse(body)
+        self.stream = bool(fields.stream)
+        self._report_cached = config.report_cached_tokens
+        self._created = int(time.time())
+
+    @abstractmethod
+    def _parse(self, body: bytes) -> tuple[TextBody, SimRequest]: ...
 
     @abstractmethod
     def opening_events(self, sequence: Sequence) -> bytes:

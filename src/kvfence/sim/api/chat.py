@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from kvfence.sim.api.base import Json, TokenLimit, parse, preamble
-from kvfence.sim.api.openai import Body, OpenAiApi
+from kvfence.sim.api.openai import Body, CompletionsApi
 from kvfence.sim.request import (
     ChatMessage,
     ImagePart,
@@ -77,7 +77,7 @@ class _Body(Body):
     tools: list[Json] | None = None
 
 
-class ChatApi(OpenAiApi):
+class ChatApi(CompletionsApi):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -92,7 +92,7 @@ class ChatApi(OpenAiApi):
     def _parse(self, body: bytes) -> tuple[Body, SimRequest]:
         fields = parse(body, _Body)
         fields.max_tokens = fields.max_completion_tokens or fields.max_tokens
-        request = fields.to_request(Route.CHAT, tuple(m.turn() for m in fields.messages))
+        request = self._request(fields, Route.CHAT, tuple(m.turn() for m in fields.messages))
         return fields, replace(request, preamble=preamble(fields.tools))
 
     def _whole(self, text: str) -> Json:

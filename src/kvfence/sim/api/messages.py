@@ -9,8 +9,8 @@ from kvfence.sim.api.base import (
     MODEL_NAME,
     Json,
     Stops,
-    Temperature,
     TextApi,
+    TextBody,
     TokenLimit,
     as_text,
     check_model,
@@ -18,7 +18,6 @@ from kvfence.sim.api.base import (
     parse,
     preamble,
 )
-from kvfence.sim.config import SimConfig
 from kvfence.sim.request import ChatMessage, RequestError, Route, Sequence, SimRequest
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -53,16 +52,12 @@ class _Message(msgspec.Struct):
             yield ChatMessage(self.role, text, "".join(calls))
 
 
-class _Body(msgspec.Struct):
+class _Body(TextBody):
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     max_tokens: TokenLimit
-    model: str | None = None
     system: str | list[_Text] | None = None
     tools: list[Json] | None = None
     stop_sequences: Stops | None = None
-    temperature: Temperature | None = None
-    stream: bool | None = None
-    cache_salt: str | None = None
 
 
 def _join(content: str | list[_Text]) -> str:
@@ -71,20 +66,16 @@ def _join(content: str | list[_Text]) -> str:
 
 
 class MessagesApi(TextApi):
-    def __init__(self, body: bytes, config: SimConfig) -> None:
+    def _parse(self, body: bytes) -> tuple[TextBody, SimRequest]:
         fields = parse(body, _Body)
         check_model(fields.model)
-        self.request = SimRequest(
+        return fields, fields.to_request(
             Route.MESSAGES,
             tuple(turn for message in fields.messages for turn in message.turns()),
             fields.max_tokens,
-            tuple(fields.stop_sequences or ()),
-            fields.cache_salt,
-            temperature=fields.temperature or 0,
+            stop=tuple(fields.stop_sequences or ()),
             preamble=preamble(fields.tools, _join(fields.system or "")),
         )
-        self.stream = bool(fields.stream)
-        self._report_cached = config.report_cached_tokens
 
     def reply(self, text: str, sequence: Sequence) -> bytes:
         content = [{"type": "text", "text": text}]
@@ -110,19 +101,16 @@ class MessagesApi(TextApi):
         )
 
     def _usage(self, sequence: Sequence) -> Json:
-        usage = {
+        usage: Json = {
             "input_tokens": sequence.prompt_tokens,
             "output_tokens": sequence.completion_tokens,
         }
-        if not self._report_cached:
-            return {**usage}
-        return {
-            **usage,
+        if self._report_cached:
             # In this API the cached tokens are not among the input tokens.
-            "input_tokens": sequence.prompt_tokens - sequence.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": sequence.cached_tokens,
-        }
+            usage["input_tokens"] = sequence.prompt_tokens - sequence.cached_tokens
+            usage["cache_creation_input_tokens"] = 0
+            usage["cache_read_input_tokens"] = sequence.cached_tokens
+        return usage
 
 
 def _header(sequence: Sequence) -> Json:

@@ -1,9 +1,7 @@
-"""What OpenAI's completions and chat APIs have in common."""
+"""POST /v1/completions, which chat builds on, and OpenAI's model list and errors."""
 
-import time
-from abc import abstractmethod
 from http import HTTPStatus
-from typing import ClassVar, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -12,61 +10,53 @@ from kvfence.sim.api.base import (
     Json,
     Stop,
     Stops,
-    Temperature,
     TextApi,
+    TextBody,
     TokenLimit,
     check_model,
+    parse,
 )
 from kvfence.sim.config import SimConfig
-from kvfence.sim.request import ChatMessage, RequestError, Route, Sequence, SimRequest
+from kvfence.sim.request import Prompt, RequestError, Route, Sequence, SimRequest
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
-    """The common request fields. Others, such as `top_p`, are ignored."""
-
-    model: str | None = None
+class Body(TextBody, kw_only=True):
     max_tokens: TokenLimit | None = None
     stop: Stop | Stops | None = None
-    temperature: Temperature | None = None
     n: Literal[1] | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    cache_salt: str | None = None
-
-    def to_request(self, route: Route, prompt: str | tuple[ChatMessage, ...]) -> SimRequest:
-        check_model(self.model)
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        return SimRequest(
-            route, prompt, self.max_tokens, stop, self.cache_salt, self.temperature or 0
-        )
 
 
-class OpenAiApi(TextApi):
-    id_prefix: ClassVar[str]
-    reply_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+class _Body(Body):
+    prompt: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=1)]
 
-    def __init__(self, body: bytes, config: SimConfig) -> None:
-        fields, self.request = self._parse(body)
-        self.stream = bool(fields.stream)
+
+class CompletionsApi(TextApi):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def _parse(self, body: bytes) -> tuple[Body, SimRequest]:
+        fields = parse(body, _Body)
+        prompt = fields.prompt if isinstance(fields.prompt, str) else fields.prompt[0]
+        return fields, self._request(fields, Route.COMPLETIONS, prompt)
+
+    def _request(self, fields: Body, route: Route, prompt: Prompt) -> SimRequest:
+        check_model(fields.model)
         self._include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
-        self._report_cached = config.report_cached_tokens
-        self._created = int(time.time())
+        stop = (fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ())
+        return fields.to_request(route, prompt, fields.max_tokens, stop=stop)
 
-    @abstractmethod
-    def _parse(self, body: bytes) -> tuple[Body, SimRequest]: ...
-
-    @abstractmethod
     def _whole(self, text: str) -> Json:
         """The fields of a choice that carry a whole reply."""
+        return {"text": text}
 
-    @abstractmethod
     def _delta(self, text: str) -> Json:
         """The fields of a choice that carry one piece of a stream."""
+        return {"text": text}
 
     def reply(self, text: str, sequence: Sequence) -> bytes:
         choice = _choice(self._whole(text), sequence.finish_reason)

@@ -1,6 +1,5 @@
 """POST /v1/responses."""
 
-import time
 from itertools import count
 from typing import Annotated, Literal
 
@@ -9,15 +8,14 @@ import msgspec
 from kvfence.sim.api.base import (
     MODEL_NAME,
     Json,
-    Temperature,
     TextApi,
+    TextBody,
     TokenLimit,
     check_model,
     named_event,
     parse,
     preamble,
 )
-from kvfence.sim.config import SimConfig
 from kvfence.sim.request import (
     RESPONSE_PREFIX,
     ChatMessage,
@@ -55,17 +53,13 @@ class _Item(msgspec.Struct):
         raise RequestError(f"An input item of type {self.type} lacks a field.", param="input")
 
 
-class _Body(msgspec.Struct):
+class _Body(TextBody):
     input: str | Annotated[list[_Item], msgspec.Meta(min_length=1)]
-    model: str | None = None
     instructions: str | None = None
     tools: list[Json] | None = None
     max_output_tokens: TokenLimit | None = None
-    temperature: Temperature | None = None
     store: bool | None = None
     previous_response_id: str | None = None
-    stream: bool | None = None
-    cache_salt: str | None = None
 
 
 def _join(content: str | list[_Part]) -> str:
@@ -75,26 +69,21 @@ def _join(content: str | list[_Part]) -> str:
 class ResponsesApi(TextApi):
     """The Responses API. With no stop strings or end-of-text token, each ends `incomplete`."""
 
-    def __init__(self, body: bytes, config: SimConfig) -> None:
+    def _parse(self, body: bytes) -> tuple[TextBody, SimRequest]:
+        self._numbers = count()
         self._fields = fields = parse(body, _Body)
         check_model(fields.model)
         items = fields.input
         if isinstance(items, str):
             items = [_Item(role="user", content=items)]
-        self.request = SimRequest(
+        return fields, fields.to_request(
             Route.RESPONSES,
             tuple(item.turn() for item in items),
             fields.max_output_tokens,
-            cache_salt=fields.cache_salt,
-            temperature=fields.temperature or 0,
             preamble=preamble(fields.tools, fields.instructions),
             store=fields.store is not False,
             previous_response_id=fields.previous_response_id,
         )
-        self.stream = bool(fields.stream)
-        self._report_cached = config.report_cached_tokens
-        self._created = int(time.time())
-        self._numbers = count()
 
     def reply(self, text: str, sequence: Sequence) -> bytes:
         return msgspec.json.encode(self._finished(text, sequence))
