@@ -11,10 +11,13 @@ from pathlib import Path
 from lab import cache, namespace
 from lab.errors import LabError
 from lab.supervisor import run_step
-from lab.tiny.tokenizer import CHATML
 
 FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja")
 ANSWER_SECONDS = 10
+# A base model can only continue a text. After ChatML's role lines, it does not repeat a marker.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}{{ '' if loop.last else '\\n' }}{% endfor %}"
+)
 
 
 def is_cached(name: str) -> bool:
@@ -52,7 +55,7 @@ def require_reachable(fetch_command: str) -> None:
 
 
 def _entry(name: str) -> tuple[str, object]:
-    return f"model-{name.replace('/', '--')}", [name, FILES, CHATML]
+    return f"model-{name.replace('/', '--')}", [name, FILES, PLAIN_TEMPLATE]
 
 
 def _add_chat_template(folder: Path) -> None:
@@ -60,4 +63,4 @@ def _add_chat_template(folder: Path) -> None:
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes()) if path.exists() else {}
     if "chat_template" not in settings and not any(folder.glob("chat_template.*")):
-        path.write_text(json.dumps({**settings, "chat_template": CHATML}, indent=1))
+        path.write_text(json.dumps({**settings, "chat_template": PLAIN_TEMPLATE}, indent=1))

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from lab import LabError, cli, models, namespace
+from lab.hub import PLAIN_TEMPLATE
 from lab.loopback import HOST, free_ports, url
-from lab.tiny.tokenizer import CHATML
 
 INSTRUCT, BASE = models.TRAINED_SOURCES
 # Called as `hf download NAME --local-dir FOLDER ...`.
@@ -59,7 +59,7 @@ def test_the_instruct_model_is_preferred_and_keeps_its_template(publish):
 
 def test_the_base_model_stands_in_with_a_template(publish):
     publish(BASE)
-    assert source_and_template(models.fetch()) == (BASE, CHATML)
+    assert source_and_template(models.fetch()) == (BASE, PLAIN_TEMPLATE)
 
 
 def test_with_neither_both_failures_are_shown(publish):
