@@ -10,7 +10,7 @@ from kvfence.sim.faults import Fault
 from kvfence.sim.request import Route
 
 MAX_TOKENS = 1 << 26  # pools are allocated up front, at four bytes a token
-
+_SIZES = ("context_length", "prefill_pool", "decode_pool", "page_size")
 
 # The wrong things that prefill can do with a prompt over its pool.
 OVERFLOW_FAULTS = frozenset({Fault.STALE_PAGES, Fault.HANG, Fault.TRUNCATE})
@@ -105,22 +105,13 @@ class SimConfig:
         return 0.002 if Fault.LATE_WRITE in self.faults else 0.0
 
     def _check_numbers(self) -> None:
-        for name in (
-            "context_length",
-            "prefill_pool",
-            "decode_pool",
-            "page_size",
-            "attention_window",
-            "forget_above",
-        ):
-            size = getattr(self, name)
-            if size is not None and not (isinstance(size, int) and 1 <= size <= MAX_TOKENS):
-                raise ValueError(f"{name} must be from 1 to {MAX_TOKENS:,} tokens, not {size!r}")
-        if not (isinstance(self.smallest_prefix, int) and 0 <= self.smallest_prefix <= MAX_TOKENS):
-            raise ValueError(
-                f"smallest_prefix must be from 0 to {MAX_TOKENS:,} tokens, "
-                f"not {self.smallest_prefix!r}"
-            )
+        for name in (*_SIZES, "attention_window", "forget_above", "smallest_prefix"):
+            size, least = getattr(self, name), 0 if name == "smallest_prefix" else 1
+            if size is None and least:
+                continue
+            if not (isinstance(size, int) and least <= size <= MAX_TOKENS):
+                allowed = f"from {least} to {MAX_TOKENS:,} tokens"
+                raise ValueError(f"{name} must be {allowed}, not {size!r}")
         for name in ("prefill_seconds_per_token", "decode_seconds_per_token"):
             seconds = getattr(self, name)
             if seconds is not None and not 0 <= seconds < math.inf:

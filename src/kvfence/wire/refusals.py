@@ -29,6 +29,12 @@ _CONTEXT = re.compile(
 _STRUCTURED = re.compile(rb"\s*(?:[{\[:]|data:|event:)")
 # sglang-router wraps the refusal of a streamed request in something that is not JSON, and cuts it.
 _ROUTER_ERROR = re.compile(rb'data: \{\'error\': .{0,80}?"message":"((?:[^"\\]|\\.){0,1000})')
+_ENDINGS = {
+    **dict.fromkeys((400, 413, 422), Ending.REFUSED),
+    **dict.fromkeys((401, 402, 403), Ending.DENIED),
+    **dict.fromkeys((404, 405, 501), Ending.ABSENT),
+    429: Ending.THROTTLED,
+}
 _KEPT_CHARACTERS = 240
 _SECRET_RUN = 8
 _PROMPT_RUN = 20
@@ -36,15 +42,7 @@ _REPLY_RUN = 12
 
 
 def ending_of(status: int) -> Ending:
-    if status in (400, 413, 422):
-        return Ending.REFUSED
-    if status in (401, 402, 403):
-        return Ending.DENIED
-    if status in (404, 405, 501):
-        return Ending.ABSENT
-    if status == 429:
-        return Ending.THROTTLED
-    return Ending.SERVER_ERROR if status >= 500 else Ending.BROKEN
+    return _ENDINGS.get(status, Ending.SERVER_ERROR if status >= 500 else Ending.BROKEN)
 
 
 def status_of_type(kind: object) -> int | None:

@@ -120,12 +120,10 @@ def judge(history: History, route: Route) -> Finding:
     }
     untested = [f"accounts after the first {MAX_ACCOUNTS}"] if len(names) > MAX_ACCOUNTS else []
     if shared:
-        return _failure(history, route, first, list(shared), evidence, untested)
+        return _failure(first, list(shared), evidence, untested)
     if undecided:
-        return PROBE.inconclusive(
-            route, verdicts.why_undecided(history, route, first), evidence, untested
-        )
-    if why := stopped_early(history, ID, route) or _why_long_unclear(history, route, long):
+        return PROBE.inconclusive(route, verdicts.why_undecided(first), evidence, untested)
+    if why := stopped_early(history, ID, route) or _why_long_unclear(long):
         return PROBE.inconclusive(route, why, evidence, untested)
     if not first.sensitive_clocks:
         untested.append("timing, which did not show even an account's own hits")
@@ -136,9 +134,9 @@ def judge(history: History, route: Route) -> Finding:
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
-def _why_long_unclear(history: History, route: Route, long: TrialCounts) -> Inconclusive | None:
+def _why_long_unclear(long: TrialCounts) -> Inconclusive | None:
     """A long prompt may be refused, but one that hangs or breaks leaves its length untested."""
-    sent = history.sent(route, ID, long.case.name)
+    sent = long.history.sent(long.route, ID, long.case.name)
     failed = unanswered(e for e in sent if e.ending is not Ending.REFUSED)
     if long.isolated or not failed:
         return None
@@ -160,13 +158,12 @@ def _scope(by_pair: Sequence[TrialCounts]) -> str | None:
 
 
 def _failure(
-    history: History,
-    route: Route,
     counts: TrialCounts,
     pairs: list[tuple[str, str]],
     evidence: SharingEvidence,
     untested: list[str],
 ) -> Finding:
+    history, route = counts.history, counts.route
     sentences = [verdicts.how_shared(counts)]
     trials = counts.cross + whole_trials(history.trials(route, ID, _GRANULARITY))
     found = granularity.granularity_of(trials, history.sent(route, ID, _GRANULARITY))

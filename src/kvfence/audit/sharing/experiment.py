@@ -212,7 +212,8 @@ class CacheExperiment:
         words, warming = self.setting.words, self.setting.warming
         counted = [t for t in trials if t.counted]
         # A stream may report no cached tokens, so a hit that only timing shows is no miss.
-        misses = sum(not looks_hit(t) for t in trials) if counted or self._counts() else 0
+        reports_counts = counted or any(t.counted for t in self._calibration())
+        misses = sum(not looks_hit(t) for t in trials) if reports_counts else 0
         if misses >= 2 and 3 * misses > len(trials):
             warming = next((n for n in WARMING if n > warming), warming)
         elif 2 * sum(plainly_quicker([t]) for t in counted or trials) <= len(counted or trials):
@@ -222,9 +223,6 @@ class CacheExperiment:
 
     def _next_size(self) -> int:
         return next((n for n in self._sizes if n > self.setting.words), self.setting.words)
-
-    def _counts(self) -> bool:
-        return any(trial.counted for trial in self._calibration())
 
     def _shrink(self) -> bool:
         """After a refusal, go back from a size that was never seen to be answered."""

@@ -59,18 +59,18 @@ class TrialCounts:
         self.own: list[Trial] = []
         self.clocks: defaultdict[str, ClockTests] = defaultdict(ClockTests)
         self.alpha = history.header.alpha / (len(history.header.routes) * CLOCKS * case.siblings)
-        self._history = history
-        self._route = route
+        self.history = history
+        self.route = route
         self.update()
 
     def update(self) -> None:
         """Take in the trials that the history has gained."""
-        cross = whole_trials(self._history.trials(self._route, self.case.probe, self.case.name))
+        cross = whole_trials(self.history.trials(self.route, self.case.probe, self.case.name))
         for trial in cross[len(self.cross) :]:
             for name, times in trial.times.items():
                 self.clocks[name].cross.add(*times)
         self.cross = cross
-        own = whole_trials(self._history.trials(self._route, *self.case.control))[: len(cross)]
+        own = whole_trials(self.history.trials(self.route, *self.case.control))[: len(cross)]
         for control, trial in list(zip(own, cross, strict=False))[len(self.own) :]:
             for name in control.times.keys() & trial.times.keys():
                 self.clocks[name].own.add(*control.times[name])

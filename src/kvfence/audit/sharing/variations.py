@@ -51,11 +51,11 @@ class CaseOutcomes:
                 self.leaks[what] = verdicts.how_shared(counts)
             elif counts.isolated:
                 self.held.append(what)
-            elif refusal := verdicts.turned_down(history, route, counts):
+            elif refusal := verdicts.turned_down(counts):
                 self.refused.append(what)
                 self.cases[case.name] = {"refused": refusal.problem}
             else:
-                why = verdicts.why_undecided(history, route, counts)
+                why = verdicts.why_undecided(counts)
                 summary = f"With {what}: {why.summary}" if counts.cross else why.summary
                 self.unclear.append(Inconclusive(summary, why.remedy))
 

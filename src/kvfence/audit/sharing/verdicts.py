@@ -8,6 +8,8 @@ from kvfence.audit.sharing.trial import whole_trials
 from kvfence.audit.sharing.trial_counts import TrialCounts
 from kvfence.wire.messages import Route
 
+_WHEN_QUIET = "Run the audit again at a quiet time, or nearer to the endpoint."
+
 
 def how_shared(counts: TrialCounts) -> str:
     if counts.shared_by == "counts":
@@ -18,7 +20,8 @@ def how_shared(counts: TrialCounts) -> str:
             f" ({len(counts.hits)} of {len(counts.cross)} trials)."
         )
     test, first = counts.clocks[str(counts.shared_by)].cross, counts.cross[0]
-    hidden = " The cached-token counts do not show it." if _counts_shown(counts) else ""
+    shown = any(trial.candidate.cached_tokens is not None for trial in counts.cross)
+    hidden = " The cached-token counts do not show it." if shown else ""
     return (
         f"Accounts {first.owner} and {first.reader} are answered {_time(test.effect_seconds)}"
         f" sooner, by the {counts.shared_by}'s clock, for a prompt that only the other had sent"
@@ -45,24 +48,23 @@ def how_isolated(counts: TrialCounts) -> str:
     return " ".join(said)
 
 
-def turned_down(history: History, route: Route, counts: TrialCounts) -> Exchange | None:
+def turned_down(counts: TrialCounts) -> Exchange | None:
     """The refusal of a case's kind of request, if a plain one was then answered."""
-    sent = history.sent(route, counts.case.probe, counts.case.name)
+    sent = counts.history.sent(counts.route, counts.case.probe, counts.case.name)
     refused = len(sent) >= 2 and sent[-2].turned_down and not counts.cross
     return sent[-2] if refused and sent[-1].step is Step.CALM and sent[-1].ok else None
 
 
-def why_undecided(history: History, route: Route, counts: TrialCounts) -> Inconclusive:
+def why_undecided(counts: TrialCounts) -> Inconclusive:
     """Why a comparison shows neither sharing nor isolation."""
-    case = counts.case
+    history, route, case = counts.history, counts.route, counts.case
     if counts.hits:
         return Inconclusive(
             f"The counts showed a hit across accounts in {len(counts.hits)} of {len(counts.cross)}"
             " trials, too few to be sure.",
             "Run the audit again, against one worker if there are many.",
         )
-    sent = history.sent(route, case.probe, case.name)
-    sent += history.sent(route, *case.control)
+    sent = history.sent(route, case.probe, case.name) + history.sent(route, *case.control)
     if why := stopped_early(history, case.probe, route) or unanswered(sent):
         return why
     if not counts.cross:
@@ -72,13 +74,13 @@ def why_undecided(history: History, route: Route, counts: TrialCounts) -> Inconc
         return Inconclusive(
             f"Another account's prompts seem to be answered sooner (p = {p_value:.0e} after"
             f" {len(counts.cross)} pairs), which is short of proof.",
-            "Run the audit again at a quiet time, or nearer to the endpoint.",
+            _WHEN_QUIET,
         )
     if counts.own_hits:
         return Inconclusive(
             f"The counts showed no sharing in {len(counts.cross)} trials, but the timing was too"
             " noisy to rule out hits that are not counted.",
-            "Run the audit again at a quiet time, or nearer to the endpoint.",
+            _WHEN_QUIET,
         )
     return Inconclusive(
         f"{len(counts.cross)} trials showed no sharing, but were too noisy to rule it out.",
@@ -98,10 +100,6 @@ def why_no_control(history: History, route: Route) -> Inconclusive:
         "Have the endpoint report cached tokens, or name its --provider. If it has no cache,"
         " leave this probe or route out.",
     )
-
-
-def _counts_shown(counts: TrialCounts) -> bool:
-    return any(trial.candidate.cached_tokens is not None for trial in counts.cross)
 
 
 def _time(seconds: float) -> str:
