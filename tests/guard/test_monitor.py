@@ -48,7 +48,10 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.st
 def test_an_adapter_is_installed_once():
     result = run(ENGINE.format(body="monitor.activate({'ranks': 1})"), KVFENCE_GUARD="enforce")
     assert result.stdout == "serving\n"
-    assert result.stderr == "kvfence guard active: mode=enforce ranks=1\n"
+    assert result.stderr == (
+        "kvfence guard active: mode=enforce ranks=1 admission=1 tags=1 seals=1 quarantine=1 "
+        "sweep=1 strict=0 wipe=0 require_salt=0 prefill_hosts=0\n"
+    )
 
 
 @pytest.mark.parametrize(("mode", "status"), [("enforce", EXIT_STATUS), ("observe", 0)])

@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 
 _FOLDER = "_KVFENCE_COUNTERS"  # set by the first process, and inherited by those that it starts
@@ -29,6 +30,7 @@ NAMES = (
     "step_seconds",
     "steps",
     *Reason,
+    *(f"check_{check}" for check in Check),
 )
 _INDEX = {name: index for index, name in enumerate(NAMES)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 from kvfence.guard.settings import Mode
 
@@ -48,6 +49,10 @@ def is_active(figures: Mapping[str, float]) -> bool:
 def exposition(mode: Mode, figures: Mapping[str, float]) -> str:
     lines = _head("active", "1 if the guard passed its self-test and is checking.")
     lines.append(f'kvfence_guard_active{{mode="{mode}"}} {int(is_active(figures))}')
+    lines += _head("check", "1 for each check that is in force on every rank.")
+    for check in Check:
+        in_force = is_active(figures) and figures[f"check_{check}"] >= figures["active"]
+        lines.append(f'kvfence_guard_check{{check="{check}"}} {int(in_force)}')
     for name, text, label, rows in _METRICS:
         lines += _head(name, text)
         for value, figure in rows.items():

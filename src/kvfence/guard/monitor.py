@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar
 
 from kvfence.guard import counters
 from kvfence.guard.errors import GuardError, Reason
-from kvfence.guard.settings import Mode, Settings
+from kvfence.guard.settings import Check, Mode, Settings
 
 EXIT_STATUS = 78  # EX_CONFIG
 RESTART_STATUS = 75  # EX_TEMPFAIL
@@ -37,6 +37,7 @@ class Monitor:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.enforcing = settings.mode is Mode.ENFORCE
+        self.checks = settings.wanted  # until the node's role leaves only those in force
         self.counters = counters.SharedCounters()
         self.counts = True  # False on all ranks but one, which see the same requests
         self.broken = False
@@ -45,7 +46,10 @@ class Monitor:
     def activate(self, coverage: dict[str, object]) -> None:
         if not self.broken:
             self.counters["active"] = 1
-            covered = " ".join(f"{name}={value}" for name, value in coverage.items())
+            for check in self.checks:
+                self.counters[f"check_{check}"] = 1
+            fields = coverage | {check: int(check in self.checks) for check in Check}
+            covered = " ".join(f"{name}={value}" for name, value in fields.items())
             say(f"active: mode={self.settings.mode} {covered}")
 
     def count(self, figure: str, amount: float = 1) -> None:

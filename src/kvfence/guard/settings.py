@@ -3,15 +3,26 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
+from kvfence.guard.checks import NEEDS, listed, without
+from kvfence.guard.checks import Check as Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.hosts import Hosts
 
 PREFIX = "KVFENCE_GUARD"
 MIN_KEY_BYTES = 16
+# The settings that turn one check on or off, each of which KVFENCE_GUARD_CHECKS must agree with.
+_SWITCHES = {
+    Check.ADMISSION: "admission",
+    Check.SWEEP: "sweep_bytes",
+    Check.STRICT: "strict",
+    Check.WIPE: "wipe",
+    Check.REQUIRE_SALT: "require_salt",
+    Check.PREFILL_HOSTS: "prefill_hosts",
+}
 
 
 class Mode(StrEnum):
@@ -22,7 +33,7 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but `mode` is the variable KVFENCE_GUARD_ and its name in capitals."""
+    """Each field from `key` to `checks` is the variable KVFENCE_GUARD_ and its name in capitals."""
 
     mode: Mode = Mode.OFF
     key: bytes = field(default=b"", repr=False)
@@ -35,6 +46,35 @@ class Settings:
     quarantine_budget: float = 0.25  # of the pool
     public_prefixes: Path | None = None
     prefill_hosts: Hosts | None = None  # None allows any
+    checks: frozenset[Check] | None = None  # None asks for all that the switches leave on
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that were set
+
+    @property
+    def wanted(self) -> frozenset[Check]:
+        """The checks asked for. Some do not apply to a node's role."""
+        if self.checks is not None:
+            return self.checks
+        off = {check for check, name in _SWITCHES.items() if not getattr(self, name)}
+        return frozenset(Check) - (off - {Check.SWEEP} if self.strict else off)
+
+    def require_covered(self, checks: frozenset[Check], uncovered: Mapping[str, str]) -> None:
+        """Refuse if any of a node's checks is not covered, and give the setting that starts."""
+        by_cause: dict[str, list[Check]] = {}
+        for check in checks & uncovered.keys():
+            by_cause.setdefault(uncovered[check], []).append(Check(check))
+        if not by_cause:
+            return
+        causes = "; ".join(
+            f"{why} (stops {listed(stopped, ', ')})" for why, stopped in sorted(by_cause.items())
+        )
+        left = without(self.wanted, checks & uncovered.keys())
+        if not left & checks:
+            raise GuardError(f"{causes}. None of the checks that were asked for can run here")
+        advice = f"set {_variable('checks')}={listed(left)}"
+        for check in sorted(self.wanted - left):
+            if _SWITCHES.get(check) in self.given:
+                advice += f" and unset {_variable(_SWITCHES[check])}"
+        raise GuardError(f"{causes}. To start with the other checks, {advice}")
 
 
 def read_mode(environment: Mapping[str, str] = os.environ) -> Mode:
@@ -54,7 +94,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         for name, value in environment.items()
         if name.startswith(f"{PREFIX}_") and value.strip()
     }
-    default = Settings()
+    default, names = Settings(), frozenset(given)
 
     def switch(name: str) -> bool:
         if (word := given.pop(name, None)) not in (None, "0", "1"):
@@ -94,10 +134,52 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         quarantine_budget=number("quarantine_budget", 1),
         public_prefixes=Path(prefixes) if prefixes else None,
         prefill_hosts=hosts("prefill_hosts"),
+        checks=_read_checks(given.pop("checks")) if "checks" in given else None,
+        given=names,
     )
     if given:
         raise GuardError(f"{_variable(min(given))!r} is not a setting of the guard")
-    return settings
+    return settings if settings.checks is None else _switched(settings, settings.checks)
+
+
+def _read_checks(text: str) -> frozenset[Check]:
+    try:
+        checks = frozenset(Check(word.strip().lower()) for word in text.split(","))
+    except ValueError:
+        raise GuardError(
+            f"{_variable('checks')} must list, with commas between, some of {listed(Check, ', ')}"
+        ) from None
+    for check in sorted(checks):
+        if lacking := NEEDS.get(check, frozenset()) - checks:
+            raise GuardError(
+                f"{_variable('checks')} names {check}, which needs {listed(lacking, ' and ')}"
+            )
+    return checks
+
+
+def _switched(settings: Settings, checks: frozenset[Check]) -> Settings:
+    """The settings with each switch as the named checks have it."""
+    for check, name in _SWITCHES.items():
+        is_on = bool(getattr(settings, name))
+        if check is Check.SWEEP and Check.STRICT in checks:
+            continue  # which reads every page, whatever the sweep's share
+        if name in settings.given and is_on != (check in checks):
+            raise GuardError(
+                f"{_variable(name)} turns {check} {'on' if is_on else 'off'}, but "
+                f"{_variable('checks')} {'leaves it out' if is_on else 'names it'}"
+            )
+    if Check.PREFILL_HOSTS in checks and settings.prefill_hosts is None:
+        raise GuardError(
+            f"{_variable('checks')} names prefill_hosts, which needs {_variable('prefill_hosts')}"
+        )
+    return replace(
+        settings,
+        admission=Check.ADMISSION in checks,
+        require_salt=Check.REQUIRE_SALT in checks,
+        strict=Check.STRICT in checks,
+        wipe=Check.WIPE in checks,
+        sweep_bytes=settings.sweep_bytes if Check.SWEEP in checks else 0,
+    )
 
 
 def _variable(name: str) -> str:

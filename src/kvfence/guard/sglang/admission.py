@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.managers import utils
 
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.monitor import say
 from kvfence.guard.patching import Original, around, require
 from kvfence.guard.sglang.aborts import is_aborted
 from kvfence.guard.sglang.node import Node
-from kvfence.guard.sglang.rooms import room_of
 from kvfence.guard.sglang.salts import salt_of
 
 # Before 1.0, `max_req_input_len` is the first length that fails.
@@ -50,7 +51,14 @@ def room_for_prompt(node: Node, lost_slots: int) -> int:
     """Decode waits for ever for a prompt that leaves no room for its reserved tokens."""
     reserved = node.scheduler.disagg_decode_prealloc_queue.num_reserved_decode_tokens
     slots: int = node.scheduler.max_total_num_tokens - reserved - lost_slots
-    return slots - slots % node.pages.size
+    return slots - slots % int(node.scheduler.page_size)
+
+
+def room_of(req: Any) -> int | None:
+    """None unless the request names a real transfer. Room 0 reads as metadata yet to come."""
+    room, host = req.bootstrap_room, req.bootstrap_host
+    real = isinstance(host, str) and host and host != FAKE_BOOTSTRAP_HOST
+    return room if real and type(room) is int and 0 < room < 1 << 63 else None
 
 
 def prompt_length(req: Any) -> int:
@@ -60,9 +68,15 @@ def prompt_length(req: Any) -> int:
 
 class Admission:
     def __init__(
-        self, node: Node, limit: int | None, half: Half | None, admitted: Callable[[Any], None]
+        self,
+        node: Node,
+        limit: int | None,
+        half: Half | None,
+        admitted: Callable[[Any], None] | None,
     ) -> None:
-        self._node, self._limit, self._half, self._admitted = node, limit, half, admitted
+        self._node, self._limit, self._half = node, limit, half
+        self._admitted = admitted or (lambda _: None)
+        self._paired = node.role != "single"
         self._turns_away = node.monitor.hook(self._decide)
         around(node.scheduler, "_add_request_to_queue", self._add, "req", "is_retracted")
 
@@ -80,7 +94,7 @@ class Admission:
         if (reason := self._rejection(req)) and node.aborts.refuse(req, reason):
             req.finished_reason = node.aborts.abort(req)
             return True
-        if self._half and self._limit and node.monitor.enforcing and is_aborted(req):
+        if self._paired and self._limit and node.monitor.enforcing and is_aborted(req):
             # The engine has rejected it, and 0.5.19 would go on to transfer a placeholder.
             req.update_finish_state()
             return True
@@ -90,14 +104,19 @@ class Admission:
         return False
 
     def _rejection(self, req: Any) -> Reason | None:
-        half, tokens = self._half, prompt_length(req)
-        if half and ((room := room_of(req)) is None or half.has(room)):
+        half, tokens, room = self._half, prompt_length(req), room_of(req)
+        checks, hosts = self._node.monitor.checks, self._node.monitor.settings.prefill_hosts
+        # Decode would read a fake transfer's pages as their last owner left them.
+        if self._paired and (room is None or (half and half.has(room))):
             return Reason.TRANSFER_FIELDS
-        if self._node.monitor.settings.require_salt and not salt_of(req):
+        if Check.REQUIRE_SALT in checks and not salt_of(req):
             return Reason.NO_SALT
-        if req.beam_group is not None:
+        if Check.TAGS in checks and req.beam_group is not None:
             return Reason.NOT_COVERED
         # A node on its own may shorten a prompt: nobody else has reserved pages for the rest.
-        if self._limit and tokens > self._limit and (half or is_aborted(req)):
+        if self._limit and tokens > self._limit and (self._paired or is_aborted(req)):
             return Reason.TOO_LONG
+        address = req.bootstrap_host, req.bootstrap_port
+        if hosts and Check.PREFILL_HOSTS in checks and not hosts.allow(*address):
+            return Reason.PREFILL_HOST
         return half.rejection(req) if half else None

@@ -1,39 +1,54 @@
 """What the guard's parts share in one scheduler process."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.runtime_context import get_schedule
 
-from kvfence.guard import selftest
-from kvfence.guard.digest import Pool
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import require
-from kvfence.guard.seal import PageSealer
 from kvfence.guard.sglang import coverage
 from kvfence.guard.sglang.aborts import Aborts
-from kvfence.guard.sglang.ownership import Ownership
-from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sglang.ranks import Ranks
 from kvfence.guard.sglang.salts import own_salt, salt_of, secret
 
+if TYPE_CHECKING:
+    from kvfence.guard.sglang.ownership import Ownership
+
 
 class Node:
-    def __init__(self, monitor: Monitor, scheduler: Any, aborts: Aborts) -> None:
+    """`ownership` is None if only the checks that stand alone are in force."""
+
+    def __init__(self, monitor: Monitor, scheduler: Any, aborts: Aborts, arguments: Any) -> None:
         self.monitor, self.scheduler, self.aborts = monitor, scheduler, aborts
-        mode = scheduler.disaggregation_mode.value
-        self.role: str = mode if mode in ("prefill", "decode") else "single"
+        self.arguments = arguments  # the server's, as the engine has resolved them
+        self.role = coverage.role(arguments)
         self.overlaps: bool = not get_schedule().disable_overlap_schedule
-        self.ranks = Ranks(require(scheduler, "attn_tp_cpu_group"))
+        self.ranks = Ranks(monitor, scheduler)
         monitor.counts = self.ranks.rank == 0
         self.before_release: Callable[[Any], None] | None = None
         self.tainted: WeakSet[Any] = WeakSet()
         self.needs_flush = False
+        self._own_salt = own_salt(monitor.settings)
+        self.ownership: Ownership | None = None
+        if Check.TAGS in monitor.checks:
+            self.ranks.connect(across_machines=arguments.nnodes > 1)
+            self._follow_pages()
+
+    def _follow_pages(self) -> None:
+        """These are imported late, so that the checks that stand alone need nothing of them."""
+        from kvfence.guard import selftest
+        from kvfence.guard.digest import Pool
+        from kvfence.guard.seal import PageSealer
+        from kvfence.guard.sglang.ownership import Ownership
+        from kvfence.guard.sglang.pages import Pages
+
+        monitor, scheduler = self.monitor, self.scheduler
         settings, allocator = monitor.settings, scheduler.token_to_kv_pool_allocator
-        self._own_salt, key = own_salt(settings), secret(settings)
+        key = secret(settings)
         self.layout = coverage.layout(allocator.get_kvcache())
         self.pool = Pool(coverage.buffers(allocator.get_kvcache()), key)
         sealer = PageSealer(self.pool, key)
@@ -55,7 +70,8 @@ class Node:
         req.skip_radix_cache_insert = True
         if req is self.scheduler.chunked_req:
             self.scheduler._pending_chunked_abort_req = req
-        if reason in (Reason.STALE_TAG, Reason.OVERWRITTEN):  # a bad transfer is in no cache yet
+        # A bad transfer is in no cache yet.
+        if self.ownership and reason in (Reason.STALE_TAG, Reason.OVERWRITTEN):
             self.ownership.disown(req)
             self.tainted.add(req)
             self.needs_flush = True

@@ -3,23 +3,16 @@
 from typing import Any
 
 import torch
-from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import SEAL_BYTES, Binding, Reading, as_bytes
+from kvfence.guard.sglang.admission import room_of as room_of
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.salts import salt_of
 
 NO_SEAL = bytes(SEAL_BYTES)
 _COLUMNS = slice(8, 16)  # of `cached_tokens`, of which the engine uses the first 7
-
-
-def room_of(req: Any) -> int | None:
-    """None unless the request names a real transfer. Room 0 reads as metadata yet to come."""
-    room, host = req.bootstrap_room, req.bootstrap_host
-    real = isinstance(host, str) and host and host != FAKE_BOOTSTRAP_HOST
-    return room if real and type(room) is int and 0 < room < 1 << 63 else None
 
 
 class Seals:

@@ -6,17 +6,13 @@ from typing import Any
 import sglang
 from sglang.srt.managers.scheduler import Scheduler
 
+from kvfence.guard.checks import Check
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang import coverage
 from kvfence.guard.sglang.aborts import Aborts
-from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, longest_prompt
-from kvfence.guard.sglang.channel import Channel
-from kvfence.guard.sglang.decode import Decode
+from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, Half, longest_prompt
 from kvfence.guard.sglang.node import Node
-from kvfence.guard.sglang.prefill import Prefill
-from kvfence.guard.sglang.steps import Steps
-from kvfence.guard.sglang.writes import Writes
 
 
 def install(monitor: Monitor) -> None:
@@ -24,39 +20,67 @@ def install(monitor: Monitor) -> None:
 
 
 class _Guard:
+    """A part is imported only if a check needs it, so that no other check depends on its hooks."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        # These wrap what the scheduler takes hold of, or starts in threads, as it is built.
-        self._aborts = Aborts(monitor)
-        self._channel = Channel(monitor)
-        self._writes = Writes(self._channel)
 
     def construct(
         self, original: Original, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any
     ) -> None:
         monitor = self._monitor
-        monitor.hook(coverage.check_arguments)(server_args, monitor.settings)
+        monitor.hook(self._prepare)(server_args)
         original(scheduler, server_args, *args, **kwargs)
         monitor.hook(self._attach)(scheduler)
         monitor.counters["hook_seconds"] = 0  # the self-test is no part of a step
 
+    def _prepare(self, server_args: Any) -> None:
+        """Wrap what the scheduler takes hold of, or starts in threads, as it is built."""
+        monitor, settings = self._monitor, self._monitor.settings
+        arguments = self._arguments = coverage.resolved(server_args)
+        monitor.checks = coverage.in_force(arguments, settings)
+        self._uncovered = coverage.by_arguments(arguments)
+        # Otherwise the pools may stop more, and the refusal's setting has to be one that starts.
+        if Check.TAGS in self._uncovered:
+            settings.require_covered(monitor.checks, self._uncovered)
+        coverage.check_settings(arguments, settings)
+        self._aborts = Aborts(monitor)
+        if Check.SEALS in monitor.checks:
+            from kvfence.guard.sglang.channel import Channel
+            from kvfence.guard.sglang.writes import Writes
+
+            self._channel = Channel(monitor)
+            self._writes = Writes(self._channel)
+
     def _attach(self, scheduler: Any) -> None:
-        monitor = self._monitor
-        coverage.check_scheduler(scheduler, monitor.settings)
-        node = Node(monitor, scheduler, self._aborts)
+        monitor, arguments = self._monitor, self._arguments
+        found = coverage.by_scheduler(arguments, scheduler, monitor.checks)
+        monitor.settings.require_covered(monitor.checks, coverage.merged([self._uncovered, found]))
+        node = Node(monitor, scheduler, self._aborts, arguments)
         limit = longest_prompt(node)
-        half: Prefill | Decode | None = None
-        if node.role == "prefill":
-            half = Prefill(node, limit, self._channel, self._writes)
-        elif node.role == "decode":
-            half = Decode(node, limit, self._channel)
-        Admission(node, limit, half, Steps(node).admitted)
-        if half:
-            _tick_after_input(scheduler, half.tick)
+        half = self._half(node, limit) if Check.SEALS in monitor.checks else None
+        admitted: Callable[[Any], None] | None = None
+        if Check.TAGS in monitor.checks:
+            from kvfence.guard.sglang.steps import Steps
+
+            admitted = Steps(node).admitted
+        Admission(node, limit, half, admitted)
         if limit and monitor.enforcing:
             report = {"max_req_input_len": limit + PAST_LIMIT}
             around(scheduler, "get_init_info", lambda original: original() | report)
-        monitor.activate(_coverage(node, limit))
+        monitor.activate(_description(node, limit))
+
+    def _half(self, node: Node, limit: int | None) -> Half:
+        from kvfence.guard.sglang.decode import Decode
+        from kvfence.guard.sglang.prefill import Prefill
+
+        half: Prefill | Decode
+        if node.role == "prefill":
+            half = Prefill(node, limit, self._channel, self._writes)
+        else:
+            half = Decode(node, limit, self._channel)
+        _tick_after_input(node.scheduler, half.tick)
+        return half
 
 
 def _tick_after_input(scheduler: Any, tick: Callable[[], None]) -> None:
@@ -69,29 +93,17 @@ def _tick_after_input(scheduler: Any, tick: Callable[[], None]) -> None:
     around(scheduler, "process_input_requests", process, "recv_reqs")
 
 
-def _coverage(node: Node, limit: int | None) -> dict[str, object]:
-    settings, cache = node.monitor.settings, node.scheduler.token_to_kv_pool_allocator.get_kvcache()
-    version, decodes = sglang.__version__.partition("+")[0], node.role != "prefill"
-    checks = {
-        "admission": settings.admission,
-        "tags": True,
-        "seals": node.role != "single",
-        "quarantine": node.role != "single" and node.monitor.enforcing,
-        "sweep": decodes and bool(settings.sweep_bytes or settings.strict),
-        "strict": decodes and settings.strict,
-        "wipe": settings.wipe and node.monitor.enforcing,
-        "require_salt": settings.require_salt,
-        "prefill_hosts": node.role == "decode" and settings.prefill_hosts is not None,
-    }
+def _description(node: Node, limit: int | None) -> dict[str, object]:
+    allocator = node.scheduler.token_to_kv_pool_allocator
+    version, cache = sglang.__version__.partition("+")[0], allocator.get_kvcache()
     return {
         "engine": "sglang",
         "version": version if version in coverage.TESTED else f"{version}(untested)",
         "role": node.role,
-        "layout": node.layout,
-        "dtype": str(cache.dtype).removeprefix("torch."),
-        "page_size": node.pages.size,
+        "layout": type(cache).__name__.removesuffix("KVPool").removesuffix("TokenTo").lower(),
+        "dtype": str(getattr(cache, "dtype", "mixed")).removeprefix("torch."),
+        "page_size": node.scheduler.page_size,
         "ranks": node.ranks.size,
         "overlap": int(node.overlaps),
         "max_prompt": limit or "unchecked",
-        **{name: int(on) for name, on in checks.items()},
     }

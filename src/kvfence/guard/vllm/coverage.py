@@ -2,13 +2,22 @@
 
 from typing import Any
 
+from kvfence.guard.checks import ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
-from kvfence.guard.settings import Settings
+from kvfence.guard.settings import Mode, Settings
 
 TESTED = ("0.33.0",)
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
 _LAYOUTS = {"FullAttentionSpec": "mha", "MLAAttentionSpec": "mla"}
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+
+
+def in_force(config: Any, settings: Settings) -> frozenset[Check]:
+    """The checks asked for that apply to this node."""
+    checks = settings.wanted
+    if config.kv_transfer_config is None:
+        checks -= ON_TRANSFERS
+    return checks if settings.mode is Mode.ENFORCE else checks - {Check.WIPE}
 
 
 def check_modes(config: Any, settings: Settings) -> None:

@@ -53,6 +53,7 @@ def install(monitor: Monitor) -> None:
 
 
 def _check(monitor: Monitor, config: Any) -> None:
+    monitor.checks = coverage.in_force(config, monitor.settings)
     coverage.check_modes(config, monitor.settings)
     if not issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler):
         raise GuardError("not covered on vLLM: a scheduler that is not built on its own")
@@ -74,7 +75,7 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
     guard = SchedulerGuard(monitor, scheduler, core.model_executor, sealer)
     public = share_public_prefixes(monitor, config, block_size)
     hooks.attach(monitor, guard, core, scheduler)
-    version, paired = vllm.__version__.partition("+")[0], scheduler.connector is not None
+    version = vllm.__version__.partition("+")[0]
     monitor.activate(
         {
             "engine": "vllm",
@@ -85,14 +86,6 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
             "page_size": block_size,
             "ranks": len(ranks),
             "scheduler": "async" if config.scheduler_config.async_scheduling else "sync",
-            "admission": int(settings.admission),
-            "tags": 1,
-            "seals": int(paired),
-            "quarantine": int(paired),
-            "sweep": int(settings.sweep_bytes > 0),
-            "strict": int(settings.strict),
-            "wipe": int(guard.wipes is not None),
-            "require_salt": int(settings.require_salt),
             "public_blocks": public,
         }
     )
