@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfence.guard import counters
+from kvfence.guard.checks import Check
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
 
@@ -47,9 +48,20 @@ def test_prometheus_reads_every_figure_once():
     figures = {name: 10 + index for index, name in enumerate(counters.NAMES)}
     found = samples(figures)
     del found["kvfence_guard_active", "enforce"]
+    for check in Check:
+        del found["kvfence_guard_check", check], figures[f"check_{check}"]
     assert sorted(found.values()) == [
         v for n, v in figures.items() if n not in ("active", "failed")
     ]
+
+
+@pytest.mark.parametrize(("failed", "in_force"), [(0, ["admission"]), (1, [])])
+def test_a_check_is_in_force_only_on_every_rank_of_a_working_guard(failed, in_force):
+    figures = dict.fromkeys(counters.NAMES, 0)
+    found = samples(
+        figures | {"active": 2, "failed": failed, "check_admission": 2, "check_tags": 1}
+    )
+    assert [check for check in Check if found["kvfence_guard_check", check]] == in_force
     assert found["kvfence_guard_requests_total", "refused"] == figures["refused"]
     assert found["kvfence_guard_violations_total", "bad_seal"] == figures["bad_seal"]
     assert found["kvfence_guard_rejections_total", "too_long"] == figures["too_long"]
