@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lab import foreground, models, namespace, plugins
+from lab import foreground, models, namespace, plugins, sglang
 from lab.deployment import log_folder
 from lab.engines import ENGINES, Layout, choices, releases
 from lab.errors import LabError
@@ -94,11 +94,15 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 TOKENS = {"type": _positive, "metavar": "TOKENS"}
+MODE = {"action": "append", "choices": sglang.MODES, "help": "a way to serve; repeatable"}
 MODEL = {"metavar": "MODEL", "help": f"{models.CHOICES}. Default: ${models.VARIABLE}, or the first"}
 
 # By the layout parameter that each sets. A layout offers those that are in its signature.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "model": ("--model", MODEL),
+    "modes": ("--mode", MODE),
+    "prefill_modes": ("--prefill-mode", MODE),
+    "decode_modes": ("--decode-mode", MODE),
     "fork": ("--fork", {"action": "store_true", "help": "start sooner: fork, do not spawn"}),
     "context": ("--context", TOKENS),
     "pool": ("--pool", TOKENS),

@@ -23,7 +23,10 @@ class Engine:
 
 ENGINES = {
     "sglang": Engine(
-        "SGLang", sglang.VERSIONS, sglang.install, (sglang.single, sglang.routed, sglang.pair)
+        "SGLang",
+        sglang.VERSIONS,
+        sglang.install_with_extras,
+        (sglang.single, sglang.routed, sglang.pair),
     ),
     "vllm": Engine("vLLM", vllm.VERSIONS, vllm.install, (vllm.single, vllm.pair)),
     "llamacpp": Engine("llama.cpp", (), llamacpp.install, (llamacpp.single,)),

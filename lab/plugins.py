@@ -22,17 +22,19 @@ def environment(
     folders, variables = [], {}
     if guard:
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        folders.append(_distribution("kvfence", ROOT / "src/kvfence", project["entry-points"]))
+        folders.append(distribution("kvfence", ROOT / "src/kvfence", project["entry-points"]))
         variables["KVFENCE_GUARD"] = guard
         for name, value in {"key": KEY, **settings}.items():
             variables[f"KVFENCE_GUARD_{name.upper()}"] = str(value)
     if faults:
-        folders.append(_distribution("lab_faults", ROOT / "lab/faults", _FAULTS))
+        folders.append(distribution("lab_faults", ROOT / "lab/faults", _FAULTS))
         variables["LAB_FAULTS"] = str(faults)
     return {**variables, "PYTHONPATH": ":".join(map(str, folders))} if folders else {}
 
 
-def _distribution(name: str, package: Path, entry_points: Mapping[str, Mapping[str, str]]) -> Path:
+def distribution(name: str, package: Path, entry_points: Mapping[str, Mapping[str, str]]) -> Path:
+    """A folder for PYTHONPATH in which `package` is installed under `name`."""
+
     def build(folder: Path) -> None:
         (folder / name).symlink_to(package)
         info = folder / f"{name}-0.dist-info"

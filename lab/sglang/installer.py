@@ -1,13 +1,17 @@
 """Builds an SGLang environment from its recipe."""
 
 import sys
+import sysconfig
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from lab import system
+from lab import namespace, system
+from lab.cache import cached
 from lab.errors import LabError
-from lab.sglang.recipe import LIBRARIES, Recipe, recipe_for
+from lab.sglang.modes import SHIMMED_VERSION
+from lab.sglang.recipe import LIBRARIES, NIXL, Recipe, recipe_for
+from lab.supervisor import run_step
 from lab.venv import Venv, cached_venv
 
 
@@ -20,6 +24,25 @@ def install(version: str) -> Path:
     # Checked every time: a cache can be restored on a machine that lacks them.
     system.provide(LIBRARIES, command)
     return cached_venv(f"sglang-{version}", asdict(recipe), partial(_build, recipe), command)
+
+
+def install_with_extras(version: str) -> Path:
+    """As `install`, and also what that release's modes need, while there is a network."""
+    folder = install(version)
+    if version == SHIMMED_VERSION:
+        install_nixl()
+    return folder
+
+
+def install_nixl() -> Path:
+    """Return a folder for PYTHONPATH that holds NIXL."""
+
+    def build(folder: Path) -> None:
+        namespace.require_network(f"python -m lab install sglang {SHIMMED_VERSION}")
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={folder}"]
+        run_step("pip", [*pip, *NIXL], folder)
+
+    return cached("nixl", [NIXL, sysconfig.get_python_version(), sysconfig.get_platform()], build)
 
 
 def _build(recipe: Recipe, venv: Venv) -> None:

@@ -9,33 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from lab import models, namespace, tiny
+from lab import models, namespace
 from lab.deployment import Deployment, log_folder
 from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
 from lab.sglang.installer import install
+from lab.sglang.modes import select
+from lab.sglang.nodes import Launcher
 from lab.supervisor import Node, Supervisor
 from lab.venv import Venv
 
 # Logged after the warm-up request. Polling /health instead would put requests through the pool.
 WARMED_UP = "fired up"
 
-LAUNCHER = ("-m", "sglang.launch_server")
-# -P keeps this folder's modules off the engine's path.
-FORKING_LAUNCHER = ("-P", str(Path(__file__).with_name("forking.py")))
 # `-m sglang_router.launch_router`, without the seconds that it spends importing SGLang in search
 # of a tracing module which none of these releases has.
 ROUTER = (
     "import runpy, sys; sys.modules['sglang'] = None; "
     "runpy.run_module('sglang_router.launch_router', run_name='__main__')"
-)
-ON_A_CPU = (
-    "--device=cpu",
-    "--attention-backend=torch_native",
-    "--dtype=float32",
-    "--disable-overlap-schedule",
-    "--sleep-on-idle",
-    "--max-running-requests=8",
 )
 TRANSFER = "--disaggregation-transfer-backend=mooncake_tcp"
 PREFILL = ("--disaggregation-mode=prefill", TRANSFER)
@@ -81,6 +72,7 @@ def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContex
         version: str,
         *,
         model: str | None = None,
+        modes: Sequence[str] = (),
         fork: bool = False,
         context: int = 2048,
         pool: int = 8192,
@@ -92,18 +84,12 @@ def _one_node(name: str, *, behind_router: bool) -> Callable[..., AbstractContex
     ) -> Iterator[Cluster]:
         """Run one node. Sizes are in tokens; `flags` and `env` override the lab's."""
         check(flags, context=context, pool=pool)
-        python, served, variables = _prepare(version, model, fork, env)
+        launcher = _prepare(version, model, fork, context, cache_report, env)
         front, metrics, port = free_ports(3)
-        node = [*_node(python, served, fork, port, context, pool, cache_report), *flags]
-        router = [*_router(python, front, metrics), "--worker-urls", url(port)]
-        yield from _run(
-            {"engine": (port, node)},
-            (front, router) if behind_router else None,
-            served,
-            variables,
-            log_folder(logs),
-            timeout,
-        )
+        node = [*launcher.command(port, pool, (), select(version, launcher.model, modes)), *flags]
+        router = [*_router(launcher, front, metrics), "--worker-urls", url(port)]
+        nodes = {"engine": (port, node)}
+        yield from _run(nodes, (front, router) if behind_router else None, launcher, logs, timeout)
 
     layout.__name__ = name
     return contextmanager(layout)
@@ -118,6 +104,9 @@ def pair(
     version: str,
     *,
     model: str | None = None,
+    modes: Sequence[str] = (),
+    prefill_modes: Sequence[str] = (),
+    decode_modes: Sequence[str] = (),
     fork: bool = False,
     context: int = 2048,
     prefill_pool: int = 512,
@@ -135,33 +124,37 @@ def pair(
     check(flags, context=context, prefill_pool=prefill_pool, decode_pool=decode_pool)
     check(prefill_flags)
     check(decode_flags)
-    python, served, variables = _prepare(version, model, fork, env)
+    launcher = _prepare(version, model, fork, context, cache_report, env)
+    both = select(version, launcher.model, modes)
+    on_prefill = [*both, *select(version, launcher.model, prefill_modes)]
+    on_decode = [mode for mode in both if not mode.prefill_only]
+    on_decode += select(version, launcher.model, decode_modes)
     front, metrics, *ports = free_ports(8)
-    router = [*_router(python, front, metrics), "--pd-disaggregation"]
+    router = [*_router(launcher, front, metrics), "--pd-disaggregation"]
     nodes: dict[str, Server] = {}
     for name in ("prefill", *(["prefill2"] if second_prefill else []), "decode"):
         port, bootstrap = ports.pop(), ports.pop()
         if name == "decode":
-            pool, own = decode_pool, [*DECODE, *flags, *decode_flags]
+            argv = [*launcher.command(port, decode_pool, DECODE, on_decode), *flags, *decode_flags]
             router += ["--decode", url(port)]
         else:
-            pool, own = prefill_pool, [*PREFILL, *flags, *prefill_flags]
+            argv = launcher.command(port, prefill_pool, PREFILL, on_prefill)
+            argv += [*flags, *prefill_flags]
             router += ["--prefill", url(port), str(bootstrap)]
-        argv = _node(python, served, fork, port, context, pool, cache_report)
-        nodes[name] = port, [*argv, f"--disaggregation-bootstrap-port={bootstrap}", *own]
-    yield from _run(nodes, (front, router), served, variables, log_folder(logs), timeout)
+        nodes[name] = port, [*argv, f"--disaggregation-bootstrap-port={bootstrap}"]
+    yield from _run(nodes, (front, router), launcher, logs, timeout)
 
 
 def _run(
     nodes: Mapping[str, Server],
     router: Server | None,
-    model: models.Model,
-    variables: Mapping[str, str],
-    logs: Path,
+    launcher: Launcher,
+    wanted_logs: Path | str | None,
     timeout: float,
 ) -> Iterator[Cluster]:
     urls = {name: url(port) for name, (port, _) in nodes.items()}
-    with Supervisor(logs, variables) as supervisor:
+    logs, model = log_folder(wanted_logs), launcher.model
+    with Supervisor(logs, launcher.env) as supervisor:
         started = {name: supervisor.start(name, argv) for name, (_, argv) in nodes.items()}
         for node in started.values():
             supervisor.wait(node, partial(node.has_logged, WARMED_UP), timeout)
@@ -173,39 +166,20 @@ def _run(
 
 
 def _prepare(
-    version: str, model: str | None, fork: bool, extra: Mapping[str, str] | None
-) -> tuple[str, models.Model, dict[str, str]]:
-    namespace.require_isolation()
-    served = models.fetch(model)
-    venv, variables = Venv(install(version)), dict(VARIABLES)
-    if fork and (family := tiny.FAMILIES.get(served.name)):
-        # Otherwise SGLang imports each of its two hundred models, to learn their names.
-        modules = {path.stem for path in venv.site.glob("sglang/srt/models/*.py")}
-        variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(modules - {*family.sglang_modules})
-    return str(venv.python), served, torch_environment(variables, extra)
-
-
-def _router(python: str, port: int, metrics: int) -> list[str]:
-    return [
-        *(python, "-c", ROUTER, "--host", HOST, "--port", str(port)),
-        *("--prometheus-host", HOST, "--prometheus-port", str(metrics)),
-    ]
-
-
-def _node(
-    python: str,
-    model: models.Model,
+    version: str,
+    model: str | None,
     fork: bool,
-    port: int,
     context: int,
-    pool: int,
     cache_report: bool,
-) -> list[str]:
+    env: Mapping[str, str] | None,
+) -> Launcher:
+    namespace.require_isolation()
+    served, variables = models.fetch(model), torch_environment(VARIABLES, env)
+    return Launcher(Venv(install(version)), served, fork, context, cache_report, variables)
+
+
+def _router(launcher: Launcher, port: int, metrics: int) -> list[str]:
     return [
-        *(python, *(FORKING_LAUNCHER if fork else LAUNCHER), *ON_A_CPU),
-        *("--model-path", str(model.folder), "--served-model-name", model.name),
-        *("--host", HOST, "--port", str(port)),
-        *("--context-length", str(context), "--max-total-tokens", str(pool)),
-        "--enable-metrics",
-        *(["--enable-cache-report"] if cache_report else []),
+        *(str(launcher.venv.python), "-c", ROUTER, "--host", HOST, "--port", str(port)),
+        *("--prometheus-host", HOST, "--prometheus-port", str(metrics)),
     ]

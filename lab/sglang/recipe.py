@@ -28,6 +28,9 @@ COMPANIONS = """
     mooncake-transfer-engine-non-cuda==0.3.13.post1 sglang-router==0.3.2 torchvision==0.28.0
 """
 
+# For the mode `nixl`, in a folder of its own. NIXL's CUDA build moves host memory too.
+NIXL = ("nixl==1.5.0", "nixl-cu12==1.5.0")
+
 # Files added to site-packages. None replaces a file of SGLang's.
 SHIMS = {
     # torchvision's compiled operators do not load beside CPU torch, so do not register them.

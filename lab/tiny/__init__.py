@@ -9,19 +9,20 @@ from pathlib import Path
 
 from lab.cache import cached
 from lab.tiny import tokenizer, weights
-from lab.tiny.families import FAMILIES
+from lab.tiny.families import DRAFTS, FAMILIES
 
 __all__ = ["FAMILIES", "build"]
 
 
 def build(name: str) -> Path:
     """Return a folder in the hub's format that holds the tiny model `name`."""
-    family = FAMILIES[name]
+    family = (FAMILIES | DRAFTS)[name]
 
     def write(folder: Path) -> None:
         for file, content in {"config.json": family.config, **tokenizer.files()}.items():
             (folder / file).write_text(json.dumps(content, indent=1))
-        weights.write(folder / "model.safetensors", family.tensors(family.config))
+        if family.tensors:
+            weights.write(folder / "model.safetensors", family.tensors(family.config))
 
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return cached(name, [hashlib.sha256(source).hexdigest(), tokenizer.TOKENS], write)

@@ -16,10 +16,10 @@ class Family:
 
     config: Config
     """Its `config.json`."""
-    tensors: Callable[[Config], Shapes]
-    """The names and shapes in a checkpoint with that config."""
     sglang_modules: tuple[str, ...]
     """Its modules in `sglang.srt.models`, any draft's included. A forked start loads no others."""
+    tensors: Callable[[Config], Shapes] | None = None
+    """The names and shapes in its checkpoint. With none, the lab seeds weights inside SGLang."""
 
 
 COMMON = {
@@ -65,17 +65,103 @@ def _llama_tensors(config: Config) -> Shapes:
     }
 
 
+def _config(architecture: str, model_type: str, *parts: Config, **more: object) -> Config:
+    config = {"architectures": [architecture], "model_type": model_type, **COMMON}
+    for part in (*parts, more):
+        config |= part
+    return config
+
+
+GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+WINDOW = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# The cached latent has its real width, which SGLang's pools take for granted.
+LATENT = {
+    **EXPERTS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "num_nextn_predict_layers": 1,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
+SPARSE_INDEX = {"index_n_heads": 4, "index_head_dim": 128, "index_topk": 2048}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+
 FAMILIES = {
     "tiny-llama": Family(
-        {
-            **COMMON,
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 32,
-        },
+        _config("LlamaForCausalLM", "llama", GROUPED_HEADS),
+        ("llama", "llama_eagle"),
         _llama_tensors,
-        sglang_modules=("llama",),
+    ),
+    "tiny-glm5": Family(
+        _config("GlmMoeDsaForCausalLM", "glm_moe_dsa", LATENT, SPARSE_INDEX), ("glm4_moe",)
+    ),
+    "tiny-mla": Family(
+        _config("DeepseekV3ForCausalLM", "deepseek_v3", LATENT), ("deepseek_v2", "deepseek_nextn")
+    ),
+    "tiny-gpt-oss": Family(
+        _config(
+            "GptOssForCausalLM",
+            "gpt_oss",
+            GROUPED_HEADS,
+            WINDOW,
+            EXPERTS,
+            num_local_experts=4,
+            swiglu_limit=7.0,
+            attention_bias=True,
+        ),
+        ("gpt_oss",),
+    ),
+    "tiny-gemma3": Family(
+        _config(
+            "Gemma3ForCausalLM",
+            "gemma3_text",
+            GROUPED_HEADS,
+            WINDOW,
+            query_pre_attn_scalar=32,
+            hidden_activation="gelu_pytorch_tanh",
+        ),
+        ("gemma3_causal",),
+    ),
+    "tiny-qwen3-next": Family(
+        _config(
+            "Qwen3NextForCausalLM",
+            "qwen3_next",
+            GROUPED_HEADS,
+            DELTA_NET,
+            EXPERTS,
+            num_experts=4,
+            shared_expert_intermediate_size=64,
+            decoder_sparse_step=1,
+            partial_rotary_factor=0.25,
+        ),
+        ("qwen3_next",),
+    ),
+}
+# Not served alone.
+DRAFTS = {
+    "tiny-llama-eagle": Family(
+        _config("LlamaForCausalLMEagle", "llama", GROUPED_HEADS, num_hidden_layers=1), ()
     ),
 }

@@ -8,9 +8,10 @@ from tokenizers import Tokenizer
 from lab import tiny
 from lab.workload import WORDS
 
-pytestmark = pytest.mark.parametrize("name", tiny.FAMILIES)
+CHECKPOINTS = [name for name, family in tiny.FAMILIES.items() if family.tensors]
 
 
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_every_build_has_the_same_weights(name, tmp_path, monkeypatch):
     first = tiny.build(name) / "model.safetensors"
     monkeypatch.setenv("KVFENCE_LAB_CACHE", str(tmp_path / "another"))
@@ -19,6 +20,7 @@ def test_every_build_has_the_same_weights(name, tmp_path, monkeypatch):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_the_index_accounts_for_every_byte(name):
     content = (tiny.build(name) / "model.safetensors").read_bytes()
     (length,) = struct.unpack_from("<Q", content)
@@ -29,6 +31,7 @@ def test_the_index_accounts_for_every_byte(name):
     assert 8 + length + end == len(content)
 
 
+@pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_the_tokenizer_keeps_any_text_and_counts_the_loads_words(name):
     tokenizer = Tokenizer.from_file(str(tiny.build(name) / "tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
