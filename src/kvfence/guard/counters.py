@@ -18,6 +18,7 @@ NAMES = (
     "active",
     "failed",
     "draining",
+    "screened",
     "verified",
     "refused",
     "quarantined",
@@ -35,8 +36,13 @@ NAMES = (
 _INDEX = {name: index for index, name in enumerate(NAMES)}
 
 
+def is_first_process() -> bool:
+    """Of an engine's processes on this machine. Ask before there are any counters."""
+    return _FOLDER not in os.environ
+
+
 def folder() -> Path:
-    if _FOLDER not in os.environ:
+    if is_first_process():
         path, creator = tempfile.mkdtemp(prefix="kvfence-guard-"), os.getpid()
         os.environ[_FOLDER] = path
         atexit.register(_remove, path, creator)

@@ -6,6 +6,8 @@ from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 from kvfence.guard.settings import Mode
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
 # Name, help, the label's name, and the counter for each of its values.
 _METRICS: tuple[tuple[str, str, str, dict[str, str]], ...] = (
     (
@@ -32,6 +34,7 @@ _METRICS: tuple[tuple[str, str, str, dict[str, str]], ...] = (
         "outcome",
         {name: f"holds_{name}" for name in ("acknowledged", "timeout")},
     ),
+    ("screened_total", "Requests that were looked at as they came in.", "", {"": "screened"}),
     ("held_slots", "KV slots held or in quarantine.", "", {"": "held_slots"}),
     ("quarantined_slots", "KV slots in quarantine.", "", {"": "quarantined_slots"}),
     ("quarantine_budget_slots", "The most slots in quarantine.", "", {"": "budget_slots"}),

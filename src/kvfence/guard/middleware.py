@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
 from kvfence.guard import counters
-from kvfence.guard.errors import Reason
-from kvfence.guard.metrics import exposition, is_active
+from kvfence.guard.health import Health
+from kvfence.guard.metrics import CONTENT_TYPE, exposition
 from kvfence.guard.settings import Mode
 
 Event: TypeAlias = MutableMapping[str, Any]
@@ -20,7 +20,7 @@ class GuardMiddleware:
     def __init__(self, app: App, mode: Mode) -> None:
         self._app = app
         self._mode = mode
-        self._attached = False
+        self._health = Health()
 
     async def __call__(
         self, scope: Event, receive: Callable[[], Awaitable[Event]], send: Send
@@ -38,13 +38,7 @@ class GuardMiddleware:
         return await self._app(scope, receive, send)
 
     def _unfit(self, path: str) -> str | None:
-        if self._attached and path not in _HEALTH:
-            return None
-        figures = counters.totals()
-        self._attached = is_active(figures)
-        if not self._attached:
-            return "kvfence guard: not active in the scheduler"
-        return Reason.DRAINING.message if figures["draining"] and path in _HEALTH else None
+        return self._health.unfit(asked=path in _HEALTH)
 
     async def _metrics(
         self, scope: Event, receive: Callable[[], Awaitable[Event]], send: Send
@@ -66,7 +60,7 @@ class GuardMiddleware:
         if own and not own.endswith(b"\n"):
             own += b"\n"
         body = own + exposition(self._mode, counters.totals()).encode()
-        await _answer(send, 200, b"text/plain; version=0.0.4; charset=utf-8", body)
+        await _answer(send, 200, CONTENT_TYPE.encode(), body)
 
 
 async def _answer(send: Send, status: int, kind: bytes, body: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -46,6 +47,7 @@ class Settings:
     quarantine_budget: float = 0.25  # of the pool
     public_prefixes: Path | None = None
     prefill_hosts: Hosts | None = None  # None allows any
+    metrics_address: tuple[str, int] | None = None
     checks: frozenset[Check] | None = None  # None asks for all that the switches leave on
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that were set
 
@@ -134,12 +136,22 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         quarantine_budget=number("quarantine_budget", 1),
         public_prefixes=Path(prefixes) if prefixes else None,
         prefill_hosts=hosts("prefill_hosts"),
+        metrics_address=_read_address(given.pop("metrics_address", "")),
         checks=_read_checks(given.pop("checks")) if "checks" in given else None,
         given=names,
     )
     if given:
         raise GuardError(f"{_variable(min(given))!r} is not a setting of the guard")
     return settings if settings.checks is None else _switched(settings, settings.checks)
+
+
+def _read_address(text: str) -> tuple[str, int] | None:
+    if not text:
+        return None
+    found = re.fullmatch(r"(?:([\w.-]+)|\[([0-9A-Fa-f:.]+)\]):(\d{1,5})", text, re.ASCII)
+    if not found or not 0 < int(found[3]) < 1 << 16:
+        raise GuardError(f"{_variable('metrics_address')} must be HOST:PORT, as in 127.0.0.1:9400")
+    return found[1] or found[2], int(found[3])
 
 
 def _read_checks(text: str) -> frozenset[Check]:

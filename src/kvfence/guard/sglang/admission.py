@@ -31,14 +31,17 @@ def longest_prompt(node: Node) -> int | None:
     if not node.monitor.settings.admission:
         return None
     scheduler = node.scheduler
-    limit: int = require(scheduler, "max_req_input_len") - PAST_LIMIT
+    # The engine's own figure has left room for the tokens that speculation reserves.
+    limit = by_engine = int(require(scheduler, "max_req_input_len") - PAST_LIMIT)
+    if node.role == "prefill":
+        queue = scheduler.disagg_prefill_bootstrap_queue
+        limit = min(limit, getattr(queue, "max_input_len", queue.max_total_num_tokens))
     if node.role == "decode":
         limit = min(limit, room_for_prompt(node, 0))
     if limit < 1:
         raise GuardError("the KV pool has no room for a prompt beside the reserved decode tokens")
     context, pool = scheduler.model_config.context_len, scheduler.max_total_num_tokens
-    # The engine keeps the last 7 tokens of any context for itself.
-    if limit < context - 7 and node.monitor.counts:
+    if (limit < by_engine or scheduler.max_req_len < context - 1) and node.monitor.counts:
         action = "lowered" if node.monitor.enforcing else "would lower"
         say(
             f"{action} the prompt limit to {limit} tokens: "
@@ -49,8 +52,9 @@ def longest_prompt(node: Node) -> int | None:
 
 def room_for_prompt(node: Node, lost_slots: int) -> int:
     """Decode waits for ever for a prompt that leaves no room for its reserved tokens."""
-    reserved = node.scheduler.disagg_decode_prealloc_queue.num_reserved_decode_tokens
-    slots: int = node.scheduler.max_total_num_tokens - reserved - lost_slots
+    queue = node.scheduler.disagg_decode_prealloc_queue
+    # The queue's figure is the window pool's size, where that pool has to hold the whole prompt.
+    slots: int = queue.max_total_num_tokens - queue.num_reserved_decode_tokens - lost_slots
     return slots - slots % int(node.scheduler.page_size)
 
 
@@ -91,6 +95,7 @@ class Admission:
         if node.is_own(req):
             self._admitted(req)
             return False
+        node.monitor.count("screened")
         if (reason := self._rejection(req)) and node.aborts.refuse(req, reason):
             req.finished_reason = node.aborts.abort(req)
             return True

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
+import sglang
+
 from kvfence.guard.checks import ON_PAGES, ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import PREFIX, Mode, Settings
@@ -21,7 +23,6 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "smg_grpc_mode": (_OFF, _ALL),
     "grpc_port": (_OFF, _ALL),
     "enable_pd_role_switch": (_OFF, _ALL),
-    "tokenizer_worker_num": (_ONE, _ALL),
     "pp_size": (_ONE, ON_PAGES),
     "dcp_size": (_ONE, ON_PAGES),
     "attn_cp_size": (_ONE, ON_PAGES),
@@ -88,6 +89,8 @@ def by_arguments(arguments: Any) -> dict[str, str]:
         for name, stopped in _VARIABLES.items()
         if os.environ.get(name, "").lower() in ("1", "true", "yes", "y")
     ]
+    if arguments.tokenizer_worker_num > 1 and sglang.__version__.startswith("0."):
+        causes.append(("--tokenizer-worker-num is covered only from SGLang 1.0 on", _ALL))
     if (backend := arguments.disaggregation_transfer_backend) not in ("mooncake", "mooncake_tcp"):
         why = f"the transfer backend {backend!a} is not covered, only Mooncake is"
         causes.append((why, ON_TRANSFERS))

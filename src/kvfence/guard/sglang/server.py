@@ -1,4 +1,4 @@
-"""SGLang's HTTP process: adds the guard's middleware, and marks the engine's own requests."""
+"""SGLang's front process: adds the guard's middleware, and marks the engine's own requests."""
 
 import hmac
 from typing import Any
@@ -12,6 +12,7 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
+from kvfence.guard.sglang.embedded import Embedded, refusal
 from kvfence.guard.sglang.salts import own_salt
 
 _HEADER = "x-kvfence-own"
@@ -19,7 +20,11 @@ _REFUSALS = tuple(reason.message for reason in Reason)
 
 
 def install(monitor: Monitor) -> None:
-    require(http_server, "app").add_middleware(GuardMiddleware, mode=monitor.settings.mode)
+    app, mode = require(http_server, "app"), monitor.settings.mode
+    if app.middleware_stack is None:
+        app.add_middleware(GuardMiddleware, mode=mode)
+    else:  # a tokenizer worker loads its plugins as its app starts
+        app.middleware_stack = GuardMiddleware(app.middleware_stack, mode)
     marker = _InternalRequests(monitor)
     around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
     around(TokenizerManager, "_handle_abort_finish_reason", _abort_reply, "out", "state")
@@ -39,6 +44,7 @@ class _InternalRequests:
         self._health = require(http_server, "health_generate")
         self._health_prefix = require(utils, "HEALTH_CHECK_RID_PREFIX")
         self._before_serving = False
+        self._embedded = Embedded(monitor)
 
     def headers(self, given: dict[str, str] | None) -> dict[str, str]:
         return {**(given or {}), _HEADER: self._salt}
@@ -52,7 +58,9 @@ class _InternalRequests:
         elif any(str(rid).startswith(self._health_prefix) for rid in rids):
             reason = Reason.TRANSFER_FIELDS
             if self._monitor.refuses(str(rids[0]), reason):
-                return _refusal(reason)
+                return refusal(reason.message)
+        elif request is None and http_server.get_global_state() is None:
+            return self._embedded.generate(lambda each: original(manager, each, None), obj)
         return original(manager, obj, request)
 
     def pair_warm_up(self, original: Original, url: str, headers: Any, **others: Any) -> Any:
@@ -100,12 +108,6 @@ def _abort_reply(original: Original, manager: Any, out: Any, state: Any, is_stre
     reason = out["meta_info"]["finish_reason"]
     unbegun = not out["meta_info"].get("completion_tokens") and reason.get("message") in _REFUSALS
     return original(manager, out, state, is_stream and not unbegun)
-
-
-async def _refusal(reason: Reason) -> Any:
-    """In place of the stream of replies. Every route turns its ValueError into a 400."""
-    raise ValueError(reason.message)
-    yield
 
 
 class _Requests:

@@ -2,13 +2,15 @@
 
 import sys
 
+from kvfence.guard.checks import Check
 from kvfence.guard.monitor import Monitor
 
 
 def install(monitor: Monitor) -> None:
     from kvfence.guard.vllm import engine, worker
 
-    worker.install(monitor)
+    if Check.TAGS in monitor.checks:
+        worker.install(monitor)
     engine.install(monitor)
     # An API server has imported its app by now. The other processes are spared that.
     if "vllm.entrypoints.launchers.app" in sys.modules:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvfence.guard.checks import ON_TRANSFERS, Check
+from kvfence.guard.checks import ON_PAGES, ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import Mode, Settings
 
@@ -21,37 +21,42 @@ def in_force(config: Any, settings: Settings) -> frozenset[Check]:
 
 
 def check_modes(config: Any, settings: Settings) -> None:
-    if settings.prefill_hosts:
-        raise GuardError("KVFENCE_GUARD_PREFILL_HOSTS is for SGLang only: here seals bind the host")
-    parallel, model = config.parallel_config, config.model_config
-    _refuse(
-        {
-            "speculative decoding": config.speculative_config is not None,
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-            "data parallelism": parallel.data_parallel_size > 1,
-            "decode context parallelism": parallel.decode_context_parallel_size > 1,
-            "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
-            "an executor other than uni or mp": parallel.distributed_executor_backend
-            not in ("uni", "mp"),
-            "KV offloading": config.cache_config.kv_offloading_size is not None,
-            "an encoder cache connector": config.ec_transfer_config is not None,
-            "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
-        }
+    checks, uncovered = in_force(config, settings), dict[str, str]()
+    if found := [name for name, is_on in _modes(config).items() if is_on]:
+        uncovered = dict.fromkeys(ON_PAGES, f"not covered on vLLM: {', '.join(found)}")
+    uncovered[Check.PREFILL_HOSTS] = (
+        "KVFENCE_GUARD_PREFILL_HOSTS is for SGLang only: here seals bind the host"
     )
-    if (transfer := config.kv_transfer_config) is None:
-        return
-    _refuse(
-        {
-            f"the KV connector {transfer.kv_connector!a}": transfer.kv_connector not in _CONNECTORS
-            or transfer.kv_connector_module_path,
-            "bidirectional KV transfer": transfer.get_from_extra_config(
-                "bidirectional_kv_xfer", False
-            ),
-            "permuting KV blocks on receipt": transfer.enable_permute_local_kv,
-        }
-    )
-    if not settings.key:
+    if config.kv_transfer_config is not None and Check.SEALS not in checks:
+        uncovered.setdefault(Check.TAGS, "on a vLLM pair, tags need seals and quarantine")
+    settings.require_covered(checks, uncovered)
+    if Check.SEALS in checks and not settings.key:
         raise GuardError("a prefill or decode node needs KVFENCE_GUARD_KEY, the same on all")
+
+
+def _modes(config: Any) -> dict[str, object]:
+    """Those in which the guard cannot follow the blocks, each with whether it is on."""
+    parallel, model = config.parallel_config, config.model_config
+    modes = {
+        "speculative decoding": config.speculative_config is not None,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "an executor other than uni or mp": parallel.distributed_executor_backend
+        not in ("uni", "mp"),
+        "KV offloading": config.cache_config.kv_offloading_size is not None,
+        "an encoder cache connector": config.ec_transfer_config is not None,
+        "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
+    }
+    if (transfer := config.kv_transfer_config) is None:
+        return modes
+    return modes | {
+        f"the KV connector {transfer.kv_connector!a}": transfer.kv_connector not in _CONNECTORS
+        or transfer.kv_connector_module_path,
+        "bidirectional KV transfer": transfer.get_from_extra_config("bidirectional_kv_xfer", False),
+        "permuting KV blocks on receipt": transfer.enable_permute_local_kv,
+    }
 
 
 def check_layout(cache: Any) -> str:

@@ -9,10 +9,11 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
+from kvfence.guard.checks import ON_PAGES, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm import coverage, hooks
+from kvfence.guard.vllm import coverage, hooks, stand_alone
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 from kvfence.guard.vllm.seals import Sealer
@@ -64,8 +65,32 @@ def _check(monitor: Monitor, config: Any) -> None:
 
 
 def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
-    settings, config, cache = monitor.settings, scheduler.vllm_config, scheduler.kv_cache_config
-    layout, block_size = coverage.check_layout(cache), scheduler.block_size
+    config, version = scheduler.vllm_config, vllm.__version__.partition("+")[0]
+    if Check.TAGS in monitor.checks:
+        cache = _follow_blocks(monitor, core, scheduler)
+    else:
+        stand_alone.attach(monitor, scheduler)
+        cache = {"page_size": scheduler.block_size}
+    monitor.activate(
+        {
+            "engine": "vllm",
+            "version": version if version in coverage.TESTED else f"{version}(untested)",
+            "role": coverage.role(config),
+            **cache,
+            "scheduler": "async" if config.scheduler_config.async_scheduling else "sync",
+            "public_blocks": share_public_prefixes(monitor, config, scheduler.block_size),
+        }
+    )
+
+
+def _follow_blocks(monitor: Monitor, core: Any, scheduler: Any) -> dict[str, object]:
+    """Attach the checks that need tags. Returns what the log is to say of the cache."""
+    settings, cache, block_size = monitor.settings, scheduler.kv_cache_config, scheduler.block_size
+    try:
+        layout = coverage.check_layout(cache)
+    except GuardError as error:
+        settings.require_covered(monitor.checks, dict.fromkeys(ON_PAGES, str(error)))
+        raise
     dtype = str(cache.kv_cache_groups[0].kv_cache_spec.dtype).removeprefix("torch.")
     ranks = core.model_executor.collective_rpc(START, args=(cache.num_blocks,))
     if None in ranks:
@@ -73,19 +98,5 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
     sealer = Sealer(settings.key, f"{layout} {dtype} {block_size} {ranks}")
     sealer.check_itself()
     guard = SchedulerGuard(monitor, scheduler, core.model_executor, sealer)
-    public = share_public_prefixes(monitor, config, block_size)
     hooks.attach(monitor, guard, core, scheduler)
-    version = vllm.__version__.partition("+")[0]
-    monitor.activate(
-        {
-            "engine": "vllm",
-            "version": version if version in coverage.TESTED else f"{version}(untested)",
-            "role": coverage.role(config),
-            "layout": layout,
-            "dtype": dtype,
-            "page_size": block_size,
-            "ranks": len(ranks),
-            "scheduler": "async" if config.scheduler_config.async_scheduling else "sync",
-            "public_blocks": public,
-        }
-    )
+    return {"layout": layout, "dtype": dtype, "page_size": block_size, "ranks": len(ranks)}

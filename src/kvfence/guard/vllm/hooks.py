@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import Original, around, require
+from kvfence.guard.patching import Original, around
 from kvfence.guard.vllm.rpc import WorkerCall
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 
@@ -41,7 +41,6 @@ def _attach_requests(monitor: Monitor, guard: SchedulerGuard, scheduler: Any) ->
         """A worker that is draining starts no pull: it computes the prompts that it has taken."""
         return original(*args) if guard.transfers.healthy else (0, False)
 
-    require(scheduler, "finish_requests", "request_ids", "finished_status")
     around(scheduler, "add_request", add_request, "request")
     around(scheduler, "_free_request", free_request, "request")
     if scheduler.connector is not None:
@@ -118,7 +117,7 @@ def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, execu
             output = copy.copy(output)  # empty steps share one
             review(before, after, output)
         outputs = original(step, output)
-        guard.deliver(outputs)
+        guard.refusals.deliver(outputs)
         if guard.wipes and not scheduler.has_requests():
             wipe_now()
         return outputs

@@ -1,12 +1,8 @@
 """The guard's state in the scheduler's process, and what it does at each of vLLM's events."""
 
-from collections import defaultdict
 from typing import Any
 
-from vllm.outputs import RequestError
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import RequestStatus
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor, say
@@ -16,6 +12,7 @@ from kvfence.guard.vllm.blocks import Blocks
 from kvfence.guard.vllm.pulls import Pulls
 from kvfence.guard.vllm.rpc import WorkerCall, WorkerCalls
 from kvfence.guard.vllm.seals import FIELD, Sealer
+from kvfence.guard.vllm.stand_alone import Refusals
 from kvfence.guard.vllm.wipes import Wipes
 
 
@@ -32,12 +29,13 @@ class SchedulerGuard:
         self._digests: dict[str, list[bytes]] = {}  # of prompts that are computed for decode
         self._pulled: set[str] = set()  # live requests that count as verified only by their seal
         self._refused: set[str] = set()
-        self._refusals: dict[int, list[Any]] = defaultdict(list)  # by client
+        self.refusals = Refusals(scheduler)
 
     def admit(self, request: Any) -> Reason | None:
         """Before the scheduler has the request. Pass a reason to `refuse` once it has."""
         if request.request_id in self._scheduler.requests:  # more input for an admitted one
             return None
+        self._monitor.count("screened")
         verdict = TransferDecision()
         if self._scheduler.connector is not None:
             verdict = judge_transfer(request, self._sealer, self._block_size)
@@ -58,11 +56,7 @@ class SchedulerGuard:
             self._refused.add(request_id)
         if not self._monitor.refuses(request_id, reason) or request.is_finished():
             return
-        self._scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
-        error = RequestError(code="validation_error", message=reason.message)
-        self._refusals[request.client_index].append(
-            EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
-        )
+        self.refusals.end(request, reason)
 
     def allocated(self, blocks: list[Any]) -> None:
         ids = [block.block_id for block in blocks]
@@ -146,11 +140,6 @@ class SchedulerGuard:
                 self.blocks.pool.evict_blocks(set(blocks))
         if self._scheduler.connector is not None:
             self._review_pulls(output)
-
-    def deliver(self, outputs: dict[int, Any]) -> None:
-        while self._refusals:
-            client, refusals = self._refusals.popitem()
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.extend(refusals)
 
     def _limit(self, slots: int) -> int:
         if not self._monitor.settings.admission:
