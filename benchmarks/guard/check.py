@@ -7,10 +7,10 @@ from collections.abc import Hashable
 import torch
 
 from kvfence.guard.digest import Pool
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import PageSealer
 from kvfence.guard.settings import Settings
-from kvfence.guard.sweep import Sweep
 from kvfence.guard.tags import PageTags
 
 REQUESTS, SHORT, LONG, TARGET = 256, 8_000, 80_000, 2.0

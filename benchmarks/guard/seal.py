@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from kvfence.guard.digest import Pool
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import Binding, PageSealer, as_bytes
-from kvfence.guard.sweep import Sweep
 
 ROUNDS, TARGET, PAGE = 9, 2.0, 16
 KEY = b"benchmark"

@@ -1,14 +1,17 @@
 """Shows at start, on the engine's own device and buffers, that each check fires and can pass."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
+from kvfence.guard.digest import Buffer, Digester, Region
 from kvfence.guard.errors import GuardError
+from kvfence.guard.old_sweep import Sweep as OldSweep
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import Binding, PageSealer, as_bytes
-from kvfence.guard.sweep import Sweep
+from kvfence.guard.sweep import PASS_STEPS, Sweep
 from kvfence.guard.tags import PageTags
 
 
@@ -27,7 +30,7 @@ def check_tags(device: torch.device) -> None:
 
 def check_seals(sealer: PageSealer) -> None:
     """It flips a bit in the pool's last row and puts it back, so call it before any request."""
-    pool, readback, sweep = sealer.pool, Readback(), Sweep(sealer, 0)
+    pool, readback, sweep = sealer.pool, Readback(), OldSweep(sealer, 0)
     rows, binding = torch.tensor([pool.rows - 1]), Binding("self-test", [1, 2], "salt")
     changed: list[Hashable] = []
 
@@ -46,6 +49,36 @@ def check_seals(sealer: PageSealer) -> None:
         pool.buffers[-1][-1, -1:].bitwise_xor_(1)
     _expect(not sealer.matches(binding, flipped, seal), "digest")
     _expect(bool(changed), "sweep")
+
+
+def check_digests(digester: Digester, buffers: Sequence[Buffer]) -> None:
+    """It flips a bit in these buffers' last item and puts it back: call it before any request.
+
+    The buffers share their item ids, as those of one pool do.
+    """
+    if not (buffers := [each for each in buffers if each.item_bytes and each.items]):
+        return
+    sweep = Sweep(digester, buffers, 1)
+    page = np.array([sweep.plan.items - 1])
+
+    def digest() -> np.ndarray:
+        return digester.start([(sweep.plan, page)]).result()[0]
+
+    def seen() -> tuple[bool, bool, bool]:
+        sampled, whole = sweep.step(PASS_STEPS).result(), sweep.check(page).result()
+        return bool(digest() != sound), len(sampled) > 0, len(whole) > 0
+
+    sweep.watch(page, sound := digest())
+    _expect(not any(seen()), "digest")
+    with torch.inference_mode():
+        byte = digester.view(Region(buffers[-1]))[int(page[0]), 0, -1:]
+        byte.bitwise_xor_(1)
+        try:
+            in_digest, *in_sweep = seen()
+        finally:
+            byte.bitwise_xor_(1)
+    _expect(in_digest, "digest")
+    _expect(all(in_sweep) and not any(seen()), "sweep")
 
 
 def _expect(holds: bool, part: str) -> None:

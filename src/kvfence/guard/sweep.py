@@ -1,86 +1,169 @@
-"""Reads sealed rows again while their request decodes, to catch a write that lands late."""
+"""Reads pages again while they are in use, to catch a write that lands late."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from kvfence.guard.errors import GuardError
-from kvfence.guard.readback import Readback, own_copy
-from kvfence.guard.seal import PageSealer, Reading
+from kvfence.guard.digest import Buffer, Digester, Pending, Region
+from kvfence.guard.digest.plan import checked
 
-Changed = Callable[[Hashable], object]
+PASS_STEPS = 16  # in which every watched page is sampled once
+_SAMPLE = 64  # bytes in each run of a sample
+_SCAN = 4096  # page ids looked through at once for the next to read whole
+_WHOLE, _SAMPLED = 0, 1
+_NONE = np.empty(0, np.int64)
+
+_Reads = list[tuple[int, np.ndarray]]  # whole or sampled, and which pages
 
 
-@dataclass
-class _Watch:
-    reading: Reading
-    cursor: int = 0
+class _Baseline(NamedTuple):
+    """Digests of newly watched pages, on their way to the host."""
+
+    watch: int
+    reads: _Reads
+    pending: Pending
+
+
+class Changed:
+    """The pages that one read found changed, less those that have been forgotten since."""
+
+    def __init__(self, pending: Pending | None, judge: Callable[[], np.ndarray]) -> None:
+        self._pending, self._judge = pending, judge
+
+    def ready(self) -> bool:
+        return self._pending is None or self._pending.ready()
+
+    def result(self) -> np.ndarray:
+        """Waits for the device."""
+        return self._judge()
+
+
+_NOTHING = Changed(None, lambda: _NONE)
 
 
 class Sweep:
-    """Requests take turns, a chunk of one buffer at a time.
+    """Holds watched pages to their digests. For one thread; an item of the buffers is a page.
 
-    A stray write touches every buffer, so a request's chunks come first: each pass over them moves
-    to the next buffer. One changed byte is found within a pass over all buffers.
+    A late write replaces whole pages, so a small sample of every page finds it soon. Whole pages
+    are read in turn too, within `bytes_a_step`, and that finds any change in the end.
     """
 
-    def __init__(self, sealer: PageSealer, bytes_a_step: int) -> None:
-        self._sealer = sealer
-        self._bytes_a_step = bytes_a_step
-        self._watches: OrderedDict[Hashable, _Watch] = OrderedDict()
-        self._chunks = 0  # of all watches, in all buffers
+    def __init__(self, digester: Digester, buffers: Sequence[Buffer], bytes_a_step: int) -> None:
+        self._digester, self._bytes_a_step = digester, bytes_a_step
+        self.plan = digester.plan([Region(each) for each in buffers])
+        self._plans = self.plan, digester.plan(_samples(buffers))
+        pages = self.plan.items if self.plan.item_bytes else 0
+        self._watched = np.zeros(pages, bool)
+        self._since = np.zeros(pages, np.int64)  # the number of the call that began the watch
+        self._expected = np.zeros((2, pages), np.uint64)
+        self._baselines: deque[_Baseline] = deque()
+        self._watches = self._turn = self._cursor = self._credit = 0
 
-    def __contains__(self, request: Hashable) -> bool:
-        return request in self._watches
-
-    def watch(self, request: Hashable, reading: Reading) -> None:
-        self.forget(request)
-        if len(reading.rows):
-            self._watches[request] = _Watch(reading)
-            self._chunks += reading.marks.numel()
-
-    def moved(self, request: Hashable, rows: torch.Tensor) -> None:
-        """The same bytes are now in these rows, as after a retraction."""
-        old = self._watches[request].reading
-        if len(rows) < len(old.rows):
-            raise GuardError("sealed rows were moved to fewer rows")
-        rows = own_copy(rows[: len(old.rows)], old.rows.device)
-        self.watch(request, Reading(rows, old.digests, old.marks))
-
-    def forget(self, request: Hashable) -> Reading | None:
-        if (watch := self._watches.pop(request, None)) is None:
-            return None
-        self._chunks -= watch.reading.marks.numel()
-        return watch.reading
-
-    def step(self, readback: Readback, changed: Changed) -> None:
-        """Check as many chunks as fit the budget. `changed` is called at the flush."""
-        sealer, budget = self._sealer, self._bytes_a_step
-        cost = sealer.chunk * max(sealer.pool.row_bytes)
-        for _ in range(min(max(1, budget // cost), self._chunks) if budget else 0):
-            request, watch = next(iter(self._watches.items()))
-            self._watches.move_to_end(request)
-            buffers, chunks = watch.reading.marks.shape
-            buffer, chunk = divmod(watch.cursor, chunks)
-            watch.cursor = (watch.cursor + 1) % (buffers * chunks)
-            rows = watch.reading.rows[chunk * sealer.chunk : (chunk + 1) * sealer.chunk]
-            mark = sealer.marks(sealer.pool.digest(rows, range(buffer, buffer + 1)))
-            differs = mark != watch.reading.marks[buffer, chunk]
-            readback.later(differs, partial(_report, request, changed))
-
-    def everything(
-        self, requests: Iterable[Hashable], readback: Readback, changed: Changed
+    def watch(
+        self, pages: np.ndarray, digests: np.ndarray | None = None, after: Any = None
     ) -> None:
-        """Strict mode: all sealed rows of these requests, after a step and before its token."""
-        for request in requests:
-            if watch := self._watches.get(request):
-                differs = self._sealer.read(watch.reading.rows).marks != watch.reading.marks
-                readback.later(differs.any(), partial(_report, request, changed))
+        """These pages must not change from now on. One that is watched keeps its old baseline.
+
+        `digests` are the pages' under `plan`, and save reading them whole again.
+        """
+        pages = checked(pages, len(self._watched))
+        new = ~self._watched[pages]
+        if not len(pages := pages[new]):
+            return
+        reads = [(_SAMPLED, pages)] if self._bytes_a_step else []
+        if digests is None:
+            reads.append((_WHOLE, pages))
+        else:
+            self._expected[_WHOLE][pages] = digests[new]
+        self._settle(0)
+        self._watches += 1
+        self._baselines.append(_Baseline(self._watches, reads, self._start(reads, after)))
+        self._watched[pages], self._since[pages] = True, self._watches
+
+    def forget(self, pages: np.ndarray) -> None:
+        """Stop watching these pages, also in results that have not been taken yet."""
+        self._watched[checked(pages, len(self._watched))] = False
+
+    def step(self, steps: int = 1) -> Changed:
+        """Do the share of that many steps, in one launch. With no `bytes_a_step` it is nothing."""
+        if not self._bytes_a_step or not self._watched.any():
+            return _NOTHING
+        # Each page has a fixed turn, so that pages which come and go cannot put it off.
+        share, sampled = -(-len(self._watched) // PASS_STEPS), []
+        for _ in range(min(steps, PASS_STEPS)):
+            first, self._turn = self._turn * share, (self._turn + 1) % PASS_STEPS
+            sampled.append(self._watched[first : first + share].nonzero()[0] + first)
+        count, self._credit = divmod(
+            self._credit + steps * self._bytes_a_step, self.plan.item_bytes
+        )
+        pages = sampled[0] if steps == 1 else np.concatenate(sampled)
+        return self._compare([(_SAMPLED, pages), (_WHOLE, self._next(count))], None)
+
+    def check(self, pages: np.ndarray, after: Any = None) -> Changed:
+        """Read whole those of these pages that are watched."""
+        pages = checked(pages, len(self._watched))
+        return self._compare([(_WHOLE, pages[self._watched[pages]])], after)
+
+    def _next(self, count: int) -> np.ndarray:
+        """Up to `count` watched pages from the cursor on, none of them twice."""
+        found, left = [_NONE], len(self._watched)
+        while count and left > 0:
+            ahead = self._watched[self._cursor : self._cursor + left]
+            gap = int(ahead.argmax())
+            pages = ahead[gap : gap + _SCAN].nonzero()[0][:count] + gap
+            passed = int(pages[-1]) + 1 if len(pages) else len(ahead)
+            found.append(pages + self._cursor)
+            self._cursor = (self._cursor + passed) % len(self._watched)
+            count, left = count - len(pages), left - passed
+        return np.concatenate(found)
+
+    def _compare(self, reads: _Reads, after: Any) -> Changed:
+        if not (reads := [read for read in reads if len(read[1])]):
+            return _NOTHING
+        pending = self._start(reads, after)
+        return Changed(pending, partial(self._judge, self._watches, reads, pending))
+
+    def _start(self, reads: _Reads, after: Any) -> Pending:
+        return self._digester.start([(self._plans[kind], pages) for kind, pages in reads], after)
+
+    def _judge(self, watches: int, reads: _Reads, pending: Pending) -> np.ndarray:
+        found, changed = pending.result(), _NONE
+        self._settle(watches)
+        for (kind, pages), digests in zip(reads, found, strict=True):
+            if len(pages := pages[digests != self._expected[kind].take(pages)]):
+                same_watch = self._watched[pages] & (self._since[pages] <= watches)
+                changed = np.union1d(changed, pages[same_watch])
+        return changed
+
+    def _settle(self, watches: int) -> None:
+        """Take the baselines that have come, as the first `watches` have: reads end in order."""
+        baselines = self._baselines
+        while baselines and (baselines[0].watch <= watches or baselines[0].pending.ready()):
+            watch, reads, pending = baselines.popleft()
+            for (kind, pages), digests in zip(reads, pending.result(), strict=True):
+                current = self._since[pages] == watch
+                self._expected[kind][pages[current]] = digests[current]
 
 
-def _report(request: Hashable, changed: Changed, differs: torch.Tensor) -> None:
-    if differs.item():
-        changed(request)
+def _samples(buffers: Sequence[Buffer]) -> list[Region]:
+    """The ends of both halves of a page, in up to five buffers.
+
+    Those are where prompts differ: a page's last token depends on all before it, and a later layer
+    on more than the token itself. Keys, values and indexes are listed in any order, so the choice
+    is the buffer that ends each quarter of the list, and the last of the widest.
+    """
+    if not (buffers := [each for each in buffers if each.item_bytes]):
+        return []
+    chosen = {(len(buffers) * quarter - 1) // 4 for quarter in (1, 2, 3, 4)}
+    chosen.add(max(range(len(buffers)), key=lambda index: (buffers[index].item_bytes, index)))
+    return [_sample(buffers[index]) for index in sorted(chosen)]
+
+
+def _sample(buffer: Buffer) -> Region:
+    half = buffer.item_bytes // 32 * 16  # a multiple of the widest load
+    if half < _SAMPLE:
+        return Region(buffer)
+    return Region(buffer, buffer.item_bytes - half - _SAMPLE, _SAMPLE, 2, half)

@@ -80,7 +80,7 @@ def test_order_and_number_are_bound(device):
 @pytest.mark.parametrize("padding", [0, 8])
 @pytest.mark.parametrize("rows", [[], [7], [*range(40, 60), *range(20)], [*range(63, 0, -1)] * 2])
 def test_each_path_gives_the_digest_as_defined(device, width, padding, rows, monkeypatch):
-    monkeypatch.setattr("kvfence.guard.digest._DEVICE_BLOCK", 1 << 16)
+    monkeypatch.setattr("kvfence.guard.digest.pool._DEVICE_BLOCK", 1 << 16)
     pool = Pool([each[:, :width] for each in noise(device, 2, (64, width + padding))], KEY)
     expected = []
     for index, buffer in enumerate(pool.buffers):

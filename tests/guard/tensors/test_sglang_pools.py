@@ -13,8 +13,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvfence.guard import selftest
 from kvfence.guard.errors import GuardError
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.sglang.coverage import buffers
-from kvfence.guard.sweep import Sweep
 from tests.guard.tensors.support import reported, seal_of, sealer_of
 
 LAYERS, HEADS, HEAD, LATENT, ROPE, SLOTS, TOKENS = 2, 4, 16, 32, 8, 512, 70

@@ -7,8 +7,8 @@ pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback
-from kvfence.guard.sweep import Sweep
 from kvfence.guard.tags import PageTags
 from tests.guard.tensors.support import noise, sealer_of
 

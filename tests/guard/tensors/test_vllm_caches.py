@@ -13,9 +13,9 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.seal import PageSealer
 from kvfence.guard.settings import Mode, Settings
-from kvfence.guard.sweep import Sweep
 from kvfence.guard.vllm.worker import Rank
 from tests.guard.tensors.support import KEY, reported, seal_of
 

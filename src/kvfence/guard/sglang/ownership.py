@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kvfence.guard.errors import Reason
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback, to_device
 from kvfence.guard.seal import PageSealer, Reading
 from kvfence.guard.settings import Settings
 from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sglang.salts import salt_of
-from kvfence.guard.sweep import Sweep
 
 
 def scope(req: Any) -> str:

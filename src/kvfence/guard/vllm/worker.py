@@ -12,9 +12,9 @@ from kvfence.guard import selftest
 from kvfence.guard.digest import Pool
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
+from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback, to_device
 from kvfence.guard.seal import PageSealer, Reading, as_bytes
-from kvfence.guard.sweep import Sweep
 
 START, RUN = "kvfence_start", "kvfence_run"  # the names of the calls to the workers
 SWEEP_EVERY = 8  # steps whose share of the sweep is done in one call

@@ -1,0 +1,7 @@
+"""A keyed digest of KV bytes, computed where they lie. docs/internals/guard.md has its bound."""
+
+from kvfence.guard.digest.digester import Digester, Pending
+from kvfence.guard.digest.plan import Buffer, Plan, Region
+from kvfence.guard.digest.pool import Pool, weights
+
+__all__ = ["Buffer", "Digester", "Pending", "Plan", "Pool", "Region", "weights"]
