@@ -12,7 +12,7 @@ from typing import Self
 
 from lab.errors import LabError
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.1
 TAIL_LINES = 25
 TAIL_BYTES = 6000
 

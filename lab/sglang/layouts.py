@@ -175,7 +175,7 @@ def _prepare(
 ) -> Launcher:
     namespace.require_isolation()
     served, variables = models.fetch(model), torch_environment(VARIABLES, env)
-    return Launcher(Venv(install(version)), served, fork, context, cache_report, variables)
+    return Launcher(version, Venv(install(version)), served, fork, context, cache_report, variables)
 
 
 def _router(launcher: Launcher, port: int, metrics: int) -> list[str]:

@@ -17,7 +17,7 @@ class Mode:
     flags: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     shims: tuple[str, ...] | None = None
-    """From `lab.sglang.cpu`. Unless None, the node also gets that plugin and the lab's kernels."""
+    """From `lab.sglang.cpu`. Unless None, the node also gets that plugin."""
     models: tuple[str, ...] = ()
     """The only models that it can serve, if it cannot serve all."""
     draft: str | None = None

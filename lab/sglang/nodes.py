@@ -8,14 +8,13 @@ from pathlib import Path
 from lab import plugins, tiny
 from lab.loopback import HOST
 from lab.models import Model
-from lab.sglang import modes
+from lab.sglang import fork_server, modes
 from lab.sglang.installer import install_nixl
 from lab.venv import Venv
 
 HERE = Path(__file__).parent
+CPU_PLUGIN = {"sglang.srt.plugins": {"lab_cpu": "lab_cpu:install"}}
 LAUNCHER = ("-m", "sglang.launch_server")
-# -P keeps this folder's modules off the engine's path.
-FORKING_LAUNCHER = ("-P", str(HERE / "forking.py"))
 ON_A_CPU = (
     "--device=cpu",
     "--attention-backend=torch_native",
@@ -30,6 +29,7 @@ ON_A_CPU = (
 class Launcher:
     """What the nodes of one deployment have in common."""
 
+    version: str
     venv: Venv
     model: Model
     fork: bool
@@ -43,7 +43,7 @@ class Launcher:
     ) -> list[str]:
         return [
             *("env", *(f"{name}={value}" for name, value in self._variables(chosen).items())),
-            *(str(self.venv.python), *(FORKING_LAUNCHER if self.fork else LAUNCHER), *ON_A_CPU),
+            *(str(self.venv.python), *(self._forked() if self.fork else LAUNCHER), *ON_A_CPU),
             *("--model-path", str(self.model.folder), "--served-model-name", self.model.name),
             *("--host", HOST, "--port", str(port)),
             *("--context-length", str(self.context), "--max-total-tokens", str(pool)),
@@ -54,25 +54,31 @@ class Launcher:
         ]
 
     def _variables(self, chosen: Sequence[modes.Mode]) -> dict[str, str]:
-        variables = {name: value for mode in chosen for name, value in mode.env.items()}
-        if self.fork and (family := tiny.FAMILIES.get(self.model.name)):
+        wanted = {name: value for mode in chosen for name, value in mode.env.items()}
+        variables = {name: value for name, value in wanted.items() if name not in self.env}
+        shims = dict.fromkeys(shim for mode in chosen for shim in mode.shims or ())
+        path = self._kernels()
+        if any(mode.shims is not None for mode in chosen):
+            path.append(plugins.distribution("lab_cpu", HERE / "cpu", CPU_PLUGIN))
+            variables["LAB_SHIMS"] = " ".join(shims)
+        if "nixl" in shims:
+            path.append(install_nixl())
+        folders = filter(None, [*map(str, path), self.env.get("PYTHONPATH")])
+        return {**variables, "PYTHONPATH": os.pathsep.join(folders)}
+
+    def _forked(self) -> list[str]:
+        # Plugins join the path after the fork, so guarded and unguarded nodes share their imports.
+        env = {**self.env, "PYTHONPATH": os.pathsep.join(map(str, self._kernels()))}
+        if self.model.name in tiny.FAMILIES:
             # Otherwise SGLang imports each of its two hundred models, to learn their names.
             modules = {path.stem for path in self.venv.site.glob("sglang/srt/models/*.py")}
-            unused = sorted(modules - {*family.sglang_modules})
-            variables["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
-        variables = {name: value for name, value in variables.items() if name not in self.env}
-        if any(mode.shims is not None for mode in chosen):
-            shims = dict.fromkeys(shim for mode in chosen for shim in mode.shims or ())
-            path = [*_shim_folders(), *([install_nixl()] if "nixl" in shims else [])]
-            inherited = filter(None, [self.env.get("PYTHONPATH")])
-            variables["PYTHONPATH"] = os.pathsep.join([*map(str, path), *inherited])
-            variables["LAB_SHIMS"] = " ".join(shims)
-        return variables
+            for name, family in tiny.FAMILIES.items():
+                if self.version == modes.SHIMMED_VERSION or name not in modes.FAMILIES:
+                    modules -= {*family.sglang_modules}
+            env.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(modules)))
+        return fork_server.launcher(self.venv.python, env)
 
-
-def _shim_folders() -> list[Path]:
-    entry_points = {"sglang.srt.plugins": {"lab_cpu": "lab_cpu:install"}}
-    return [
-        plugins.distribution("sgl_kernel", HERE / "kernels", {}),
-        plugins.distribution("lab_cpu", HERE / "cpu", entry_points),
-    ]
+    def _kernels(self) -> list[Path]:
+        if self.version != modes.SHIMMED_VERSION:
+            return []
+        return [plugins.distribution("sgl_kernel", HERE / "kernels", {})]

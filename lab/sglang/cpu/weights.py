@@ -21,7 +21,10 @@ def _seed(model: Any) -> None:
             tensor.fill_(1)
         elif tensor.is_floating_point():
             chance = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            tensor.copy_(torch.normal(0, tensor.size(-1) ** -0.5, tensor.shape, generator=chance))
+            spread = tensor.size(-1) ** -0.5
+            if "embed_tokens" in name or "q_b_proj" in name:
+                spread *= 4  # or attention is an even mean, and a reply repeats one word
+            tensor.copy_(torch.normal(0, spread, tensor.shape, generator=chance))
     # Greedy replies are then words: never half a character, and never an early end.
     head = getattr(model, "lm_head", None)
     if shard := getattr(head, "shard_indices", None):
