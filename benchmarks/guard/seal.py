@@ -1,17 +1,17 @@
 """Sealing against zlib.adler32, in an engine's Python: -m benchmarks.guard.seal"""
 
+import hmac
 import sys
 import time
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from kvfence.guard.digest import Pool
-from kvfence.guard.old_sweep import Sweep
-from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Binding, PageSealer, as_bytes
+from kvfence.guard.digest import Buffer, Digester
+from kvfence.guard.sweep import Sweep
 
 ROUNDS, TARGET, PAGE = 9, 2.0, 16
 KEY = b"benchmark"
@@ -52,18 +52,17 @@ def best(*works: Callable[[], object]) -> list[float]:
     return [min(each) for each in zip(*rounds, strict=True)]
 
 
-def measure(sealer: PageSealer, rows: torch.Tensor) -> str:
-    pool, readback, sweep = sealer.pool, Readback(), Sweep(sealer, 0)
-    binding = Binding("request", list(range(len(rows))), "salt")
-    sweep.watch("request", sealer.read(rows))
+def measure(tensors: list[torch.Tensor], rows: np.ndarray) -> str:
+    digester, buffers = Digester(KEY, torch.device("cpu")), [Buffer.of(each) for each in tensors]
+    sweep = Sweep(digester, buffers, 0)
+    sweep.watch(rows)
     # The peer is given the same bytes already gathered, which is the best case for it.
-    gathered = [buffer[rows].numpy() for buffer in pool.buffers]
+    gathered = [each[rows].numpy() for each in tensors]
     megabytes = sum(each.nbytes for each in gathered) / 1e6
 
     def seal() -> None:
-        digests = sealer.read(rows).digests
-        readback.later(digests, lambda found: sealer.seal(binding, as_bytes(found)))
-        readback.flush()
+        (digests,) = digester.start([(sweep.plan, rows)]).result()
+        hmac.digest(KEY, rows.tobytes() + digests.tobytes(), "sha256")  # rows stand in for tokens
 
     def adler() -> None:
         checksum = 1
@@ -71,11 +70,11 @@ def measure(sealer: PageSealer, rows: torch.Tensor) -> str:
             checksum = zlib.adler32(each, checksum)
 
     def strict() -> None:
-        sweep.everything(["request"], readback, lambda _: sys.exit("a false alarm"))
-        readback.flush()
+        if len(sweep.check(rows).result()):
+            sys.exit("a false alarm")
 
     ours, peer, checking = (each / megabytes * 1e6 for each in best(seal, adler, strict))
-    wiping = best(lambda: pool.wipe(rows))[0] / megabytes * 1e6
+    wiping = best(lambda: digester.wipe(buffers, rows))[0] / megabytes * 1e6
     verdict = "meets" if peer / ours >= TARGET else "MISSES"
     return (
         f"seal {ours:.0f} µs/MB, adler32 {peer:.0f}, {peer / ours:.2f} times as fast "
@@ -88,14 +87,14 @@ def main() -> None:
     torch.manual_seed(0)
     for name, model in MODELS.items():
         shape = (4 * model.tokens, model.heads, model.head_size)
-        buffers = [torch.empty(shape, dtype=model.dtype) for _ in range(2 * model.layers)]
-        sealer = PageSealer(Pool(buffers, KEY), KEY)
-        size = model.tokens * sum(sealer.pool.row_bytes)
+        tensors = [torch.empty(shape, dtype=model.dtype) for _ in range(2 * model.layers)]
+        tensors = [each.flatten(1).view(torch.int64) for each in tensors]
+        size = model.tokens * sum(each[0].nbytes for each in tensors)
         print(f"{name}, {model.tokens:,} tokens, {size / 1e6:.0f} MB")
-        for placement, rows in placements(model.tokens, sealer.pool.rows).items():
-            for words in sealer.pool.buffers:
+        for placement, rows in placements(model.tokens, shape[0]).items():
+            for words in tensors:
                 words[rows] = torch.randint(1 << 62, (len(rows), words.shape[1]))
-            print(f"  {placement}: {measure(sealer, rows)}", flush=True)
+            print(f"  {placement}: {measure(tensors, rows.numpy())}", flush=True)
 
 
 if __name__ == "__main__":

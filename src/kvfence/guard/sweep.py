@@ -87,6 +87,10 @@ class Sweep:
         """Stop watching these pages, also in results that have not been taken yet."""
         self._watched[checked(pages, len(self._watched))] = False
 
+    def resume(self, pages: np.ndarray) -> None:
+        """Watch forgotten pages again, against their old baselines: they have not been reused."""
+        self._watched[checked(pages, len(self._watched))] = True
+
     def step(self, steps: int = 1) -> Changed:
         """Do the share of that many steps, in one launch. With no `bytes_a_step` it is nothing."""
         if not self._bytes_a_step or not self._watched.any():

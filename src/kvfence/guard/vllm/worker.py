@@ -2,19 +2,17 @@
 
 import secrets
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvfence.guard import selftest
-from kvfence.guard.digest import Pool
+from kvfence.guard.digest import Buffer, Digester
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.old_sweep import Sweep
-from kvfence.guard.readback import Readback, to_device
-from kvfence.guard.seal import PageSealer, Reading, as_bytes
+from kvfence.guard.sweep import Sweep
 
 START, RUN = "kvfence_start", "kvfence_run"  # the names of the calls to the workers
 SWEEP_EVERY = 8  # steps whose share of the sweep is done in one call
@@ -51,59 +49,68 @@ class Rank:
     def __init__(self, monitor: Monitor, caches: list[torch.Tensor], blocks: int) -> None:
         if any(not isinstance(each, torch.Tensor) or len(each) % blocks for each in caches):
             raise GuardError("this cache layout is not covered: its tensors are not by block")
+        if len({each.device for each in caches}) != 1 or not all(map(torch.numel, caches)):
+            raise GuardError("the KV buffers are empty, or are not on one device")
         key = monitor.settings.key or secrets.token_bytes(32)
         # A backend may split each block into several of its own.
-        self.pool = Pool([each.unflatten(0, (blocks, -1)) for each in caches], key)
-        self._sealer = PageSealer(self.pool, key)
-        self._sweep = Sweep(self._sealer, monitor.settings.sweep_bytes * SWEEP_EVERY)
-        self._readback = Readback()
-        # As [buffer, block]. A shared prefix is digested once, and is held to that ever after.
-        self._digests = torch.zeros(
-            (len(caches), blocks), dtype=torch.int64, device=self.pool.device
-        )
-        selftest.check_seals(self._sealer)
+        self._buffers = [Buffer.of(each.unflatten(0, (blocks, -1))) for each in caches]
+        self.layout = ",".join(str(each.item_bytes) for each in self._buffers)
+        self._digester = Digester(key, caches[0].device)
+        self._sweep = Sweep(self._digester, self._buffers, monitor.settings.sweep_bytes)
+        # A shared prefix is digested once, and is held to that ever after.
+        self._digests = np.zeros(blocks, np.uint64)
+        self._has_baseline = np.zeros(blocks, bool)  # in the sweep, since it was last digested
+        self._watched: dict[str, np.ndarray] = {}
+        self._watchers = np.zeros(blocks, np.int64)
+        selftest.check_digests(self._digester, self._buffers)
 
     def run(self, order: Order) -> RankReport:
-        report, readback = RankReport(), self._readback
-        changed: list[Any] = []
+        report, device = RankReport(), self._digester.device
         for request in order.forget:
-            self._sweep.forget(request)
+            self._forget(request)
         if order.wipe:
-            rows = to_device(order.wipe, self.pool.device)
-            self.pool.wipe(rows)
-            readback.later(rows[:1], id)  # wait: a pull into these blocks is not on this stream
+            self._digester.wipe(self._buffers, np.array(order.wipe))
+            if device.type != "cpu":  # a pull into these blocks is not on this stream
+                torch.get_device_module(device).current_stream(device).synchronize()
         if order.sweep:
-            self._sweep.step(readback, changed.append)
-        self._sweep.everything(order.strict, readback, changed.append)
+            report.changed |= self._victims(self._sweep.step(SWEEP_EVERY).result())
+        if strict := [self._watched[each] for each in order.strict if each in self._watched]:
+            changed = self._sweep.check(np.unique(np.concatenate(strict))).result()
+            report.changed |= self._victims(changed)
         if order.digest:
-            rows = to_device(order.digest, self.pool.device)
-            self._digests.index_copy_(1, rows, self.pool.digest(rows))
+            blocks = np.array(order.digest)
+            self._digests[blocks] = self._digester.start([(self._sweep.plan, blocks)]).result()[0]
+            self._has_baseline[blocks] = False
         for read in order.reads:
-            reading = self._reading(read)
-            self._sweep.watch(read.request, reading)
-            if len(wanted := reading.digests[read.first - read.start :]):
-                readback.later(wanted, partial(_keep, report, read.request))
-        readback.flush()
-        for request in set(changed):
-            report.changed[request] = self._changed_blocks(request)
+            blocks = np.array(read.blocks, np.int64)
+            self._watch(read.request, blocks[: read.watched])
+            if len(wanted := blocks[read.first - read.start :]):
+                report.digests[read.request] = self._digests[wanted].astype("<u8").tobytes()
         return report
 
-    def _reading(self, read: Read) -> Reading:
-        rows = to_device(read.blocks, self.pool.device)
-        matrix = self._digests.index_select(1, rows)
-        marks = self._sealer.marks(matrix[:, : read.watched])
-        return Reading(rows[: read.watched], matrix.sum(0), marks)
+    def _watch(self, request: str, blocks: np.ndarray) -> None:
+        self._forget(request)
+        if len(blocks):
+            self._sweep.resume(blocks[self._has_baseline[blocks]])
+            self._has_baseline[blocks[self._watchers[blocks] == 0]] = True
+            self._sweep.watch(blocks, self._digests[blocks])
+            self._watched[request] = blocks
+            self._watchers[blocks] += 1
 
-    def _changed_blocks(self, request: str) -> list[int]:
-        if (old := self._sweep.forget(request)) is None:
-            return []
-        differs = self._sealer.read(old.rows).digests != old.digests[: len(old.rows)]
-        blocks: list[int] = old.rows[differs].tolist()
-        return blocks
+    def _forget(self, request: str) -> None:
+        if (blocks := self._watched.pop(request, None)) is not None:
+            self._watchers[blocks] -= 1
+            self._sweep.forget(blocks[self._watchers[blocks] == 0])
 
-
-def _keep(report: RankReport, request: str, digests: torch.Tensor) -> None:
-    report.digests[request] = as_bytes(digests)
+    def _victims(self, changed: np.ndarray) -> dict[str, list[int]]:
+        """Each request with one of these blocks, and all of its blocks that have changed."""
+        victims = {}
+        for request, blocks in self._watched.items() if len(changed) else ():
+            if len(known := np.intersect1d(blocks, changed)):
+                victims[request] = np.union1d(known, self._sweep.check(blocks).result()).tolist()
+        for request in victims:
+            self._forget(request)
+        return victims
 
 
 def install(monitor: Monitor) -> None:
@@ -117,6 +124,6 @@ def install(monitor: Monitor) -> None:
             monitor.fail(error)
             return None
         setattr(wrapper, RUN, monitor.hook(torch.inference_mode()(rank.run)))
-        return rank.pool.layout
+        return rank.layout
 
     setattr(WorkerWrapperBase, START, start)
