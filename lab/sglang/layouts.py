@@ -162,7 +162,9 @@ def _run(
             front, argv = router
             started["router"] = supervisor.start("router", argv)
             wait_http(supervisor, started["router"], front, "/readiness", timeout)
-        yield Cluster(url(front) if router else urls["engine"], urls, logs, model.name, started)
+        yield Cluster(
+            url(front) if router else [*urls.values()][-1], urls, logs, model.name, started
+        )
 
 
 def _prepare(

@@ -1,10 +1,13 @@
 """The rules against the text that the guard itself writes."""
 
+import sys
+
 import pytest
 
 from kvfence.check.run import CheckOptions, run_check
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.guard import counters
+from kvfence.guard.checks import STAND_ALONE, Check
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.metrics import exposition
 from kvfence.guard.monitor import Monitor
@@ -106,7 +109,7 @@ def test_the_guards_metrics_are_read_without_the_engines(monitor):
 
 @pytest.mark.parametrize(("required", "verdict"), [(1, "pass"), (0, "fail")])
 def test_the_logged_require_salt_outranks_the_variable(monitor, logged, check, required, verdict):
-    monitor().activate({"require_salt": required})
+    monitor(require_salt=required).activate({})
     env = f"KVFENCE_GUARD_REQUIRE_SALT={1 - required}\n"
     assert check("unscoped-prefix-cache", prefill_log=logged(), prefill_env=env).verdict == verdict
 
@@ -115,7 +118,7 @@ def test_the_logged_require_salt_outranks_the_variable(monitor, logged, check, r
     ("admission", "verdict", "severity"), [(1, "pass", "low"), (0, "fail", "critical")]
 )
 def test_credit_for_admission(monitor, logged, admission, verdict, severity):
-    monitor().activate({"admission": admission})
+    monitor(admission=admission).activate({})
     more = {"events": only(logged()).events}
     prefill = sglang("prefill", "0.5.19", pool=512, context=2048, more=more)
     decode = sglang("decode", "0.5.19", pool=4096, context=2048, more=more)
@@ -166,3 +169,78 @@ def test_credit_on_transfers_from_the_logs_alone(monitor, logged, check, mode, v
         logs[f"{role}_log"] = logged(role)
     for rule in ("deferred-release", "past-exposure"):
         assert check(rule, **logs).verdict == verdict
+
+
+DESCRIPTION = {"engine": "sglang", "version": "0.5.19", "role": "decode", "layout": "mha"}
+DESCRIPTION |= {"dtype": "bfloat16", "page_size": 64, "ranks": 8, "overlap": 1, "max_prompt": 9999}
+EARLIER_LINE = (
+    "kvfence guard active: mode=enforce engine=sglang version=0.5.19 role=decode layout=mha "
+    "dtype=float32 page_size=1 ranks=1 overlap=0 max_prompt=505 admission=1 tags=1 seals=1 "
+    "quarantine=1 sweep=1 strict=0 wipe=0 require_salt=0 prefill_hosts=0"
+)
+EARLIER_METRICS = SGLANG.format(0.0) + 'kvfence_guard_active{mode="enforce"} 1\n'
+ON_PAGES = ("deferred-release", "truncated-transfer", "kv-checksum", "kv-canary")
+
+
+def cleared(**more):
+    """The rules on pages that pass for a pair with these facts on both halves."""
+    flags = {"pool": 512, "allow_auto_truncate": True, "more": more}
+    pair = [sglang(role, "0.5.19", **flags) for role in ("prefill", "decode")]
+    return tuple(rule for rule in ON_PAGES if worst(rule, *pair).verdict == "pass")
+
+
+def counted(text):
+    return read_metrics("f", text).nodes[0].counters
+
+
+@pytest.mark.parametrize(("checks", "rules"), [(None, ON_PAGES), (STAND_ALONE, ())])
+def test_only_a_check_that_is_in_force_clears_a_rule(monitor, logged, checks, rules):
+    monitor(checks=checks).activate(DESCRIPTION)
+    assert cleared(events=only(logged()).events) == rules
+    assert cleared(counters=counted(page())) == rules
+
+
+def test_the_earlier_releases_log_and_metrics_still_clear_them(logged):
+    print(EARLIER_LINE, file=sys.stderr)
+    assert cleared(events=only(logged()).events) == ON_PAGES
+    assert cleared(counters=counted(EARLIER_METRICS)) == ON_PAGES
+
+
+def test_a_line_or_metrics_without_the_checks_clear_nothing(logged):
+    print(EARLIER_LINE.partition(" admission")[0], file=sys.stderr)
+    assert cleared(events=only(logged()).events) == ()
+    assert cleared(counters=counted(f"{EARLIER_METRICS}kvfence_guard_screened_total 0\n")) == ()
+
+
+def test_a_log_does_not_clear_what_the_environment_now_leaves_out(monitor, logged, check):
+    for named, verdict in (("admission,tags", "pass"), ("admission", "fail")):
+        monitor().activate(DESCRIPTION)
+        env = f"KVFENCE_GUARD_CHECKS={named}\n"
+        assert check("kv-canary", prefill_log=logged(), prefill_env=env).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("named", "verdict", "words"),
+    [
+        ("admission", "pass", "checks off: tags, seals, quarantine."),
+        ("admission,tags", "fail", "was asked for tags,"),
+    ],
+)
+def test_says_which_checks_are_off(monitor, logged, check, named, verdict, words):
+    monitor(checks=frozenset({Check.ADMISSION})).activate(DESCRIPTION)
+    env = f"KVFENCE_GUARD_CHECKS={named}\n"
+    found = check("guard-inactive", prefill_log=logged(), prefill_env=env)
+    assert (found.verdict, words in found.summary) == (verdict, True)
+
+
+@pytest.mark.parametrize(
+    ("checks", "screened", "verdict"),
+    [(STAND_ALONE, 99, "pass"), (STAND_ALONE, 0, "fail"), (None, 99, "fail")],
+)
+def test_with_no_tags_a_guard_need_only_have_seen_requests(
+    monitor, check, checks, screened, verdict
+):
+    guard = monitor(checks=checks)
+    guard.activate({})
+    guard.count("screened", screened)
+    assert check("guard-inactive", a_metrics=page(own=SGLANG.format(99.0))).verdict == verdict

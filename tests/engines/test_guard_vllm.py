@@ -240,3 +240,21 @@ def test_an_uncovered_mode_stops_the_engine(tmp_path_factory):
         started(vllm.single, tmp_path_factory, "enforce", flags=flags),
     ):
         pytest.fail("the engine served")
+
+
+class TestChecksThatStandAlone:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def rig(cls, tmp_path_factory):
+        settings = {"checks": "admission,require_salt"}
+        with started(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
+            yield rig
+
+    def test_only_those_are_in_force(self, rig):
+        assert "admission=1 tags=0 seals=0 quarantine=0 sweep=0" in rig.log("engine")
+        assert rig.guard("engine", "check") == 2
+
+    def test_a_salt_is_required(self, rig):
+        assert complete(rig.url, words("alone", 40), None).refused(Reason.NO_SALT)
+        assert complete(rig.url, words("alone", 40), "a").status == 200
+        assert rig.guard("engine", "screened_total") == 2

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
@@ -204,6 +205,7 @@ class TestCoverage:
     def test_other_modes_are_refused(self, changes, cause):
         with pytest.raises(GuardError, match=cause):
             coverage.check_modes(self.config(**changes), Settings(key=b"k" * 16))
+        coverage.check_modes(self.config(**changes), Settings(checks=frozenset({Check.ADMISSION})))
 
     @pytest.mark.parametrize("specs", [[], ["SlidingWindowSpec"], ["FullAttentionSpec"] * 2])
     def test_other_layouts_are_refused(self, specs):

@@ -7,7 +7,7 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.guard import admits, guarded, logged
+from kvfence.check.rules.helpers.guard import admits, guarded, is_on
 from kvfence.check.rules.helpers.nodes import (
     NO_DECODE,
     gateway_limit,
@@ -36,7 +36,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 yield role_unknown(node)
             elif admits(node):
                 yield Pass(node, "The guard refuses a prompt that leaves no room.")
-            elif guarded(node) and not logged(node, "admission"):
+            elif guarded(node) and is_on(node, "admission") is None:
                 summary = "A guard enforces, and only its log line says whether it does admission."
                 yield Inconclusive(node, summary, GET_LOG)
             else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.guard import guard_mode, samples
+from kvfence.check.rules.helpers.guard import guard_mode, is_on, samples
 from kvfence.check.rules.helpers.nodes import engines, events
 from kvfence.check.rules.rule import Fail, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -17,7 +17,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
     for node in engines(inventory):
         if alarms := [*_violations(node), *_draining(node)]:
             yield from alarms
-        elif guard_mode(node):
+        elif guard_mode(node) and is_on(node, "tags"):
             yield Pass(node, "The guard reports no wrong pages.")
 
 
@@ -67,5 +67,5 @@ RULE = Rule(
         questions=("detection",),
         order=130,
     ),
-    skipped="The inputs show no guard at work.",
+    skipped="The inputs show no guard that follows pages.",
 )

@@ -9,11 +9,13 @@ from kvfence.check.rules.helpers.guard import (
     OFF,
     asked_mode,
     guard_mode,
+    is_on,
     logged_mode,
+    named_checks,
     samples,
     unverified,
 )
-from kvfence.check.rules.helpers.nodes import engines, events, has_started
+from kvfence.check.rules.helpers.nodes import PAIR, engines, events, has_started, role
 from kvfence.check.rules.helpers.settings import GET_LOG, setting
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -44,7 +46,7 @@ def _judge(node: Node) -> Result | None:
         summary = "The guard observes. It refuses nothing, so no other rule counts it as in force."
         return Pass(node, summary)
     if mode:
-        return Pass(node, "The guard is verifying, in enforce mode.")
+        return _enforcing(node)
     if gauges:
         return Fail(node, "The guard is loaded and is not verifying.", _INSTALL, [gauges[0].at])
     if logged_mode(node):
@@ -69,6 +71,19 @@ def _judge(node: Node) -> Result | None:
     return Inconclusive(node, summary, remedy, [asked.at])
 
 
+def _enforcing(node: Node) -> Result:
+    usual = ["admission", "tags", *(["seals", "quarantine"] if role(node) in PAIR else [])]
+    off = [check for check in (*usual, "require_salt") if is_on(node, check) is False]
+    if lacking := [check for check in off if check in (named_checks(node) or ())]:
+        summary = f"The guard was asked for {', '.join(lacking)}, which it does not have in force."
+        at = setting(node, "KVFENCE_GUARD_CHECKS").at
+        return Fail(node, summary, "Restart the node with this setting.", [at])
+    if off := [check for check in off if check in usual]:
+        summary = f"The guard enforces, with these checks off: {', '.join(off)}."
+        return Pass(node, f"{summary} No other rule counts them as in force.")
+    return Pass(node, "The guard is verifying, in enforce mode.")
+
+
 RULE = Rule(
     "guard-inactive",
     Severity.HIGH,
@@ -83,11 +98,15 @@ RULE = Rule(
         inconclusive if the log shows a guard, but the metrics lack it or the environment now asks
         for a weaker mode.
 
-        Other rules count a guard as **in force** only when it verifies in the mode `enforce`. They
-        read `admission` and `require_salt` from its log line, or else from the node's environment.
-        The guard **covers a pair** when both roles are among the inputs, it is in force on every
-        prefill and decode node, and each runs SGLang 0.5.19 or 0.5.23. Only on those was it tried
-        against a rejected prompt and a late write, and only on a CPU.
+        A guard may run with only some of its checks. The rule then says which are off, and fails if
+        `KVFENCE_GUARD_CHECKS` names one of those. Other rules count a check as **in force** only in
+        the mode `enforce`. They read it from the gauge `kvfence_guard_check` and the log line, or
+        else from the node's environment. Metrics with no such gauge are taken for those of an
+        earlier guard, which always had tags, seals and quarantine.
+
+        The guard **covers a pair** when both roles are among the inputs, seals and quarantine are
+        in force on every prefill and decode node, and each runs SGLang 0.5.19 or 0.5.23. Only on
+        those was it tried against a rejected prompt and a late write, and only on a CPU.
         """,
         remedy="Correct the cause that the log gives, and restart the node.",
         controls=("DSP-23", "LOG-03"),

@@ -7,14 +7,14 @@ from kvfence.catalog import engines as catalog
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node, Position, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.guard import enforces
 from kvfence.check.rules.helpers.nodes import device, engines, events, has_started
 from kvfence.check.rules.helpers.settings import GET_LOG, Flag, has, known_version, label, setting
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
 CANARY = Flag(Program.SGLANG, "kv_canary", default="none")  # server_args.py
-_GUARD = "the kvfence guard (KVFENCE_GUARD=enforce)"
+_GUARD = "the kvfence guard (KVFENCE_GUARD=enforce) with its tags"
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -22,7 +22,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
 
 
 def _judge(node: Node) -> Result:
-    if guarded(node):
+    if enforces(node, "tags"):
         return Pass(node, "A guard is in force, so the canary is not needed.")
     mode, kind = CANARY.read(node), device(node)
     installed = events(node, EventKind.CANARY_INSTALLED)

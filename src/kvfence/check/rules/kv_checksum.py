@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Node, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.guard import enforces
 from kvfence.check.rules.helpers.nodes import (
     NOT_DISAGGREGATED,
     PAIR,
@@ -32,7 +32,7 @@ from kvfence.findings import Severity, Verdict
 # From server_args.py, then arg_groups/fields/.
 CHECKSUM = Flag(Program.SGLANG, "disaggregation_enable_kv_checksum", default=False)
 _LAYOUT = ("tp_size", "pp_size", "page_size")
-_GUARD = "run the kvfence guard (KVFENCE_GUARD=enforce)"
+_GUARD = "run the kvfence guard (KVFENCE_GUARD=enforce) with its seals"
 _UNCHECKED = (
     "The guard seals this node's transfers, but is not seen to check them on every decode node.",
     f"On every decode node, {_GUARD}, and add its log or URL.",
@@ -45,18 +45,22 @@ def check(inventory: Inventory) -> Iterator[Result]:
         results = [_judge(node) for node in nodes]
         doubt = _pair_doubt(nodes, results)
         decodes = [node for node in nodes if role(node) is not Role.PREFILL]
-        seals_checked = bool(decodes) and all(map(guarded, decodes))
+        seals_checked = bool(decodes) and all(map(_seals, decodes))
         for result in results:
-            if guarded(result.node) and role(result.node) is Role.PREFILL and not seals_checked:
+            if _seals(result.node) and role(result.node) is Role.PREFILL and not seals_checked:
                 yield Inconclusive(result.node, *_UNCHECKED)
-            elif doubt and result.verdict is Verdict.PASS and not guarded(result.node):
+            elif doubt and result.verdict is Verdict.PASS and not _seals(result.node):
                 yield Inconclusive(result.node, *doubt)
             else:
                 yield result
 
 
+def _seals(node: Node) -> bool:
+    return enforces(node, "seals")
+
+
 def _judge(node: Node) -> Result:
-    if guarded(node):
+    if _seals(node):
         return Pass(node, "A guard is in force, so the checksum is not needed.")
     if role(node) is None:
         return role_unknown(node)

@@ -7,7 +7,7 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import EventKind, Origin, Program, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.deferred_release import HOLD
-from kvfence.check.rules.helpers.guard import guarded
+from kvfence.check.rules.helpers.guard import enforces
 from kvfence.check.rules.helpers.nodes import engines, events, role
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -32,7 +32,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 node,
                 "Held pages were released by timeout, with no acknowledgement. A write that was "
                 "still under way has landed in another request's pages."
-                + (_UNGUARDED_THEN if guarded(node) else ""),
+                + (_UNGUARDED_THEN if enforces(node, "quarantine") else ""),
                 f"Find the prefill node that stalled or died, raise {HOLD}, and alert on "
                 f'{_COUNTER}{{outcome="timeout"}}.',
                 [

@@ -43,7 +43,7 @@ def _judge(router: Node, protected: bool) -> Result:
         router,
         f"When prefill refuses {known.only or 'a request'}, {name} leaves decode waiting with "
         "its pages reserved, and the client hangs.",
-        "Run the kvfence guard on both roles with admission on, and add their logs, or keep "
+        "Run the kvfence guard on both roles with admission and seals, and add their logs, or keep "
         "prompts that prefill would refuse from the router (pool-below-context) and waive this. "
         "No router that was measured ends every pair.",
         [flag.at if flag else None],
@@ -62,8 +62,8 @@ RULE = Rule(
         smg 1.13.0 for a streamed request. A router or release that was never measured is
         inconclusive.
 
-        On SGLang the rule passes if the guard is in force, with admission on, on every node of both
-        roles. On vLLM the guard does not end the request on the other node.
+        On SGLang the rule passes if the guard is in force, with admission and seals, on every node
+        of both roles. On vLLM the guard does not end the request on the other node.
         """,
         remedy="Keep prompts that prefill would refuse from the router; then waive the finding.",
         controls=("AIS-14",),

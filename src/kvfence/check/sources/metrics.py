@@ -15,7 +15,7 @@ from kvfence.check.sources.source import Source
 MAX_LINE = 16_384
 
 POOL, CONTEXT = "sglang:max_total_num_tokens", "sglang:context_len"
-CACHE, GUARD = "vllm:cache_config_info", "kvfence_guard_active"
+CACHE, GUARD, CHECK = "vllm:cache_config_info", "kvfence_guard_active", "kvfence_guard_check"
 # Each with the one label that matters.
 _COUNTERS = {
     "sglang:decode_deferred_kv_release_total": "outcome",
@@ -23,6 +23,8 @@ _COUNTERS = {
     "sglang:num_requests_total": "",
     "vllm:request_success_total": "finished_reason",
     GUARD: "mode",
+    CHECK: "check",
+    "kvfence_guard_screened_total": "",
     "kvfence_guard_requests_total": "outcome",
     "kvfence_guard_violations_total": "reason",
     "kvfence_guard_rejections_total": "reason",
@@ -144,7 +146,7 @@ def _count(node: Node, sample: _Sample) -> None:
     label = _COUNTERS[sample.name]
     key = sample.name + (f"{{{label}={sample.labels[label]}}}" if label in sample.labels else "")
     now, before = Fact(sample.value, sample.at), node.counters.get(key)
-    if before and sample.name == GUARD:  # a sum would hide a rank that it does not cover
+    if before and sample.name in (GUARD, CHECK):  # a sum would hide a rank that it does not cover
         now = min(before, now, key=lambda fact: fact.value)
     elif before:
         now = Fact(before.value + now.value, before.at if before.value else now.at)

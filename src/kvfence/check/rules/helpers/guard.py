@@ -8,6 +8,7 @@ from kvfence.check.rules.helpers.settings import number, setting
 
 OFF = ("", "0", "off")
 _ON = ("1", "on", "true")
+_ONCE_ALWAYS_ON = ("tags", "seals", "quarantine")
 _MODES = ("observe", "enforce")  # the weaker first, should ranks differ
 _VLLM_SERVED = [f"vllm:request_success_total{{finished_reason={r}}}" for r in ("stop", "length")]
 _MOST_WARM_UPS = 16  # allowed where the number of data-parallel ranks is unknown
@@ -55,6 +56,8 @@ def guarded(node: Node) -> bool:
 def unverified(node: Node) -> Fact[float] | None:
     """The count of requests served, if the guard's counters show that it saw none."""
     seen = samples(node, "requests_total", "violations_total", "rejections_total")
+    if not is_on(node, "tags"):  # then it verifies no pages
+        seen += samples(node, "screened_total")
     if not seen or any(fact.value for fact in seen):
         return None
     if served := node.counters.get("sglang:num_requests_total"):
@@ -64,23 +67,50 @@ def unverified(node: Node) -> Fact[float] | None:
 
 
 def requires_salt(node: Node) -> bool:
-    return _enforces(node, "require_salt", default=False)
+    return enforces(node, "require_salt")
 
 
 def admits(node: Node) -> bool:
-    return _enforces(node, "admission", default=True)
+    return enforces(node, "admission")
 
 
-def _enforces(node: Node, check: str, *, default: bool) -> bool:
-    """What the guard logged outranks what it was given."""
-    if not guarded(node):
+def enforces(node: Node, *checks: str) -> bool:
+    """Whether all of these checks are seen to be in force."""
+    return guarded(node) and all(is_on(node, check) for check in checks)
+
+
+def is_on(node: Node, check: str) -> bool | None:
+    """Whether a guard has this check, in any mode. None if nothing says.
+
+    What the guard reports outranks what it was given, but a log may be of an earlier run.
+    """
+    reported = [word in _ON for word in logged(node, check)]
+    named = named_checks(node)
+    if gauge := node.counters.get(f"kvfence_guard_check{{check={check}}}"):
+        return all([gauge.value, *reported])
+    if named is not None and check not in named:
         return False
-    if words := logged(node, check):
-        return all(word in _ON for word in words)
-    variable = f"KVFENCE_GUARD_{check.upper()}"
-    if variable in node.env:
+    if reported:
+        return all(reported)
+    if named is not None:
+        return True
+    if check in _ONCE_ALWAYS_ON:
+        return True if _predates_named_checks(node) else None
+    if (variable := f"KVFENCE_GUARD_{check.upper()}") in node.env:
         return str(setting(node, variable).value).strip() == "1"
-    return default and node.all_env
+    return check == "admission" if node.all_env else None
+
+
+def named_checks(node: Node) -> set[str] | None:
+    """What KVFENCE_GUARD_CHECKS names, or None if it is not set."""
+    fact = node.env.get("KVFENCE_GUARD_CHECKS")
+    words = str(fact.value).strip().lower() if fact else ""
+    return {word.strip() for word in words.split(",")} if words else None
+
+
+def _predates_named_checks(node: Node) -> bool:
+    """Such a guard has no gauge for each check. A later one's metrics or line may be cut short."""
+    return not (samples(node, "check", "screened_total") or logged(node, "engine"))
 
 
 def logged(node: Node, name: str) -> list[str]:

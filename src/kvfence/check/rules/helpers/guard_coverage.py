@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program, Role
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.guard import admits, guard_mode, guarded, logged, logged_mode
+from kvfence.check.rules.helpers.guard import enforces, guard_mode, guarded, logged, logged_mode
 from kvfence.check.rules.helpers.nodes import PAIR, role, sglang_in
 from kvfence.check.rules.helpers.settings import version
 from kvfence.check.rules.rule import Pass, Result
 from kvfence.findings import Verdict
 
 NEVER_RUN = "the guard on a GPU or over RDMA, where it was never run"
+_TRANSFERS = ("seals", "quarantine")
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,20 @@ def with_coverage(inventory: Inventory, *roles: Role) -> Iterator[tuple[Node, Gu
 
 
 def admits_for_both(pair: Sequence[Node]) -> bool:
-    """Whether a prompt that one role cannot hold is ended on both. vLLM's guard ends only one."""
-    return _is_whole(pair) and all(n.program is Program.SGLANG and admits(n) for n in pair)
+    """Whether a prompt that one role cannot hold is ended on both.
+
+    The halves tell each other only where they seal, and on vLLM not at all.
+    """
+    return _is_whole(pair) and all(
+        node.program is Program.SGLANG and enforces(node, "admission", *_TRANSFERS) for node in pair
+    )
 
 
 def guarded_by_log(run: Node) -> bool:
     """Whether a past run was guarded, by its own log. Metrics tell only of today's process."""
-    return logged_mode(run) == "enforce" and _was_tried(run)
+    bare = not logged(run, "engine")  # otherwise the line says of each check whether it is on
+    sealed = all(set(logged(run, check) or ["1"] * bare) == {"1"} for check in _TRANSFERS)
+    return logged_mode(run) == "enforce" and sealed and _was_tried(run)
 
 
 def guarded_between(node: Node, start: str, end: str) -> bool:
@@ -69,6 +77,8 @@ def _coverage(pair: Sequence[Node]) -> GuardCoverage:
         return GuardCoverage()
     if not (_is_whole(pair) and all(map(guarded, pair))):
         why = "it is not seen to enforce on every prefill and decode node"
+    elif not all(enforces(node, *_TRANSFERS) for node in pair):
+        why = "its seals and quarantine are not seen to be in force on every node"
     elif not all(map(_was_tried, pair)):
         tried = " and ".join(catalog.engines().guard_tried)
         why = f"it was shown to stop this only on SGLang {tried}"
