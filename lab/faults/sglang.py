@@ -13,6 +13,7 @@ import torch
 from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from . import sglang_pools
 from .mailbox import Mailbox
 from .sglang_witness import WATCHED, Witness, buffers, prompt_slots
 
@@ -22,6 +23,7 @@ Original = Callable[..., Any]
 
 
 def install() -> None:
+    sglang_pools.install()
     faults = Faults(Mailbox())
     hooks: dict[str, Original] = {
         "disaggregation.decode.DecodePreallocQueue._pre_alloc": faults.reserve,

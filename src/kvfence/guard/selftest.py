@@ -12,20 +12,18 @@ from kvfence.guard.old_sweep import Sweep as OldSweep
 from kvfence.guard.readback import Readback
 from kvfence.guard.seal import Binding, PageSealer, as_bytes
 from kvfence.guard.sweep import PASS_STEPS, Sweep
-from kvfence.guard.tags import PageTags
+from kvfence.guard.tags import PageTags, scope_number
 
 
-def check_tags(device: torch.device) -> None:
-    tags, readback = PageTags(4, device), Readback()
-    pages = torch.arange(2, device=device)
-    stale: list[Hashable] = []
+def check_tags() -> None:
+    stale: list[int] = []
+    tags, pages = PageTags(4, stale.append), np.array([1, 2])
+    tags.open(0, scope_number("scope"))
     tags.allocated(pages)
-    tags.expect("request", "scope", pages)
-    for expected in ([], ["request"]):
-        tags.check(readback, stale.append)
-        readback.flush()
-        _expect(stale == expected, "ownership tags")
-        tags.freed(pages[1:])
+    tags.expect(0, 0, pages)
+    _expect(not stale, "ownership tags")
+    tags.freed(pages[1:])
+    _expect(stale == [0], "ownership tags")
 
 
 def check_seals(sealer: PageSealer) -> None:

@@ -26,8 +26,7 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "pp_size": (_ONE, ON_PAGES),
     "dcp_size": (_ONE, ON_PAGES),
     "attn_cp_size": (_ONE, ON_PAGES),
-    "speculative_algorithm": (_OFF, ON_PAGES),
-    "enable_hierarchical_cache": (_OFF, ON_PAGES),
+    "speculative_algorithm": (_OFF, ON_TRANSFERS),
     "dllm_algorithm": (_OFF, ON_PAGES),
     "enable_pdmux": (_OFF, ON_PAGES),
     "elastic_ep_backend": (_OFF, ON_PAGES),
@@ -106,7 +105,9 @@ def by_scheduler(arguments: Any, scheduler: Any, checks: frozenset[Check]) -> di
     if Check.TAGS in checks:
         if scheduler.model_config.is_encoder_decoder:
             found.append(dict.fromkeys(ON_PAGES, "an encoder-decoder model is not covered"))
-        found.append(_by_pools(scheduler))
+        from kvfence.guard.sglang import pools
+
+        found += [pools.uncovered(scheduler), _by_pools(scheduler)]
     return merged(found)
 
 
@@ -125,7 +126,7 @@ def _by_pools(scheduler: Any) -> dict[Any, str]:
             raise GuardError(f"the allocator {kind} is not covered")
         buffers(allocator.get_kvcache())
     except GuardError as error:
-        return dict.fromkeys(ON_PAGES, str(error))
+        return dict.fromkeys(ON_TRANSFERS, str(error))
     return {}
 
 

@@ -170,7 +170,6 @@ class Decode:
                 return True
             raise GuardError("the engine began a transfer for a request that was not admitted")
         room.index, room.start = index, start
-        node.ownership.unseal(room.req)  # if this is its second transfer
         node.ownership.follow(room.req)
         slots, ranks = room.req.kv.kv_allocated_len - start, map(str, range(node.ranks.size))
         if not self._enforcing or self._transfers.reserve(number, slots, ranks):
@@ -191,13 +190,13 @@ class Decode:
         node, room, end = self._node, self._room(req), req.kv.kv_allocated_len
         if node.is_own(req):  # nothing was written, and it is not to read what is there
             if self._enforcing:
-                node.pool.wipe(node.ownership.slots(req, req.kv.cache_protected_len, end))
+                node.ownership.wipe_unwritten(req)
             return False
         reason: Reason | None = Reason.NO_SEAL
         if room and (seal := self._seals.get(index)) != NO_SEAL:
-            node.ownership.check(req)
-            expected, reading = self._seals.compute(req, index, room.start, end)
-            node.ownership.watch(req, room.start, reading)
+            expected, _ = self._seals.compute(req, index, room.start, end)
+            slots = node.ownership.expectations.slots(req, room.start)["kv"]
+            node.ownership.watch(req, slots.cpu().numpy() // node.scheduler.page_size, None)
             matches = hmac.compare_digest(seal, expected)
             reason = node.ownership.suspects.get(req, None if matches else Reason.BAD_SEAL)
         for each in node.ranks.gather([reason] if reason else []):
@@ -234,7 +233,6 @@ class Decode:
             return
         if self._transfers.abort(number):
             req.skip_radix_cache_insert = True
-            pages = node.pages.tags.pages(req)[room.start // node.pages.size :]
-            self._holds.begin(number, pages, room.index)
+            self._holds.begin(number, node.ownership.hold(req, room.start), room.index)
             room.reason = node.aborts.to_relay(req)
             self._tell(room, Kind.ABORT)

@@ -6,11 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from kvfence.guard.patching import Original, around, require
 from kvfence.guard.sglang.admission import prompt_length, room_for_prompt
 from kvfence.guard.sglang.node import Node
+from kvfence.guard.sglang.ownership import Hold
 from kvfence.guard.transfers import Transfers
 
 _EXPECTANT = 1.0  # seconds in which an acknowledgement is likely
@@ -19,7 +18,7 @@ _NAP = 0.005
 
 @dataclass
 class _Hold:
-    pages: torch.Tensor
+    pages: Hold
     index: int
     overdue: bool = False
 
@@ -37,7 +36,6 @@ class Holds:
         require(scheduler.disagg_decode_transfer_queue, "enable_deferred_kv_release")
         scheduler.disagg_decode_transfer_queue.enable_deferred_kv_release = False
         around(self._indexes, "free", self._free_index, "free_index")
-        around(type(scheduler.invariant_checker), "_check_all_pools", self._count, "ps", "uncached")
         self._prealloc = scheduler.disagg_decode_prealloc_queue
         around(self._prealloc, "_update_handshake_waiters", self._pass_over)
         around(scheduler, "maybe_sleep_on_idle", self._sleep)
@@ -45,7 +43,7 @@ class Holds:
     def leaves_room(self, req: Any) -> bool:
         """Whether the request fits beside the quarantine. If so, its reply is cut to fit too."""
         node, tokens = self._node, prompt_length(req)
-        lost = node.pages.size * sum(len(h.pages) for h in self._holds.values() if h.overdue)
+        lost = sum(h.pages.slots for h in self._holds.values() if h.overdue)
         if not lost:
             return True
         if tokens > room_for_prompt(node, lost):
@@ -54,9 +52,8 @@ class Holds:
         req.sampling_params.max_new_tokens = min(req.sampling_params.max_new_tokens, most)
         return True
 
-    def begin(self, room: int, pages: torch.Tensor, index: int) -> None:
+    def begin(self, room: int, pages: Hold, index: int) -> None:
         self._holds[room] = _Hold(pages, index)
-        self._node.pages.hold(pages)
         self._newest = time.monotonic()
 
     def time_out(self, room: int) -> None:
@@ -69,7 +66,7 @@ class Holds:
 
     def end(self, room: int) -> None:
         hold = self._holds.pop(room)
-        self._node.pages.let_go(hold.pages)
+        self._node.ownership.release(hold.pages)
         self._node.scheduler.disagg_metadata_buffers.bootstrap_room[hold.index] = 0
         self._indexes.free(hold.index)
 
@@ -85,9 +82,6 @@ class Holds:
     def _free_index(self, original: Original, free_index: int) -> None:
         if all(hold.index != free_index for hold in self._holds.values()):
             original(free_index)
-
-    def _count(self, original: Original, checker: Any, ps: Any, uncached: int = 0) -> Any:
-        return original(checker, ps, uncached + self._node.pages.held_slots)
 
     def _sleep(self, original: Original) -> None:
         """Called when no request is left. The engine's sleep ends only for a new one."""

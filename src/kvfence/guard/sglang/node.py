@@ -7,7 +7,7 @@ from weakref import WeakSet
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.runtime_context import get_schedule
 
-from kvfence.guard.checks import Check
+from kvfence.guard.checks import ON_BYTES, Check
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.sglang import coverage
@@ -16,6 +16,7 @@ from kvfence.guard.sglang.ranks import Ranks
 from kvfence.guard.sglang.salts import own_salt, salt_of, secret
 
 if TYPE_CHECKING:
+    from kvfence.guard.digest import Digester
     from kvfence.guard.sglang.ownership import Ownership
 
 
@@ -34,6 +35,7 @@ class Node:
         self.needs_flush = False
         self._own_salt = own_salt(monitor.settings)
         self.ownership: Ownership | None = None
+        self.digester: Digester | None = None
         if Check.TAGS in monitor.checks:
             self.ranks.connect(across_machines=arguments.nnodes > 1)
             self._follow_pages()
@@ -41,21 +43,21 @@ class Node:
     def _follow_pages(self) -> None:
         """These are imported late, so that the checks that stand alone need nothing of them."""
         from kvfence.guard import selftest
-        from kvfence.guard.digest import Pool
+        from kvfence.guard.digest import Digester, Pool
         from kvfence.guard.seal import PageSealer
+        from kvfence.guard.sglang import pools
         from kvfence.guard.sglang.ownership import Ownership
-        from kvfence.guard.sglang.pages import Pages
 
-        monitor, scheduler = self.monitor, self.scheduler
-        settings, allocator = monitor.settings, scheduler.token_to_kv_pool_allocator
-        key = secret(settings)
-        self.layout = coverage.layout(allocator.get_kvcache())
-        self.pool = Pool(coverage.buffers(allocator.get_kvcache()), key)
-        sealer = PageSealer(self.pool, key)
-        selftest.check_tags(self.pool.device)
-        selftest.check_seals(sealer)
-        self.pages = Pages(monitor, allocator, self.pool, self.after_forward)
-        self.ownership = Ownership(settings, scheduler.req_to_token_pool, self.pages, sealer)
+        monitor, scheduler, key = self.monitor, self.scheduler, secret(self.monitor.settings)
+        selftest.check_tags()
+        if monitor.checks & ON_BYTES:
+            self.digester = Digester(key, scheduler.req_to_token_pool.req_to_token.device)
+            selftest.check_digests(self.digester, pools.find(scheduler)[pools.Kind.MAIN].buffers())
+        if Check.SEALS in monitor.checks:
+            cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
+            self.layout = coverage.layout(cache)
+            self.sealer = PageSealer(Pool(coverage.buffers(cache), key), key)
+        self.ownership = Ownership(monitor, scheduler, self.digester, self.after_forward)
 
     def is_own(self, req: Any) -> bool:
         """The engine's log can show that salt, so it never excuses a real transfer."""
@@ -78,6 +80,6 @@ class Node:
 
     def after_forward(self) -> None:
         """Order the device's next work after any forward pass that is under way."""
-        if self.overlaps and self.pool.device.type != "cpu":
+        if self.overlaps and self.scheduler.device != "cpu":
             stream = self.scheduler.device_module.current_stream()
             stream.wait_stream(self.scheduler.forward_stream)

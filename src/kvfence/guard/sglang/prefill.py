@@ -100,8 +100,7 @@ class Prefill:
         if room_of(req) is not None:
             if not req.output_ids:  # sent ahead of its result, so the forward pass may be running
                 node.after_forward()
-            node.ownership.check(req)
             span = req.disagg_decode_prefix_len, len(req.origin_input_ids)
             seal, _ = self._seals.compute(req, index, *span)
-        in_doubt = req in node.aborts or req in node.ownership.suspects
+        in_doubt = req in node.aborts or node.ownership.in_doubt(req)
         self._seals.put(index, NO_SEAL if in_doubt and node.monitor.enforcing else seal)

@@ -17,7 +17,7 @@ _COLUMNS = slice(8, 16)  # of `cached_tokens`, of which the engine uses the firs
 
 class Seals:
     def __init__(self, node: Node) -> None:
-        self._ownership, self._sealer = node.ownership, node.ownership.sealer
+        self._table, self._sealer = node.scheduler.req_to_token_pool.req_to_token, node.sealer
         self._metadata = node.scheduler.disagg_metadata_buffers
         self._columns = self._metadata.cached_tokens[:, _COLUMNS]
         if self._columns[0].nbytes != SEAL_BYTES:
@@ -34,9 +34,9 @@ class Seals:
 
     def compute(self, req: Any, index: int, start: int, end: int) -> tuple[bytes, Reading]:
         """The seal of this half's own slots, prompt and salt, and of the first token sent."""
-        reading = self._sealer.read(self._ownership.slots(req, start, end))
+        reading = self._sealer.read(self._table[req.kv.req_pool_idx, start:end])
         digests: list[torch.Tensor] = []
-        readback: Readback = self._ownership.readback
+        readback = Readback()
         readback.later(reading.digests, digests.append)
         readback.flush()
         tokens = [*req.origin_input_ids, *req.output_ids][:end]

@@ -60,10 +60,10 @@ class _Guard:
         limit = longest_prompt(node)
         half = self._half(node, limit) if Check.SEALS in monitor.checks else None
         admitted: Callable[[Any], None] | None = None
-        if Check.TAGS in monitor.checks:
+        if node.ownership:
             from kvfence.guard.sglang.steps import Steps
 
-            admitted = Steps(node).admitted
+            admitted = Steps(node, node.ownership).admitted
         Admission(node, limit, half, admitted)
         if limit and monitor.enforcing:
             report = {"max_req_input_len": limit + PAST_LIMIT}

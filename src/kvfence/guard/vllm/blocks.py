@@ -4,15 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import torch
+import numpy as np
 
 from kvfence.guard import selftest
 from kvfence.guard.patching import require
-from kvfence.guard.readback import Readback
-from kvfence.guard.tags import PageTags
+from kvfence.guard.tags import Ids, PageTags, Rows, scope_number
 from kvfence.guard.vllm.sharing import public_blocks
-
-_HOST = torch.device("cpu")
 
 
 class Blocks:
@@ -26,14 +23,16 @@ class Blocks:
         require(self.pool, "touch", "blocks")
         require(self.pool, "evict_blocks", "block_ids")
         require(scheduler, "deferred_frees")
-        selftest.check_tags(_HOST)
-        self._tags, self._readback = PageTags(len(self.pool.blocks), _HOST), Readback()
+        selftest.check_tags()
+        self._rows, self._lengths = Rows(), Counter[str]()
+        self._stale: set[Any] = set()
+        self._tags = PageTags(len(self.pool.blocks), self._found)
         self._allocated: list[int] = []
         self._grown: dict[str, int] = {}
         self.unchecked = False
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self._tags
+        return request_id in self._rows
 
     def table(self, request_id: str) -> list[int]:
         return [block.block_id for block in self._tables.get(request_id, ())]
@@ -44,7 +43,7 @@ class Blocks:
 
     def freed(self, blocks: list[int]) -> None:
         self._settle()
-        self._tags.freed(_tensor(blocks), still_cached=True)
+        self._tags.freed(_ids(blocks), still_cached=True)
         self.unchecked = True
 
     def expect(self, request: Any, shared: int) -> None:
@@ -52,25 +51,29 @@ class Blocks:
         request_id = request.request_id
         if request_id in self._grown:
             self._settle()
-        known = self._tags.length(request_id)
+        known = self._lengths[request_id]
         gained = [block.block_id for block in self._tables[request_id][known:]]
         public = max(0, public_blocks(request) - known)
+        self._lengths[request_id] += len(gained)
         self.unchecked = True
         if known and len(gained) == 1 and not public:
             self._grown[request_id] = gained[0]
         elif gained:
             self._settle()
-            self._tags.expect(request_id, request.cache_salt or "", _tensor(gained), shared, public)
+            if not known:
+                self._tags.open(self._rows.take(request_id), scope_number(request.cache_salt or ""))
+            self._tags.expect(self._rows[request_id], known, _ids(gained), shared, public)
 
     def forget(self, request_id: str) -> None:
         self._settle()
-        self._tags.forget(request_id)
+        self._lengths.pop(request_id, None)
+        self._stale.discard(request_id)
+        if request_id in self._rows:
+            self._tags.forget(self._rows.give_back(request_id))
 
     def stale(self) -> list[str]:
-        found: list[Any] = []
         self._settle()
-        self._tags.check(self._readback, found.append)
-        self._readback.flush()
+        found, self._stale = sorted(self._stale), set()
         self.unchecked = False
         return found
 
@@ -86,14 +89,19 @@ class Blocks:
             for _ in range(due[block.block_id] - block.ref_cnt):
                 self.pool.touch([block])
 
+    def _found(self, row: int) -> None:
+        self._stale.update(each for each, own in self._rows.items() if own == row)
+
     def _settle(self) -> None:
         if self._allocated:
-            self._tags.allocated(_tensor(self._allocated))
+            self._tags.allocated(_ids(self._allocated))
             self._allocated = []
         if self._grown:
-            self._tags.expect_each(list(self._grown), _tensor(list(self._grown.values())))
+            rows = _ids([self._rows[each] for each in self._grown])
+            places = _ids([self._lengths[each] - 1 for each in self._grown])
+            self._tags.expect_each(rows, places, _ids(list(self._grown.values())))
             self._grown = {}
 
 
-def _tensor(blocks: list[int]) -> torch.Tensor:
-    return torch.tensor(blocks, dtype=torch.int64, device=_HOST)
+def _ids(numbers: list[int]) -> Ids:
+    return np.array(numbers, np.int64)
