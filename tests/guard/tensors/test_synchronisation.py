@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvfence.guard.old_sweep import Sweep
 from kvfence.guard.readback import Readback
-from kvfence.guard.tags import PageTags
 from tests.guard.tensors.support import noise, sealer_of
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -37,25 +36,17 @@ class Accelerator(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
-@pytest.mark.parametrize("tags_on", ["meta", "cpu"])
 @pytest.mark.parametrize("indices_on_host", [False, True])
-def test_a_step_with_everything_in_it_waits_once(tags_on, indices_on_host):
+def test_a_step_with_everything_in_it_waits_once(indices_on_host):
     sealer, readback, alarms = sealer_of(noise(META), chunk_bytes=96), Readback(), []
-    tags, sweep = PageTags(32, torch.device(tags_on)), Sweep(sealer, 200)
-    pages = torch.arange(12, device="cpu" if indices_on_host else tags_on)
+    sweep = Sweep(sealer, 200)
+    pages = torch.arange(12, device="cpu" if indices_on_host else META)
     with Accelerator() as accelerator:
-        tags.allocated(pages)
-        tags.expect("a", "scope", pages[:10], public=1)
-        tags.expect("b", "scope", pages[:4], shared=4, public=1)
-        tags.expect_each(["a", "b"], pages[10:])
         reading = sealer.read(pages[:10])
         readback.later(reading.digests, len)
         sweep.watch("a", reading)
         sweep.moved("a", pages)
-        tags.forget("b")
-        tags.freed(pages[11:])
         sealer.pool.wipe(pages[11:])
-        tags.check(readback, alarms.append)
         sweep.step(readback, alarms.append)
         sweep.everything(["a"], readback, alarms.append)
         assert accelerator.waits == 0
@@ -78,22 +69,6 @@ def test_the_stand_in_notices_a_wait():
             with pytest.raises(RuntimeError):
                 hidden()
     assert accelerator.waits == 2
-
-
-def test_a_decode_step_makes_no_call_for_each_request():
-    def calls(requests):
-        tags, readback = PageTags(1024, META), Readback()
-        pages = torch.arange(requests, device=META)
-        for request in range(requests):
-            tags.expect(request, "scope", pages[:1])
-        with Accelerator() as accelerator:
-            tags.allocated(pages)
-            tags.expect_each(range(requests), pages)
-            tags.check(readback, pytest.fail)
-            readback.flush()
-        return accelerator.calls
-
-    assert calls(2) == calls(20)
 
 
 def test_each_result_goes_to_its_own_callback_as_it_was(device):
