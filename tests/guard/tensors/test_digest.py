@@ -110,11 +110,11 @@ def test_an_item_past_four_gibibytes_is_addressed(digester):
     assert digests(digester, digester.plan([Region(far)]), [5 << 24]) == [defined(tensor)]
 
 
-@pytest.mark.parametrize("gather", [100, 5000, 40_000])
-def test_reading_in_parts_changes_nothing(digester, monkeypatch, gather):
+@pytest.mark.parametrize(("gather", "size"), [(100, 2096), (5000, 768), (7000, 2048), (40_000, 2096)])
+def test_reading_in_parts_changes_nothing(digester, monkeypatch, gather, size):
     for module in ("cpu", "device"):
         monkeypatch.setattr(f"kvfence.guard.digest.{module}._GATHER", gather)
-    tensors, items = [noise(digester.device, 9, 2096) for _ in range(5)], [8, 1, 5, 0, 2, 7, 3]
+    tensors, items = [noise(digester.device, 9, size) for _ in range(3)], [8, 1, 5, 0, 2, 7, 3]
     expected = [defined(*(each[item] for each in tensors)) for item in items]
     assert digests(digester, whole(digester, *tensors), items) == expected
 

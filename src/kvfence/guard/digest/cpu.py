@@ -13,25 +13,31 @@ from kvfence.guard.digest.function import BLOCK, SUMS
 from kvfence.guard.digest.plan import Extent
 
 _GATHER = 1 << 19  # bytes at once: half of a core's cache
+_SHORT_ROW = 4096  # bytes; a longer one repays the time that the processor takes to see its pattern
+_ONE_BAG = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
 class _Group:
-    """Extents of one shape, so that one call gathers from many buffers."""
+    """Extents of one shape, so that one call can gather from many buffers."""
 
     def __init__(self, members: list[tuple[Extent, np.ndarray]]) -> None:
         extents, factors = zip(*members, strict=True)
         first, lowest = extents[0], min(each.address for each in extents)
         self.size, self.blocks = first.size, first.blocks
+        self.width = min(max(self.size, 2), BLOCK)  # torch misreads a transposed matrix of one row
+        self.factors = np.stack(factors).transpose(0, 2, 1).copy()  # [extent, sum, block]
         self.starts = np.array([[each.address - lowest] for each in extents])
         self.steps = np.array([[each.step] for each in extents])
-        # As [sum, extent, block, 1].
-        self.factors = np.stack(factors).transpose(2, 0, 1)[..., None].copy()
         # An element starts at every address. Only those that start an item are ever read.
         span = max(each.address + each.items * each.step for each in extents) - lowest + 1
-        shape, strides = (
-            ((span, first.runs), (1, first.stride)) if first.runs > 1 else ((span,), (1,))
-        )
-        self.memory = _array(lowest, f"|V{first.run_bytes}", shape, strides)
+        shape, strides = (span, first.runs), (1, first.stride)
+        dimensions = 1 + (first.runs > 1)
+        self.memory = _array(lowest, f"|V{first.run_bytes}", shape[:dimensions], strides[:dimensions])
+        self.tables: list[tuple[np.ndarray, torch.Tensor]] = []  # as bytes and as floats
+        dense = all(each.step == each.run_bytes and not each.address % 4 for each in extents)
+        if dense and self.size <= _SHORT_ROW and not self.size % 4 | self.size % self.width:
+            rows = map(_rows, extents)
+            self.tables = [(each, torch.from_numpy(each.view(np.float32))) for each in rows]
 
 
 class CpuBackend:
@@ -69,23 +75,42 @@ class CpuBackend:
             _rows(extent)[items] = 0
 
     def _add(self, group: _Group, items: np.ndarray, totals: np.ndarray) -> None:
-        width = min(max(group.size, 2), BLOCK)  # torch misreads a transposed matrix of one row
-        if (matrix := self._narrowed.get(width)) is None:
-            matrix = self._narrowed[width] = self._matrix[:, :width].contiguous()
+        if (matrix := self._narrowed.get(group.width)) is None:
+            matrix = self._narrowed[group.width] = self._matrix[:, : group.width].contiguous()
         fit = max(1, _GATHER // group.size)
         count = -(-len(items) // -(-len(items) // fit))  # items at once, in even parts
-        buffers = fit // count
-        for first in range(0, len(group.starts), buffers):
-            some = slice(first, first + buffers)
-            addresses = group.starts[some] + group.steps[some] * items
-            for start in range(0, len(items), count):
-                where = addresses[:, start : start + count]
-                data = group.memory[where].reshape(where.size, -1).view(np.int8)
-                if padding := -group.size % width:
-                    data = np.pad(data, ((0, 0), (0, padding)))
-                sums = self._multiply(matrix, torch.from_numpy(data.reshape(-1, width).T)).numpy()
-                weighted = sums.reshape(SUMS, *where.shape, -1) @ group.factors[:, some]
-                totals[start : start + count] += weighted.reshape(-1, where.shape[1]).sum(0)
+        read = self._read_rows if group.tables and 4 * count > fit else self._read_any
+        for start in range(0, len(items), count):
+            part = slice(start, start + count)
+            totals[part] += read(group, items[part], matrix)
+
+    def _read_any(self, group: _Group, items: np.ndarray, matrix: torch.Tensor) -> np.ndarray:
+        """As many buffers at once as fit."""
+        addresses, totals = group.starts + group.steps * items, np.zeros(len(items), np.int64)
+        buffers = max(1, _GATHER // (group.size * len(items)))
+        for first in range(0, len(addresses), buffers):
+            where = addresses[first : first + buffers]
+            data = group.memory[where].reshape(where.size, -1).view(np.int8)
+            if padding := -group.size % group.width:
+                data = np.pad(data, ((0, 0), (0, padding)))
+            sums = self._multiply(matrix, torch.from_numpy(data.reshape(-1, group.width).T)).numpy()
+            factors = group.factors[first : first + buffers]
+            totals += np.einsum("seib,esb->i", sums.reshape(SUMS, *where.shape, -1), factors)
+        return totals
+
+    def _read_rows(self, group: _Group, items: np.ndarray, matrix: torch.Tensor) -> np.ndarray:
+        """Many short rows, where the time goes to waiting for memory."""
+        scratch = torch.empty((len(items), group.size), dtype=torch.int8, device="cpu")
+        sums = np.empty((len(group.tables), SUMS, len(items) * group.blocks), np.int32)
+        gathered, blocks, ids = scratch.numpy(), scratch.view(-1, group.width).T, torch.from_numpy(items)
+        for (rows, floats), out in zip(group.tables, torch.from_numpy(sums), strict=True):
+            # This sum is thrown away. It is the one operation at hand that prefetches rows.
+            torch.embedding_bag(floats, ids, _ONE_BAG)
+            rows.take(items, 0, gathered, "clip")  # the default mode copies twice
+            self._multiply(matrix, blocks, out=out)
+        by_block = sums.reshape(len(sums), SUMS, len(items), -1).transpose(3, 0, 1, 2)
+        pairs = zip(by_block, group.factors.transpose(2, 0, 1), strict=True)
+        return sum(np.einsum("esi,es->i", *pair) for pair in pairs)
 
 
 def _unpadded(extent: Extent) -> Iterator[Extent]:
@@ -98,10 +123,13 @@ def _unpadded(extent: Extent) -> Iterator[Extent]:
         yield extent._replace(address=extent.address + extent.size - tail, run_bytes=tail)
 
 
-def _in_floats(matrix: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def _in_floats(
+    matrix: torch.Tensor, data: torch.Tensor, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """Without VNNI torch multiplies integers in a plain loop, and floats far faster."""
     with torch.autocast("cpu", enabled=False):
-        return (matrix @ data.float()).int()
+        sums = matrix @ data.float()
+    return sums.int() if out is None else out.copy_(sums)
 
 
 def _takes_unsigned() -> bool:
@@ -115,7 +143,7 @@ def _takes_unsigned() -> bool:
 
 @lru_cache(maxsize=4096)
 def _rows(extent: Extent) -> np.ndarray:
-    return _array(extent.address, "|u1", (extent.items, extent.size), (extent.step, 1))
+    return _array(extent.address, "|i1", (extent.items, extent.size), (extent.step, 1))
 
 
 def _array(address: int, kind: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
