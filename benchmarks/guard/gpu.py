@@ -75,8 +75,9 @@ def compare(kernel: Digester) -> None:
             ([Region(odd, 1), Region(odd, 2, 7, 300, 9)], [1, 3, 2]),
             ([Region(state)], [1]),
         ]
-        pending = digester.start([(digester.plan(each), np.array(ids)) for each, ids in reads])
-        return [each.tolist() for each in pending.result()]
+        planned = [(digester.plan(regions), np.array(ids)) for regions, ids in reads]
+        launches = digester.start(planned), digester.start(planned[::2])  # narrow loads, and wide
+        return [each.tolist() for pending in launches for each in pending.result()]
 
     others = Digester(KEY, torch.device("cpu")), Digester(KEY, DEVICE, TorchBackend)
     found = digests(kernel)

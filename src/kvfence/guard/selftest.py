@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kvfence.guard.digest import Buffer, Digester, Region
+from kvfence.guard.digest.device import TorchBackend
 from kvfence.guard.errors import GuardError
 from kvfence.guard.old_sweep import Sweep as OldSweep
 from kvfence.guard.readback import Readback
@@ -56,6 +57,7 @@ def check_digests(digester: Digester, buffers: Sequence[Buffer]) -> None:
     """
     if not (buffers := [each for each in buffers if each.item_bytes and each.items]):
         return
+    _check_function(digester.device)
     sweep = Sweep(digester, buffers, 1)
     page = np.array([sweep.plan.items - 1])
 
@@ -77,6 +79,21 @@ def check_digests(digester: Digester, buffers: Sequence[Buffer]) -> None:
             byte.bitwise_xor_(1)
     _expect(in_digest, "digest")
     _expect(all(in_sweep) and not any(seen()), "sweep")
+
+
+def _check_function(device: torch.device) -> None:
+    """The device's fast path against the plain one, since the other half may use either."""
+    host = torch.device("cpu")
+    data = torch.from_numpy(np.random.default_rng(0).integers(256, size=(3, 4096), dtype=np.uint8))
+
+    def digests(digester: Digester) -> list[list[int]]:
+        buffer = Buffer.of(data.to(digester.device))
+        regions = Region(buffer), Region(buffer, 16, 48, 30, 128), Region(buffer, 1, 1029)
+        reads = [(digester.plan([each]), np.array([2, 0])) for each in regions]
+        return [digester.start([read]).result()[0].tolist() for read in reads]
+
+    plain = Digester(b"self-test", host, TorchBackend)
+    _expect(digests(Digester(b"self-test", device)) == digests(plain), "digest's arithmetic")
 
 
 def _expect(holds: bool, part: str) -> None:

@@ -110,7 +110,9 @@ def test_an_item_past_four_gibibytes_is_addressed(digester):
     assert digests(digester, digester.plan([Region(far)]), [5 << 24]) == [defined(tensor)]
 
 
-@pytest.mark.parametrize(("gather", "size"), [(100, 2096), (5000, 768), (7000, 2048), (40_000, 2096)])
+@pytest.mark.parametrize(
+    ("gather", "size"), [(100, 2096), (5000, 768), (7000, 2048), (40_000, 2096)]
+)
 def test_reading_in_parts_changes_nothing(digester, monkeypatch, gather, size):
     for module in ("cpu", "device"):
         monkeypatch.setattr(f"kvfence.guard.digest.{module}._GATHER", gather)
@@ -174,3 +176,13 @@ def test_the_self_test_leaves_the_buffers_alone_and_fails_a_blind_check(digester
     with pytest.raises(GuardError, match="digest"):
         selftest.check_digests(digester, buffers)
     assert torch.equal(torch.stack(tensors), before)
+
+
+def test_the_self_test_fails_a_fast_path_that_computes_something_else(monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_vnni_supported", lambda: False)
+    monkeypatch.setattr(
+        "kvfence.guard.digest.cpu._in_floats",
+        lambda matrix, data: (matrix @ data.float()).clamp(-(2**15), 2**15).int(),
+    )
+    with pytest.raises(GuardError, match="arithmetic"):
+        selftest.check_digests(Digester(KEY, torch.device("cpu")), [Buffer.of(noise("cpu", 4, 64))])

@@ -13,7 +13,7 @@ pytest.importorskip("triton", reason="needs an engine's triton: make test-guard"
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvfence.guard.digest.kernel import digest_kernel
+from kvfence.guard.digest.kernel import NARROW, WIDE, digest_kernel
 
 HERE = Path(__file__).parent
 
@@ -39,22 +39,31 @@ def test_the_gpu_command_runs_in_the_interpreter():
     assert "The sweep found the overwritten page" in output
 
 
+PTX = ("ptx", r"ld\.global\.v4\.b32", r"ld\.global\.b8")
+AMD = ("amdgcn", r"(global|buffer)_load_dwordx4", r"(global|buffer)_load_[us]byte")
+
+
 @pytest.mark.parametrize(
-    ("target", "assembly", "wide_load", "matrix_unit"),
+    ("target", "assembly", "wide_load", "byte_load"),
     [
-        (GPUTarget("cuda", 90, 32), "ptx", r"ld\.global\.v4\.b32", r"mma.*s8"),
-        (GPUTarget("cuda", 100, 32), "ptx", r"ld\.global\.v4\.b32", r"mma.*[is]8"),
-        (GPUTarget("hip", "gfx942", 64), "amdgcn", r"load_dwordx4", r"mfma_i32.*i8"),
+        (GPUTarget("cuda", 90, 32), *PTX),
+        (GPUTarget("cuda", 100, 32), *PTX),
+        (GPUTarget("hip", "gfx942", 64), *AMD),
     ],
     ids=["sm_90", "sm_100", "gfx942"],
 )
-def test_the_kernel_compiles_with_wide_loads(target, assembly, wide_load, matrix_unit):
+def test_the_kernel_compiles_with_wide_loads(target, assembly, wide_load, byte_load):
+    signature = {"job": "*i64", "matrix": "*i8", "unit": "constexpr", "width": "constexpr"}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(2)}
-    source = triton.compiler.ASTSource(digest_kernel, {"job": "*i64", "matrix": "*i8"}, {}, aligned)
-    code = triton.compile(source, target=target).asm[assembly]
-    assert len(re.findall(wide_load, code)) >= 2  # one would be the weights alone
-    assert re.search(matrix_unit, code)
+    sources = (
+        triton.compiler.ASTSource(digest_kernel, signature, each, aligned)
+        for each in (WIDE, NARROW)
+    )
+    wide, narrow = (triton.compile(each, target=target).asm[assembly] for each in sources)
+    assert re.search(wide_load, wide)
+    assert re.search(byte_load, narrow)
+    assert not re.search(byte_load, wide)
 
 
 def test_no_size_is_an_argument_that_would_compile_it_again():
-    assert digest_kernel.arg_names == ["job", "matrix"]
+    assert digest_kernel.arg_names == ["job", "matrix", *WIDE]

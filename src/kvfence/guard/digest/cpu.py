@@ -32,7 +32,9 @@ class _Group:
         span = max(each.address + each.items * each.step for each in extents) - lowest + 1
         shape, strides = (span, first.runs), (1, first.stride)
         dimensions = 1 + (first.runs > 1)
-        self.memory = _array(lowest, f"|V{first.run_bytes}", shape[:dimensions], strides[:dimensions])
+        self.memory = _array(
+            lowest, f"|V{first.run_bytes}", shape[:dimensions], strides[:dimensions]
+        )
         self.tables: list[tuple[np.ndarray, torch.Tensor]] = []  # as bytes and as floats
         dense = all(each.step == each.run_bytes and not each.address % 4 for each in extents)
         if dense and self.size <= _SHORT_ROW and not self.size % 4 | self.size % self.width:
@@ -102,7 +104,11 @@ class CpuBackend:
         """Many short rows, where the time goes to waiting for memory."""
         scratch = torch.empty((len(items), group.size), dtype=torch.int8, device="cpu")
         sums = np.empty((len(group.tables), SUMS, len(items) * group.blocks), np.int32)
-        gathered, blocks, ids = scratch.numpy(), scratch.view(-1, group.width).T, torch.from_numpy(items)
+        gathered, blocks, ids = (
+            scratch.numpy(),
+            scratch.view(-1, group.width).T,
+            torch.from_numpy(items),
+        )
         for (rows, floats), out in zip(group.tables, torch.from_numpy(sums), strict=True):
             # This sum is thrown away. It is the one operation at hand that prefetches rows.
             torch.embedding_bag(floats, ids, _ONE_BAG)

@@ -13,10 +13,12 @@ from kvfence.guard.digest.plan import Extent
 
 _BLOCK, _SUMS = tl.constexpr(function.BLOCK), tl.constexpr(function.SUMS)
 _TILE = tl.constexpr(64)  # blocks of one item that a program reads
-_SLICE = tl.constexpr(128)  # bytes of each that it reads at once
 _COLUMNS = tl.constexpr(16)  # the narrowest matrix that `tl.dot` takes
-_WIDE = tl.constexpr(16)  # bytes in the widest load
-_READ_WORDS, _EXTENT_WORDS = tl.constexpr(7), tl.constexpr(6)
+_READ_WORDS, _EXTENT_WORDS = tl.constexpr(6), tl.constexpr(6)
+
+# Bytes in one load, and bytes of each block at once. In one kernel the two would take so many
+# registers that few programs could run together.
+WIDE, NARROW = {"unit": 16, "width": 128}, {"unit": 1, "width": 32}
 
 
 class _Tables(NamedTuple):
@@ -27,14 +29,15 @@ class _Tables(NamedTuple):
 
 
 class TritonBackend(DeviceBackend):
-    """Sizes reach the kernel in memory, never as arguments, so it is compiled once: here."""
+    """Sizes reach the kernel in memory, never as arguments, so both its forms are compiled here."""
 
     def __init__(self, matrix: np.ndarray, device: torch.device) -> None:
         super().__init__(device)
         self._matrix = self._constant(np.pad(matrix, ((0, _COLUMNS.value - len(matrix)), (0, 0))))
-        own = Extent(self._matrix.data_ptr(), 0, 1, function.BLOCK, 1, 0)
-        tables = self.prepare([own], np.zeros((1, function.SUMS), np.int64))
-        self.start([(tables, np.zeros(1, np.int64))], None)[1].synchronize()
+        for form in (WIDE, NARROW):
+            own = Extent(self._matrix.data_ptr(), 0, 1, form["unit"], 1, 0)
+            tables = self.prepare([own], np.zeros((1, function.SUMS), np.int64))
+            self.start([(tables, np.zeros(1, np.int64))], None)[1].synchronize()
 
     def prepare(self, extents: list[Extent], factors: np.ndarray) -> _Tables:
         blocks = np.array([each.blocks for each in extents])
@@ -43,7 +46,7 @@ class TritonBackend(DeviceBackend):
         owners = np.arange(len(extents)).repeat(blocks)
         memory = self._constant(np.concatenate([owners, factors.ravel(), table.ravel()]))
         tiles = -(-len(owners) // _TILE.value)
-        return _Tables(memory, len(owners), tiles, not (rows % _WIDE.value).any())
+        return _Tables(memory, len(owners), tiles, not (rows % WIDE["unit"]).any())
 
     def _header(self, reads: list[tuple[Any, np.ndarray]]) -> list[int]:
         """For each read: its programs, its tables, and where in the job its items and zeros are."""
@@ -52,18 +55,21 @@ class TritonBackend(DeviceBackend):
         count = sum(len(items) for _, items in reads)
         for tables, items in reads:
             end = program + tables.tiles * len(items)
-            header += end, program, tables.memory.data_ptr(), tables.blocks, tables.aligned
-            header += at, at + count
+            header += end, program, tables.memory.data_ptr(), tables.blocks, at, at + count
             program, at = end, at + len(items)
         return header
 
     def _compute(self, reads: list[tuple[Any, np.ndarray]], job: torch.Tensor) -> None:
         programs = sum(tables.tiles * len(items) for tables, items in reads)
-        digest_kernel[(programs,)](job, self._matrix)
+        form = WIDE if all(tables.aligned for tables, _ in reads) else NARROW
+        digest_kernel[(programs,)](job, self._matrix, **form)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def digest_kernel(job: tl.tensor, matrix: tl.tensor) -> None:
+def digest_kernel(
+    job: tl.tensor, matrix: tl.tensor, unit: tl.constexpr, width: tl.constexpr
+) -> None:
+    """Adds one tile's share to its item's digest. `unit` divides every address and run."""
     program, read = tl.program_id(0), job
     while tl.load(read) <= program:
         read += _READ_WORDS
@@ -72,7 +78,7 @@ def digest_kernel(job: tl.tensor, matrix: tl.tensor) -> None:
     blocks = tl.load(read + 3)
     tiles = ((blocks + _TILE - 1) // _TILE).to(tl.int32)
     place = program // tiles
-    item = tl.load(job + tl.load(read + 5) + place)
+    item = tl.load(job + tl.load(read + 4) + place)
 
     block = program % tiles * _TILE + tl.arange(0, _TILE)
     real = block < blocks
@@ -81,30 +87,7 @@ def digest_kernel(job: tl.tensor, matrix: tl.tensor) -> None:
     run_bytes, stride = tl.load(extent + 2).to(tl.int32), tl.load(extent + 3)
     start = tl.where(real, block - tl.load(extent + 5), 0).to(tl.int32) * _BLOCK
     length = tl.where(real, tl.minimum(tl.load(extent + 4) - start, _BLOCK), 0).to(tl.int32)
-    if tl.load(read + 4) != 0:
-        sums = _block_sums(address, run_bytes, stride, start, length, matrix, _WIDE, _SLICE)
-    else:
-        sums = _block_sums(address, run_bytes, stride, start, length, matrix, 1, 32)
 
-    column = tl.arange(0, _COLUMNS)[None, :]
-    used = real[:, None] & (column < _SUMS)
-    factors = tl.load(tables + blocks + block[:, None] * _SUMS + column, used, 0)
-    total = tl.sum(tl.sum(sums.to(tl.int64) * factors, 1), 0)
-    tl.atomic_add(job + tl.load(read + 6) + place, total, sem="relaxed")
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _block_sums(
-    address: tl.tensor,
-    run_bytes: tl.tensor,
-    stride: tl.tensor,
-    start: tl.tensor,
-    length: tl.tensor,
-    matrix: tl.tensor,
-    unit: tl.constexpr,
-    width: tl.constexpr,
-) -> tl.tensor:
-    """[block, column]. A load takes `unit` bytes, which divides every address and run."""
     sums = tl.zeros((_TILE, _COLUMNS), tl.int32)
     longest, done = tl.max(length, 0), 0
     while done < longest:
@@ -119,4 +102,9 @@ def _block_sums(
         weights = tl.load(matrix + rows[:, None] + tl.arange(0, _COLUMNS)[None, :] * _BLOCK)
         sums = tl.dot(tl.reshape(data, (_TILE, width)), weights, sums, out_dtype=tl.int32)
         done += width
-    return sums
+
+    column = tl.arange(0, _COLUMNS)[None, :]
+    used = real[:, None] & (column < _SUMS)
+    factors = tl.load(tables + blocks + block[:, None] * _SUMS + column, used, 0)
+    total = tl.sum(tl.sum(sums.to(tl.int64) * factors, 1), 0)
+    tl.atomic_add(job + tl.load(read + 5) + place, total, sem="relaxed")
