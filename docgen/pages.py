@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[], Iterable[str]]] = {
     "pair": partial(protocol.diagram, transitions.PAIR),
     "designs": protocol.designs,
     "scenarios": protocol.scenarios,
+    "guard_scenarios": protocol.guard_scenarios,
 }
 
 

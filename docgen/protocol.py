@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from docgen.markdown import table
 from kvfence.protocol import transitions
 from kvfence.protocol.designs import FAULTY
+from kvfence.verify.guard import scenarios as guard
 from kvfence.verify.scenarios import EXPOSED_IN, SCENARIOS, Scenario
 
 
@@ -30,6 +31,32 @@ def scenarios() -> list[str]:
         (f"`{s.name}`", _requests(s), s.pages, s.ranks, s.sources, _extras(s)) for s in SCENARIOS
     )
     return table(heads, rows)
+
+
+def guard_scenarios() -> list[str]:
+    heads = ("Scenario", "Requests (calm)", "Prefill ranks", "Decode ranks", "Chunks", "Left out")
+    rows = (
+        (
+            f"`{s.name}`",
+            f"{len(s.rooms)} ({len(s.calm)})",
+            s.prefill_ranks,
+            s.decode_ranks,
+            s.chunks,
+            _left_out(s),
+        )
+        for s in guard.SCENARIOS
+    )
+    return table(heads, rows)
+
+
+def _left_out(scenario: guard.Scenario) -> str:
+    present = {
+        "`Open`": scenario.opens,
+        "`Failed` and `Refused`": scenario.warns,
+        "prefill giving up by itself": scenario.gives_up,
+        "restarts": scenario.budget < scenario.pages,
+    }
+    return ", ".join(name for name, on in present.items() if not on) or "-"
 
 
 def _requests(scenario: Scenario) -> str:

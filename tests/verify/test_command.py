@@ -30,6 +30,7 @@ def verify(kvfence):  # noqa: F811
 def small(monkeypatch):
     """One scenario and one variant, in this process, so that a test can change what they meet."""
     monkeypatch.setattr(run, "SCENARIOS", (OVER_DECODE,))
+    monkeypatch.setattr(run, "GUARD_SCENARIOS", run.GUARD_SCENARIOS[-1:])
     monkeypatch.setattr(run, "FAULTY", (QUICK,))
     monkeypatch.setattr(run, "run_all", lambda jobs: ((i, job()) for i, job in enumerate(jobs)))
 
@@ -83,6 +84,7 @@ def test_too_few_scenarios_fail_coverage_alone(verify, small):
         "protocol-proof": "pass",
         "protocol-completes": "pass",
         "protocol-search": "pass",
+        "guard-search": "pass",
         "protocol-coverage": "fail",
         "variant-refuted": "pass",
     }
@@ -131,7 +133,9 @@ def test_a_crashed_worker_is_inconclusive(verify, monkeypatch):
 
 
 def test_a_stress_failure_replays(verify, small):
-    assert verify("--stress", 300).status == 0
+    passed = verify("--stress", 300, "--format", "json")
+    assert passed.status == 0
+    assert verdicts(passed) == {"protocol-stress": "pass", "guard-stress": "pass"}
     failed = verify("--design", QUICK.name, "--stress", 5000, "--seed", 3, "--format", "json")
     assert (failed.status, verdicts(failed)) == (1, {"protocol-stress": "fail"})
     (finding,) = failed.json["findings"]

@@ -7,9 +7,14 @@ from typing import TYPE_CHECKING, Any
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.protocol.designs import SOUND, Design
 from kvfence.report.sequence import mermaid
+from kvfence.verify.guard import scenarios as guard_scenarios
+from kvfence.verify.guard import stress as guard_runs
+from kvfence.verify.guard.search import Handover
+from kvfence.verify.guard.world import Sides
 from kvfence.verify.scenarios import EXPOSED_IN, Scenario
-from kvfence.verify.search import SearchResult, search
+from kvfence.verify.search import SearchResult, explore, search
 from kvfence.verify.stress import stress
+from kvfence.verify.trace import TraceStep
 from kvfence.verify.world import System
 
 if TYPE_CHECKING:
@@ -21,13 +26,17 @@ SEARCH = "protocol-search"
 COVERAGE = "protocol-coverage"
 REFUTED = "variant-refuted"
 STRESS = "protocol-stress"
+GUARD_SEARCH = "guard-search"
+GUARD_STRESS = "guard-stress"
 CLAIMS = {
     PROOF: Severity.CRITICAL,
     COMPLETES: Severity.HIGH,
     SEARCH: Severity.CRITICAL,
+    GUARD_SEARCH: Severity.CRITICAL,
     COVERAGE: Severity.MEDIUM,
     REFUTED: Severity.HIGH,
     STRESS: Severity.CRITICAL,
+    GUARD_STRESS: Severity.CRITICAL,
 }
 
 _BROKEN = {
@@ -36,6 +45,9 @@ _BROKEN = {
     "conformance": "the code leaves the proved model",
 }
 _MORE_TIME = "Run it again with a larger --timeout."
+_MEND_GUARD = "Follow the trace, and correct kvfence.guard.handover."
+_REQUESTS_PER_GUARD_RUN = 100
+_FEWEST_GUARD_RUNS = 10
 
 
 @dataclass(frozen=True)
@@ -88,10 +100,22 @@ def sound_search(claim: Claim, scenario: Scenario) -> Finding:
     if result.broken:
         remedy = "Undo the change to the protocol, or change the model and the code together."
         return claim.found(Verdict.FAIL, f"{_refutation(result)}.", remedy, **evidence)
-    summary = f"{result.states:,} states, {result.steps:,} steps"
-    bounds = ", ".join(f"{name} {most}" for name, most in evidence["bounds"].items())
-    passed = claim.found(Verdict.PASS, summary, **evidence)
-    return replace(passed, untested=(f"anything past these bounds: {bounds}",))
+    return _within_bounds(claim, evidence)
+
+
+def guard_search(claim: Claim, sides: Sides, scenario: guard_scenarios.Scenario) -> Finding:
+    handover = Handover(sides, scenario)
+    result = explore(handover)
+    sizes = ("prefill_ranks", "decode_ranks", "chunks", "pages")
+    bounds = {"requests": len(scenario.rooms)} | {n: getattr(scenario, n) for n in sizes}
+    evidence = _evidence(scenario.name, bounds, result)
+    if result.broken:
+        summary = f"In {len(result.trace)} steps: {result.trace[-1].text}"
+        return claim.found(Verdict.FAIL, summary, _MEND_GUARD, **evidence)
+    if unserved := sorted(set(handover.requests) - handover.served):
+        summary = f"Request {unserved[0]} is served in no state, so the search says nothing of it."
+        return claim.found(Verdict.INCONCLUSIVE, summary, "Find what refuses it.", **evidence)
+    return _within_bounds(claim, evidence)
 
 
 def coverage(claim: Claim, searches: Sequence[Finding]) -> Finding:
@@ -150,6 +174,31 @@ def stress_run(claim: Claim, design: Design, requests: int, seed: int) -> Findin
     return claim.found(Verdict.INCONCLUSIVE, summary, "Raise --stress.", **evidence)
 
 
+def guard_stress(claim: Claim, sides: Sides, requests: int, seed: int) -> Finding:
+    """Its steps are slower than the protocol's, so it has fewer than `requests`."""
+    runs = max(_FEWEST_GUARD_RUNS, requests // _REQUESTS_PER_GUARD_RUN)
+    outcome = guard_runs.stress(sides, runs, seed)
+    replay = f"kvfence verify --stress {requests} --seed {seed}"
+    evidence: dict[str, Any] = {"requests": outcome.requests, "seed": seed, "replay": replay}
+    evidence["counts"] = dict(sorted(outcome.counts.items()))
+    if outcome.trace:
+        summary = f"{outcome.trace[-1].text} To replay it: {replay}"
+        return claim.found(Verdict.FAIL, summary, _MEND_GUARD, **evidence, **_steps(outcome.trace))
+    ran, served = f"{outcome.requests:,} simulated requests", outcome.counts["served"]
+    if not served:
+        summary = f"Of {ran}, none was served."
+        return claim.found(Verdict.INCONCLUSIVE, summary, "Raise --stress.", **evidence)
+    summary = f"{ran}, {served:,} served: no foreign page read, none lost"
+    return claim.found(Verdict.PASS, summary, **evidence)
+
+
+def _within_bounds(claim: Claim, evidence: dict[str, Any]) -> Finding:
+    summary = f"{evidence['states']:,} states, {evidence['steps']:,} steps"
+    bounds = ", ".join(f"{name} {most}" for name, most in evidence["bounds"].items())
+    passed = claim.found(Verdict.PASS, summary, **evidence)
+    return replace(passed, untested=(f"anything past these bounds: {bounds}",))
+
+
 def _unmet(unmet: Sequence["Obligation"], total: int, how: str) -> str:
     first = unmet[0]
     return f'{len(unmet)} of {total} obligations {how}, first "{first.claim}" ({first.detail}).'
@@ -162,13 +211,14 @@ def _refutation(result: SearchResult) -> str:
 def _searched(scenario: Scenario, result: SearchResult) -> dict[str, Any]:
     sizes = ("pages", "ranks", "sources", "retries", "offloads")
     bounds = {"requests": len(scenario.requests)} | {n: getattr(scenario, n) for n in sizes}
-    evidence = {
-        "scenario": scenario.name,
-        "bounds": bounds,
-        "states": result.states,
-        "steps": result.steps,
-    }
-    if result.broken:
-        trace = [asdict(line) for line in result.trace]
-        evidence |= {"broken": result.broken, "trace": trace, "diagram": mermaid(trace)}
-    return evidence
+    return _evidence(scenario.name, bounds, result)
+
+
+def _evidence(name: str, bounds: dict[str, int], result: SearchResult) -> dict[str, Any]:
+    evidence = {"scenario": name, "bounds": bounds, "states": result.states, "steps": result.steps}
+    return evidence | ({"broken": result.broken, **_steps(result.trace)} if result.broken else {})
+
+
+def _steps(lines: Sequence[TraceStep]) -> dict[str, Any]:
+    trace = [asdict(line) for line in lines]
+    return {"trace": trace, "diagram": mermaid(trace)}

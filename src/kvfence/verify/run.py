@@ -12,6 +12,8 @@ from kvfence.findings import Finding, Report, Verdict
 from kvfence.protocol.designs import DESIGNS, FAULTY, SOUND, Design
 from kvfence.verify import claims
 from kvfence.verify.claims import Claim
+from kvfence.verify.guard.scenarios import SCENARIOS as GUARD_SCENARIOS
+from kvfence.verify.guard.world import Sides
 from kvfence.verify.scenarios import SCENARIOS
 from kvfence.verify.workers import Crash, run_all
 
@@ -34,8 +36,11 @@ def run_verify(options: VerifyOptions, observe: Observer) -> Report:
     target: dict[str, Any] = {"command": "verify", "design": options.design}
     if options.stress is not None:
         target |= {"stress": options.stress, "seed": options.seed}
-        arguments = design, options.stress, options.seed
-        findings = _run(_job(claims.STRESS, design.name, claims.stress_run, *arguments), observe)
+        size = options.stress, options.seed
+        jobs = _job(claims.STRESS, design.name, claims.stress_run, design, *size)
+        if design is SOUND:
+            jobs |= _job(claims.GUARD_STRESS, "hand-over", claims.guard_stress, Sides(), *size)
+        findings = _run(jobs, observe)
     elif design is SOUND:
         findings = _prove(options, observe)
     else:
@@ -59,6 +64,8 @@ def _prove(options: VerifyOptions, observe: Observer) -> list[Finding]:
     jobs: _Jobs = {}
     for scenario in sorted(SCENARIOS, key=lambda each: -each.ranks):
         jobs |= _job(claims.SEARCH, scenario.name, claims.sound_search, scenario)
+    for bounds in GUARD_SCENARIOS:
+        jobs |= _job(claims.GUARD_SEARCH, bounds.name, claims.guard_search, Sides(), bounds)
     jobs |= _job(claims.PROOF, "model", claims.proof, options.timeout)
     for design in FAULTY if options.design is None else ():
         jobs |= _job(claims.REFUTED, design.name, claims.refutation, design)

@@ -35,6 +35,23 @@ class Snapshots:
         return known
 
 
+class InPlace:
+    """The same calls with no copies, for a run that never goes back to an earlier state."""
+
+    def __init__(self) -> None:
+        self._objects: list[Any] = []
+
+    def __getitem__(self, number: int) -> Any:
+        return self._objects[number]
+
+    def add(self, value: Any) -> int:
+        self._objects.append(value)
+        return len(self._objects) - 1
+
+    def call(self, number: int, method: str, *arguments: Hashable) -> tuple[int, Any]:
+        return number, attrgetter(method)(self._objects[number])(*arguments)
+
+
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, _frozen(item)) for key, item in value.items())

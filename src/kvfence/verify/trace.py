@@ -78,7 +78,7 @@ def unexplained(changed: Iterable[tuple[Any, ...]]) -> TraceStep:
     return ending(f"No step of the proved model changes just these facts: {facts}.")
 
 
-def faults(dropped: frozenset[Message], dead: Party | None) -> list[TraceStep]:
+def faults(dropped: frozenset[object], dead: Party | None) -> list[TraceStep]:
     lines = [TraceStep(f"{_capital(dead)} crashes.", dead, "crash")] if dead else []
     if dropped:
         lines.append(TraceStep("Every message between decode and a rank is lost.", DECODE, "loss"))
