@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 
-from benchmarks.guard.stand_in import Request, Scheduler
+from benchmarks.guard.stand_in import PLAIN, Request, Scheduler
 from kvfence.guard.digest import Digester
 from kvfence.guard.settings import Mode, Settings
 
-REQUESTS, TOKENS, ROUNDS, STEPS, TURNOVER = 256, 1 << 16, 9, 64, 4
+REQUESTS, TOKENS, ROUNDS, STEPS, TURNOVER = 256, 1 << 16, 5, 256, 4
 STEP_TARGET, REQUEST_TARGET = 200e-6, 1e-3
-TOKEN_BYTES = 1152  # of one of GLM-5's layers
+LAYERS, TOKEN_BYTES = 78, 1152  # GLM-5's
 
 
 class NoDevice:
@@ -35,7 +35,12 @@ class NoStore:
     """17 million tokens of real KV would not fit in memory."""
 
     def __init__(self, slots: int, page_size: int) -> None:
-        self._infos = [1 << 40], [(slots + page_size) * TOKEN_BYTES], [page_size * TOKEN_BYTES]
+        page, whole = page_size * TOKEN_BYTES, (slots + page_size) * TOKEN_BYTES
+        self._infos = (
+            [(1 + each) << 40 for each in range(LAYERS)],
+            [whole] * LAYERS,
+            [page] * LAYERS,
+        )
 
     def get_contiguous_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
         return self._infos
@@ -70,7 +75,8 @@ class Load:
         self._seconds = 0
         for _ in range(STEPS):
             self.scheduler.grow(self._reqs, 1)
-            self._timed(self._step)()
+            tokens = torch.tensor([req.kv.kv_allocated_len for req in self._reqs])
+            self._timed(self._step)(tokens)
         return self._seconds / STEPS
 
     def seconds_a_request(self) -> float:
@@ -92,8 +98,9 @@ class Load:
         self._timed(lambda: scheduler.finish(scheduler.launch([req], decode=False)))()
         return req
 
-    def _step(self) -> None:
-        batch, self._last = self._last, self.scheduler.launch(self._reqs)
+    def _step(self, tokens: torch.Tensor) -> None:
+        batch = self._last
+        self._last = self.scheduler.launch(self._reqs, spec_algorithm=PLAIN, seq_lens_cpu=tokens)
         self.scheduler.finish(batch)
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:

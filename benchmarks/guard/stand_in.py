@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from sglang.srt.mem_cache import common
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -17,6 +18,8 @@ from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import Settings
 from kvfence.guard.sglang.ownership import Ownership
 from kvfence.guard.sglang.steps import Steps
+
+PLAIN, _SPECULATING = (SimpleNamespace(is_none=each) for each in (True.__bool__, False.__bool__))
 
 
 @dataclass(slots=True)
@@ -118,9 +121,11 @@ class Scheduler:
                 rows.append(kv.req_pool_idx)
                 starts.append(start)
                 wanted.append(-(-(kv.kv_allocated_len - start) // size) * size)
-        slots = self.token_to_kv_pool_allocator.alloc(sum(wanted)).split(wanted)
-        for row, start, own in zip(rows, starts, slots, strict=True):
-            self.table[row, start : start + len(own)] = own
+        if wanted:
+            slots, table = self.token_to_kv_pool_allocator.alloc(sum(wanted)), self.table.numpy()
+            own = np.split(slots.numpy(), np.cumsum(wanted)[:-1])
+            for row, start, each in zip(rows, starts, own, strict=True):
+                table[row, start : start + len(each)] = each
 
     def slots(self, req: Request) -> torch.Tensor:
         return self.table[req.kv.req_pool_idx, : req.kv.kv_allocated_len].long()
@@ -131,7 +136,7 @@ class Scheduler:
             batch.forward_mode = ForwardMode.EXTEND
             batch.prefix_lens = [req.kv.cache_protected_len for req in reqs]
             batch.decoding_reqs = batch.mamba_cow_src_indices = None
-        vars(batch).update(fields, spec_algorithm=SimpleNamespace(is_none=bool))
+        vars(batch).update({"spec_algorithm": _SPECULATING, "seq_lens_cpu": None} | fields)
         self.run_batch(batch)
         return batch
 

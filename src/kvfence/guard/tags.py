@@ -92,19 +92,19 @@ class PageTags:
         new = (before == FRESH) & (self._readers[pages] == 1)
         new[:shared] = False
         rightful = new | (before == labels) | (before == UNKNOWN)
-        self._table[row, start:end] = self._admit(pages, labels, rightful)
+        self._table[row, start:end] = kept = self._admit(pages, labels, rightful)
         self._lengths[row] = end
-        if not rightful.all():
+        if kept is not pages:
             self._stale(row)
 
     def expect_each(self, rows: Ids, places: Ids, pages: Ids) -> None:
         """Record newly allocated pages of many requests. A row's places must ascend."""
-        self._make_room(0, places.max() + 1)
+        self._make_room(0, places[places.argmax()] + 1)
         np.add.at(self._readers, pages, _ONE)
         new = (self.labels[pages] == FRESH) & (self._readers[pages] == 1)
-        self._table[rows, places] = self._admit(pages, self._scopes[rows] + places, new)
+        self._table[rows, places] = kept = self._admit(pages, self._scopes[rows] + places, new)
         self._lengths[rows] = places + 1
-        if not new.all():
+        if kept is not pages:
             self._report(rows[~new])
 
     def drop_each(self, rows: Ids, places: Ids) -> None:
@@ -140,8 +140,8 @@ class PageTags:
         return np.unique(self._search(pages)[0])
 
     def _admit(self, pages: Ids, labels: Ids, rightful: Ids) -> Ids:
-        """Label the rightful pages, and return all as a row keeps them."""
-        if rightful.all():
+        """Label the rightful pages, and return all as a row keeps them: `pages`, if all are."""
+        if np.count_nonzero(rightful) == len(pages):
             self.labels[pages] = labels
             return pages
         self.labels[pages[rightful]] = labels[rightful]
@@ -149,7 +149,7 @@ class PageTags:
         return np.where(rightful, pages, -pages)
 
     def _let_go(self, pages: Ids) -> None:
-        np.subtract.at(self._readers, pages[pages > 0], _ONE)
+        np.subtract.at(self._readers, pages[pages > 0].astype(np.int64), _ONE)
 
     def _revoke(self, pages: Ids) -> None:
         if np.count_nonzero(self._readers[pages]):

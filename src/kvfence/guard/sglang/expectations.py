@@ -88,12 +88,18 @@ class Expectations:
             both = torch.cat([batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices])
             self._log.add(self._copied, self._state, ids=both)
 
-    def follow_decode(self, reqs: list[Any]) -> None:
-        """One gather serves all the requests that begin a page."""
+    def follow_decode(self, reqs: list[Any], tokens: torch.Tensor | None = None) -> None:
+        """One gather serves all the requests that begin a page.
+
+        `tokens` is how many each has slots for, where the batch has that on the host.
+        """
         if reqs != self._batch:
             self._regroup(reqs)
         rows, size = self._decoding_rows, self._size
-        lengths = np.array([req.kv.kv_allocated_len for req in self._decoding], np.int64)
+        if tokens is not None and len(rows) == len(reqs):
+            lengths = tokens.numpy()
+        else:
+            lengths = np.fromiter([req.kv.kv_allocated_len for req in self._decoding], np.int64)
         grown, places = _advance(self._known, rows, (lengths + (size - 1)) // size)
         if len(grown):
             slots = self._table.take(
@@ -173,7 +179,8 @@ def _advance(marks: Ids, rows: Ids, targets: Ids) -> tuple[Ids, Ids]:
     """Move the rows' marks up to their targets. Returns the row and place of each step taken."""
     starts = marks[rows]
     (moved,) = (targets > starts).nonzero()
-    rows, starts, targets = rows[moved], starts[moved], targets[moved]
+    if len(moved) < len(rows):
+        rows, starts, targets = rows[moved], starts[moved], targets[moved]
     marks[rows] = targets
     counts = targets - starts
     if np.count_nonzero(counts - 1):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvfence.guard.tags import Ids
@@ -23,13 +24,13 @@ class _Part:
     def calls(self) -> Iterator[tuple[Callable[..., object], tuple[Any, ...]]]:
         if self.copied is not None:
             self.copied.synchronize()
-        start = 0
+        start, flat = 0, None if self.ids is None else self.ids.astype(np.int64, copy=False)
         for action, arguments, ids in self.entries:
-            if ids is None:
+            if ids is None or flat is None:
                 yield action, arguments
             else:
                 end = start + ids.shape[0]
-                yield action, (*arguments, self.ids[start:end])
+                yield action, (*arguments, flat[start:end])
                 start = end
 
 
@@ -93,7 +94,7 @@ class PageLog:
 
 
 def _download(tensors: list[torch.Tensor]) -> tuple[Ids, Any]:
-    ids = (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).long()
+    ids = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
     if ids.is_cpu:
         return ids.numpy(), None
     host = ids.to("cpu", non_blocking=True)

@@ -70,7 +70,8 @@ class Pages:
         return pages
 
     def _log_copy(self, pages: torch.Tensor) -> None:
-        self._log.add(self._labelled, self.label, ids=pages.clone())
+        """As int32, which the engine's table has too: joining one type is a single operation."""
+        self._log.add(self._labelled, self.label, ids=pages.to(torch.int32, copy=True))
 
     def _alloc_pages(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Its result mixes old pages with new ones, which are those that left the free list."""

@@ -87,8 +87,9 @@ class Steps:
     def _prepare(self, batch: Any) -> _Step:
         expectations, log = self._expectations, self._log
         if batch.forward_mode.is_decode():
-            expectations.follow_decode(batch.reqs)
-            if self._node.needs_flush and self._ownership.main.size > 1:
+            plain = batch.spec_algorithm.is_none()
+            expectations.follow_decode(batch.reqs, batch.seq_lens_cpu if plain else None)
+            if self._node.needs_flush and plain and self._ownership.main.size > 1:
                 self._divert(batch)
         else:
             expectations.follow_extend(batch)
@@ -102,10 +103,9 @@ class Steps:
 
     def _divert(self, batch: Any) -> None:
         """A refused request may run once more, and its last page may be another's by now."""
-        if batch.spec_algorithm.is_none():
-            for place, req in enumerate(batch.reqs):
-                if req in self._node.tainted:
-                    batch.out_cache_loc[place] = 0
+        for place, req in enumerate(batch.reqs):
+            if req in self._node.tainted:
+                batch.out_cache_loc[place] = 0
 
     def _judge(self, batch: Any) -> list[Any]:
         """Returns the requests whose prompts the step has completed."""

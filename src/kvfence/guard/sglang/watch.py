@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from kvfence.guard.sglang.pages import Pages
-from kvfence.guard.sweep import Sweep
+from kvfence.guard.sweep import PASS_STEPS, Sweep
 from kvfence.guard.tags import Ids
 
 _IN_FLIGHT = 4  # sweeps that a slow device may be behind, before a step skips its own
+_PAGES_A_STEP = 20_000  # on average. A pool of very many small pages takes longer to go round
 
 
 class Watch:
@@ -21,6 +22,8 @@ class Watch:
     def __init__(self, pages: Pages, sweep: Sweep) -> None:
         self.sweep, self._pages = sweep, pages
         self._started: deque[Any] = deque()
+        self._every = -(-len(pages.tags.labels) // (PASS_STEPS * _PAGES_A_STEP))
+        self._steps = 0
         pages.on_freed = sweep.forget
 
     def prompt(self, row: int, tokens: int) -> None:
@@ -29,7 +32,8 @@ class Watch:
 
     def step(self) -> list[Ids]:
         """Begin a step's sweep, and return what those that have finished found. It never waits."""
-        if len(self._started) < _IN_FLIGHT:
+        self._steps += 1
+        if self._steps % self._every == 0 and len(self._started) < _IN_FLIGHT:
             self._started.append(self.sweep.step())
         found = []
         while self._started and self._started[0].ready():
