@@ -62,6 +62,7 @@ class Scheduler:
     """`launch` and `finish` are a step's two halves, so that several can be in flight."""
 
     draft_worker, enable_hierarchical_cache, sliding_window_size = None, False, 0
+    pp_group = SimpleNamespace(world_size=1)
 
     def __init__(self, allocator: Any, requests: int, tokens: int) -> None:
         self.token_to_kv_pool_allocator, self.page_size = allocator, allocator.page_size
@@ -80,7 +81,7 @@ class Scheduler:
     def guard(self, settings: Settings, digester: Digester) -> Ownership:
         """Put the guard's real hooks on it, as on one rank."""
         monitor = Monitor(settings)
-        monitor.fail = _reraise  # type: ignore[method-assign, assignment]
+        monitor.fail = _reraise  # type: ignore[method-assign]
         ownership, handlers = Ownership(monitor, self, digester, lambda: None), dict[str, Any]()
         node: Any = SimpleNamespace(
             monitor=monitor,
@@ -89,7 +90,6 @@ class Scheduler:
                 subscribe=handlers.__setitem__,
                 announce=lambda kind, *payload: handlers[kind](*payload),
                 gather=list,
-                stages=1,
             ),
             refuse_running=lambda req, reason: self.refused.setdefault(req.rid, reason),
             after_forward=lambda: None,

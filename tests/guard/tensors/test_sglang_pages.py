@@ -9,7 +9,9 @@ pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
 
 import sglang
 import torch
+from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from sglang.srt.runtime_context import get_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.guard.stand_in import Scheduler, Store
@@ -355,6 +357,33 @@ def test_what_is_not_understood_is_uncovered():
     del store.scales
     store.__class__ = type("Ring", (Store,), {"get_ring_buf_infos": Store.get_contiguous_buf_infos})
     assert set(pools.uncovered(node)) == {"quarantine", "wipe"}
+    node.pp_group = SimpleNamespace(world_size=2)
+    assert "strict" in pools.uncovered(node)
     allocator = node.token_to_kv_pool_allocator
     allocator.__class__ = type("Other", (type(allocator),), {})
     assert "the allocator Other is not covered" in pools.uncovered(node)["tags"]
+
+
+MHA = {"head_num": 2, "head_dim": 32}
+MLA = {"kv_lora_rank": 32, "qk_rope_head_dim": 16}
+
+
+@new_pools
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "buffers"),
+    [
+        ("MHATokenToKVPool", torch.float8_e4m3fn, MHA, 4),
+        ("MLATokenToKVPool", torch.bfloat16, MLA, 2),
+        ("DSATokenToKVPool", torch.bfloat16, MLA | {"index_head_dim": 128, "kv_cache_dim": 48}, 4),
+        ("MHATokenToKVPoolFP4", torch.float4_e2m1fn_x2, MHA, None),
+        ("MLATokenToKVPoolFP4", torch.float4_e2m1fn_x2, MLA, None),
+    ],
+)
+def test_a_pools_bytes_are_all_listed_or_it_is_uncovered(name, dtype, shape, buffers):
+    rest = {"layer_num": 2, "device": "cpu", "enable_memory_saver": False}
+    with get_parallel().override(dcp_enabled=False, attn_dcp_size=1):
+        store = getattr(memory_pool, name)(SLOTS, 64, dtype=dtype, **shape, **rest)
+        node = Scheduler(PagedTokenToKVPoolAllocator(SLOTS, 64, dtype, "cpu", store, False), 1, 64)
+        assert set(pools.uncovered(node)) == (set() if buffers else {"sweep", "strict", "wipe"})
+        if buffers:
+            assert len(pools.find(node)[Kind.MAIN].buffers()) == buffers

@@ -83,17 +83,27 @@ def uncovered(scheduler: Any) -> dict[str, str]:
             pool.buffers()
         except GuardError as error:
             found |= dict.fromkeys(_ON_BYTES if kind is Kind.MAIN else [Check.WIPE], str(error))
-        for store in pool.stores:
-            if any(_listed(store, name) for name in dir(type(store)) if _lists_other(name)):
-                why = f"{_name(store)} keeps state by request, outside any allocator"
-                found |= dict.fromkeys([Check.QUARANTINE, Check.WIPE], why)
+        try:
+            _check_all_by_page(pool)
+        except GuardError as error:
+            found |= dict.fromkeys([Check.QUARANTINE, Check.WIPE], str(error))
     if host_tier(scheduler):
         found[Check.WIPE] = "HiCache's copies on the host are not wiped"
+    if scheduler.pp_group.world_size > 1:
+        found[Check.STRICT] = (
+            "a token can leave before a later pipeline stage has checked its pages"
+        )
     return found
 
 
+def _check_all_by_page(pool: Pool) -> None:
+    for store in pool.stores:
+        if any(_listed(store, name) for name in dir(type(store)) if _lists_other(name)):
+            raise GuardError(f"{_name(store)} keeps state by request, outside any allocator")
+
+
 def _check_release(scheduler: Any) -> None:
-    plain = _name(scheduler.token_to_kv_pool_allocator) in _PLAIN and not (
+    plain = _name(scheduler.token_to_kv_pool_allocator) != _WINDOWED and not (
         scheduler.draft_worker
         or scheduler.enable_hierarchical_cache
         or getattr(scheduler.req_to_token_pool, "mamba_allocator", None)
@@ -141,11 +151,14 @@ def _buffers(store: Any, pages: int) -> list[Buffer]:
 
 
 def _listed(store: Any, method: str) -> list[tuple[int, int, int]]:
-    """Each buffer's address, bytes and bytes an item. A store raises for what it does not have."""
+    """Each buffer's address, bytes and bytes an item."""
+    unscaled = "scale" in method and getattr(store, "k_scale_buffer", None) is None
+    if unscaled or not hasattr(store, method):
+        return []
     try:
         return list(zip(*getattr(store, method)(), strict=True))
     except (AttributeError, AssertionError, NotImplementedError, TypeError):
-        return []
+        raise GuardError(f"{_name(store)} cannot list its buffers") from None
 
 
 def _lists_other(name: str) -> bool:

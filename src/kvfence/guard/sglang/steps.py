@@ -128,8 +128,6 @@ class Steps:
         found = [self._finding(pages)] if rows and len(pages := watch.everything(rows)) else []
         for finding in self._node.ranks.gather(found):
             self._condemn(*finding)
-        if found and self._node.ranks.stages > 1:
-            self._node.ranks.announce(_CHANGED, *found[0])
 
     def _finding(self, pages: Ids) -> tuple[list[int], list[str]]:
         return pages.tolist(), [req.rid for req in self._ownership.readers(pages)]
@@ -155,9 +153,10 @@ class Steps:
             if (row := self._expectations.rows.get(req)) is None:
                 continue
             if watch := ownership.watching:
+                tokens = len(req.origin_input_ids)
                 if self._expectations.requests.get(row) is req:
-                    watch.prompt(row, len(req.origin_input_ids))
-                self._log.add(watch.prompt, row, len(req.origin_input_ids))
+                    watch.prompt(row, tokens)
+                self._log.add(watch.prompt, row, tokens)
             if ownership.on_prefilled:
                 ownership.on_prefilled(req)
 
