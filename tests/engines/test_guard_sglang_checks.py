@@ -86,6 +86,18 @@ class TestAloneOnRecurrentState(StandAlonePair):
     rig = stand_alone("tiny-qwen3-next")
 
 
+class TestPairWithTagsAndNoSeals:
+    """What a refusal offers where only the transfers are not covered."""
+
+    rig = rigged(sglang.pair, VERSION, "enforce", {"checks": "admission,tags,sweep"}, **TINY)
+
+    def test_serves_and_still_finds_a_freed_or_changed_page(self, rig):
+        assert in_force(rig, "decode") == {Check.ADMISSION, Check.TAGS, Check.SWEEP}
+        assert [rig.send(100, 20).reply.status for _ in range(3)] == [200] * 3
+        assert_refused(rig.send_harmed("free", 48, 40).reply, Reason.STALE_TAG)
+        assert_refused(rig.send_harmed("change", 48, 200).reply, Reason.OVERWRITTEN)
+
+
 def test_a_refusal_gives_the_setting_that_starts(tmp_path):
     def node(**settings):
         env = plugins.environment("enforce", require_salt=1, **settings)

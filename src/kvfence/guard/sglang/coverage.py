@@ -23,7 +23,9 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "smg_grpc_mode": (_OFF, _ALL),
     "grpc_port": (_OFF, _ALL),
     "enable_pd_role_switch": (_OFF, _ALL),
-    "pp_size": (_ONE, ON_PAGES),
+    # A stage cannot hold back a token that a later stage has already sent.
+    "pp_size": (_ONE, frozenset({Check.STRICT})),
+    "enable_prefill_cp": (_OFF, ON_PAGES),
     "dcp_size": (_ONE, ON_PAGES),
     "attn_cp_size": (_ONE, ON_PAGES),
     "speculative_algorithm": (_OFF, ON_TRANSFERS),
@@ -46,6 +48,7 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
 _VARIABLES = {"SGLANG_RUST_SERVER": _ALL, "SGLANG_DISAGG_STAGING_BUFFER": ON_TRANSFERS}
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
+_SINCE_1_0 = {"tokenizer_worker_num": _ALL, "pp_size": ON_PAGES}
 
 
 def resolved(server_args: Any) -> Any:
@@ -88,8 +91,11 @@ def by_arguments(arguments: Any) -> dict[str, str]:
         for name, stopped in _VARIABLES.items()
         if os.environ.get(name, "").lower() in ("1", "true", "yes", "y")
     ]
-    if arguments.tokenizer_worker_num > 1 and sglang.__version__.startswith("0."):
-        causes.append(("--tokenizer-worker-num is covered only from SGLang 1.0 on", _ALL))
+    causes += [
+        (f"--{name.replace('_', '-')} is covered only from SGLang 1.0 on", stopped)
+        for name, stopped in _SINCE_1_0.items()
+        if getattr(arguments, name) > 1 and sglang.__version__.startswith("0.")
+    ]
     if (backend := arguments.disaggregation_transfer_backend) not in ("mooncake", "mooncake_tcp"):
         why = f"the transfer backend {backend!a} is not covered, only Mooncake is"
         causes.append((why, ON_TRANSFERS))

@@ -119,12 +119,11 @@ class Ranks:
         signature, body = message[:32], message[32:]
         if not hmac.compare_digest(signature, hmac.digest(self._key, body, "sha256")):
             return None
-        event: Event
         rank, number, event = pickle.loads(body)
         if number <= self._received[rank]:
             return None
         self._received[rank] = number
-        return event
+        return Event(*event)
 
     def _process(self, original: Original, recv_reqs: list[Any]) -> None:
         """The list is left as it is, since the engine goes on to relay it to the next stage."""
