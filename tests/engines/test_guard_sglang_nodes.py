@@ -144,3 +144,7 @@ class TestNgram(Node):
 
 class TestTwoRanks(Node):
     rig = node("tiny-llama", "tp2")
+
+
+class TestTwoStages(Node):
+    rig = node("tiny-llama", "pp2")
