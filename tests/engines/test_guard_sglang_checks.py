@@ -53,7 +53,8 @@ class StandAlonePair:
 
     def test_serves_the_longest_prompt_that_it_admits(self, rig):
         longest = min(limit(rig, node) for node in rig.cluster.nodes)
-        assert [half.result().status for half in rig.send(longest, 2).halves.values()] == [200] * 2
+        halves = rig.send(longest, 2, rid="longest").halves.values()
+        assert [half.result().status for half in halves] == [200, 200]
 
     @pytest.mark.parametrize("node", ["prefill", "decode"])
     def test_refuses_a_longer_prompt_no_salt_and_a_fake_transfer(self, rig, node):
@@ -64,7 +65,7 @@ class StandAlonePair:
 
     def test_refuses_another_prefill_host(self, rig):
         assert_refused(alone(rig, "decode", bootstrap_host="127.0.0.2"), Reason.PREFILL_HOST)
-        assert rig.send().reply.status == 200
+        assert rig.send(rid="listed").reply.status == 200
 
 
 def stand_alone(model, modes=(), flags=()):
