@@ -23,8 +23,6 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "smg_grpc_mode": (_OFF, _ALL),
     "grpc_port": (_OFF, _ALL),
     "enable_pd_role_switch": (_OFF, _ALL),
-    # A stage cannot hold back a token that a later stage has already sent.
-    "pp_size": (_ONE, frozenset({Check.STRICT})),
     "enable_prefill_cp": (_OFF, ON_PAGES),
     "dcp_size": (_ONE, ON_PAGES),
     "attn_cp_size": (_ONE, ON_PAGES),

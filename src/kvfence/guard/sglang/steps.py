@@ -77,6 +77,9 @@ class Steps:
             return original(batch, *args, **kwargs)
         start = perf_counter()
         prefilled = self._before_result(batch)
+        if prefilled and self._node.role == "decode":  # with no seal, nothing has watched them yet
+            self._after_result(prefilled)
+            prefilled = None
         result = original(batch, *args, **kwargs)
         if prefilled:
             self._after_result(prefilled)
