@@ -1,4 +1,4 @@
-"""When a prefill rank acknowledges an abort, and which messages a node believes."""
+"""When a prefill rank's chunk has landed, and which messages a node believes."""
 
 import queue
 from contextlib import nullcontext
@@ -10,68 +10,84 @@ pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
 
 from sglang.srt.disaggregation.base import KVPoll
 
+from kvfence.guard.handover import Envelope
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.sglang import channel, writes
-from kvfence.guard.sglang.channel import Channel, Kind, Message
+from kvfence.guard.sglang.channel import Channel
+from kvfence.protocol import Abort
 
-PREFILL, DECODE, ROOM = ("prefill", 1), ("decode", 2), 7
-ABORT = Message(Kind.ABORT, ROOM, "attempt", PREFILL, DECODE)
-DRAINED = ABORT.answer(Kind.DRAINED)
+PREFILL, DECODE, ROOM, CLOSED = "::1:1", "decode:2", 7, 8
+ABORT = Envelope(Abort(0, PREFILL), ROOM, "attempt", PREFILL, DECODE)
 
 
-@pytest.fixture
-def rank(monkeypatch):
+class Manager:
     """A transfer manager whose thread is the test's."""
 
-    class Manager:
-        def __init__(self):
-            self.transfer_infos, self.status, self.sent = {ROOM: {"session": "pages"}}, {}, []
-            self.update_status = self.status.__setitem__
-            self.writes = writes.Writes(SimpleNamespace(send=self.sent.append))
-            self.chunks = self.transfer_worker(queue.Queue())
+    def __init__(self):
+        self.status, self.ends = {}, []
+        self.update_status = self.status.__setitem__
+        followed = writes.Writes()
+        followed.attach(self)
+        followed.begin = lambda chunk: None if chunk.room == CLOSED else self.ends.append
+        self.chunks = self.transfer_worker(queue.Queue())
 
-        def transfer_worker(self, queue):
-            return queue
+    def transfer_worker(self, queue):
+        return queue
 
-        def send_kvcache(self, status):
-            return status
+    def send_kvcache(self, status):
+        return status
 
-        send_kvcache_slice = send_aux = send_kvcache
+    send_kvcache_slice = maybe_send_extra = send_aux = poison_deferred_ack_room = send_kvcache
 
-        def take(self, room):
-            self.chunks.put(SimpleNamespace(room=room))
-            self.chunks.get()
+    def _await_handles(self, handles, *, failure_seen):
+        return handles == "settled", failure_seen
 
-    monkeypatch.setattr(writes, "MooncakeKVManager", Manager)
-    return Manager()
+    def take(self, room):
+        self.chunks.put(SimpleNamespace(room=room))
+        self.chunks.get()
 
 
-def test_an_abort_that_comes_first_is_answered_and_remembered(rank):
-    rank.writes.abort(ABORT)
-    assert (rank.sent, rank.transfer_infos[ROOM]) == ([DRAINED], {})
+def manager(monkeypatch, transport):
+    monkeypatch.setattr(writes, "CommonKVManager", type("Common", (), {}))
+    return type(f"{transport}KVManager", (Manager,), {})()
+
+
+def test_a_closed_rooms_chunk_is_failed_before_the_engine_sees_it(monkeypatch):
+    rank = manager(monkeypatch, "Mooncake")
+    rank.take(CLOSED)
     rank.take(ROOM)
-    rank.take(ROOM + 1)
-    assert rank.status == {ROOM: KVPoll.Failed}
-
-
-@pytest.mark.parametrize(("status", "answers"), [(0, [DRAINED]), (-1, [])])
-def test_the_answer_waits_for_a_write_and_never_follows_a_failed_one(rank, status, answers):
-    rank.take(ROOM)
-    rank.writes.abort(ABORT)
-    rank.send_kvcache(status)
-    assert rank.sent == []
-    rank.take(ROOM + 1)
-    assert rank.sent == answers
-    rank.writes.abort(ABORT)
-    assert rank.sent == 2 * answers
+    assert (rank.status, rank.ends) == ({CLOSED: KVPoll.Failed}, [])
 
 
 @pytest.mark.parametrize(
-    ("key", "address", "believed"),
-    [(b"key", PREFILL, [ABORT]), (b"other", PREFILL, []), (b"key", ("prefill", 3), [])],
+    ("transport", "write", "landed"),
+    [
+        ("Mooncake", lambda rank: rank.send_kvcache(0), True),
+        ("Mooncake", lambda rank: rank.send_kvcache(-1), False),
+        ("Mooncake", lambda rank: rank.maybe_send_extra(-1), False),
+        ("Mooncake", lambda rank: rank.send_aux(-1), False),
+        ("Nixl", lambda rank: rank._await_handles("settled", failure_seen=False), True),
+        ("Nixl", lambda rank: rank._await_handles("settled", failure_seen=True), False),
+        ("Nixl", lambda rank: rank._await_handles("running", failure_seen=False), False),
+        ("Nixl", lambda rank: rank.poison_deferred_ack_room(ROOM), False),
+    ],
 )
-def test_a_message_needs_the_key_and_the_right_rank(monkeypatch, key, address, believed):
+def test_a_chunk_ends_when_its_thread_takes_the_next(monkeypatch, transport, write, landed):
+    rank = manager(monkeypatch, transport)
+    rank.take(ROOM)
+    write(rank)
+    assert rank.ends == []
+    rank.take(ROOM)
+    rank.take(ROOM)
+    assert rank.ends == [landed, True]
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "believed"),
+    [(b"key", PREFILL, [ABORT]), (b"other", PREFILL, []), (b"key", "::1:3", [])],
+)
+def test_a_message_needs_the_key_and_the_right_rank(monkeypatch, key, name, believed):
     wire, received = [], []
     socket = SimpleNamespace(send_multipart=lambda frames, flags: wire.append(frames))
     receiver = SimpleNamespace(
@@ -80,7 +96,7 @@ def test_a_message_needs_the_key_and_the_right_rank(monkeypatch, key, address, b
     monkeypatch.setattr(channel, "CommonKVReceiver", receiver)
     monkeypatch.setattr(channel, "around", lambda *hook: None)
     decode, prefill = (Channel(Monitor(Settings(Mode.ENFORCE, each))) for each in (b"key", key))
-    prefill.address, prefill.receive = address, received.append
+    prefill.name, prefill.receive = name, received.append
     decode.send(ABORT)
     assert prefill.takes(wire[0])
     assert received == believed

@@ -94,12 +94,17 @@ class DecodeSide:
         use.pages, use.group, use.layout = pages, tuple(group), layout
         return self._advance(room, self.node.reserve(use.ticket, pages, (*writers, *use.group), ""))
 
-    def receive(self, envelope: Envelope) -> list[Action]:
-        room, message, use = envelope.room, envelope.message, self.uses.get(envelope.room)
+    def expects(self, envelope: Envelope) -> bool:
+        """Whether it answers the room's present attempt, from one of the ranks that it asked."""
+        use = self.uses.get(envelope.room)
         if use is None or (envelope.to, envelope.attempt) != (self.name, use.attempt):
+            return False
+        return envelope.sender in use.ranks and envelope.message.ticket == use.ticket
+
+    def receive(self, envelope: Envelope) -> list[Action]:
+        if not self.expects(envelope):
             return []
-        if envelope.sender not in use.ranks or message.ticket != use.ticket:
-            return []
+        room, message, use = envelope.room, envelope.message, self.uses[envelope.room]
         use.reason = use.reason or envelope.reason
         match message:
             case Refused():

@@ -26,7 +26,6 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "enable_prefill_cp": (_OFF, ON_PAGES),
     "dcp_size": (_ONE, ON_PAGES),
     "attn_cp_size": (_ONE, ON_PAGES),
-    "speculative_algorithm": (_OFF, ON_TRANSFERS),
     "dllm_algorithm": (_OFF, ON_PAGES),
     "enable_pdmux": (_OFF, ON_PAGES),
     "elastic_ep_backend": (_OFF, ON_PAGES),
@@ -43,9 +42,7 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "disaggregation_decode_host_receive_threshold": (_ONE, ON_PAGES),
     "disaggregation_decode_allocation_policy": ((None, "early"), ON_PAGES),
 }
-_VARIABLES = {"SGLANG_RUST_SERVER": _ALL, "SGLANG_DISAGG_STAGING_BUFFER": ON_TRANSFERS}
-_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
-_BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
+_VARIABLES = {"SGLANG_RUST_SERVER": _ALL}
 _SINCE_1_0 = {"tokenizer_worker_num": _ALL, "pp_size": ON_PAGES}
 
 
@@ -94,9 +91,6 @@ def by_arguments(arguments: Any) -> dict[str, str]:
         for name, stopped in _SINCE_1_0.items()
         if getattr(arguments, name) > 1 and sglang.__version__.startswith("0.")
     ]
-    if (backend := arguments.disaggregation_transfer_backend) not in ("mooncake", "mooncake_tcp"):
-        why = f"the transfer backend {backend!a} is not covered, only Mooncake is"
-        causes.append((why, ON_TRANSFERS))
     return merged(dict.fromkeys(stopped, why) for why, stopped in causes)
 
 
@@ -111,7 +105,11 @@ def by_scheduler(arguments: Any, scheduler: Any, checks: frozenset[Check]) -> di
             found.append(dict.fromkeys(ON_PAGES, "an encoder-decoder model is not covered"))
         from kvfence.guard.sglang import pools
 
-        found += [pools.uncovered(scheduler), _by_pools(scheduler)]
+        found.append(pools.uncovered(scheduler))
+    if Check.SEALS in checks:
+        from kvfence.guard.sglang import transports
+
+        found.append(transports.uncovered(arguments, scheduler))
     return merged(found)
 
 
@@ -121,32 +119,3 @@ def merged(findings: Iterable[dict[Any, str]]) -> dict[str, str]:
         for check, why in finding.items():
             causes.setdefault(check, {})[why] = None
     return {check: ", and ".join(whys) for check, whys in causes.items()}
-
-
-def _by_pools(scheduler: Any) -> dict[Any, str]:
-    allocator = scheduler.token_to_kv_pool_allocator
-    try:
-        if (kind := type(allocator).__name__) not in _ALLOCATORS:
-            raise GuardError(f"the allocator {kind} is not covered")
-        buffers(allocator.get_kvcache())
-    except GuardError as error:
-        return dict.fromkeys(ON_TRANSFERS, str(error))
-    return {}
-
-
-def layout(pool: Any) -> str:
-    """By its exact class: a subclass keeps scales or indexes in further buffers."""
-    if (kind := type(pool).__name__) not in _BUFFERS:
-        raise GuardError(f"the cache layout {kind} is not covered")
-    return kind[:3].lower()
-
-
-def buffers(pool: Any) -> list[Any]:
-    """The pool's buffers, each with a row for every token slot."""
-    layout(pool)
-    found = [each for name in _BUFFERS[type(pool).__name__] for each in getattr(pool, name)]
-    if getattr(pool, "is_quantized_kv_cache", False):
-        raise GuardError("a KV cache with scales in buffers of their own is not covered")
-    if any(len(each) != pool.size + pool.page_size for each in found):
-        raise GuardError("a KV cache that is not stored token by token is not covered")
-    return found

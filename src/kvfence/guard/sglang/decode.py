@@ -1,112 +1,161 @@
-"""The decode half: reads a transfer only if its seal matches, and holds the pages of any other."""
+"""The decode half: reads a transfer only if its seals match, and holds the pages of any other."""
 
-import hmac
-import secrets
-from collections import deque
+import time
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING, Any
 
-from sglang.srt.disaggregation.mooncake.conn import MooncakeKVReceiver
-
+from kvfence.guard.checks import Check
 from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.handover import Action, Envelope, Quiet, Room, Stop
 from kvfence.guard.patching import Original, around
-from kvfence.guard.sglang.admission import prompt_length
-from kvfence.guard.sglang.channel import Address, Channel, Kind, Message, address_of
-from kvfence.guard.sglang.holds import Holds
+from kvfence.guard.sglang.admission import prompt_length, room_of
+from kvfence.guard.sglang.channel import Channel, party_of
 from kvfence.guard.sglang.node import Node
 from kvfence.guard.sglang.notices import Notices
-from kvfence.guard.sglang.rooms import NO_SEAL, Seals, room_of
+from kvfence.guard.sglang.transports import is_staged, manager_of, receiver_class
 from kvfence.guard.transfers import Transfers
+from kvfence.protocol import Abort
+from kvfence.protocol.messages import Party
+
+if TYPE_CHECKING:
+    from kvfence.guard.sglang.gate import Gate
+    from kvfence.guard.sglang.holds import Holds
 
 _PATIENCE = 30  # seconds that a request may wait for quarantined pages
-
-Event = tuple[Kind, Any, int, Reason | None]  # with the room, and the rank that it came to
 
 
 @dataclass
 class _Room:
     req: Any
-    attempt: str = field(default_factory=lambda: secrets.token_hex(8))
+    serial: int = -1  # of its transfer, the same on every rank
     receiver: Any = None
-    writers: set[Address] = field(default_factory=set)  # prefill's ranks that have not drained
+    opened: bool = False  # prefill's ranks have been found, and told
+    writers: list[Party] = field(default_factory=list)
     index: int = -1  # of its metadata
     start: int = 0  # the first position that prefill writes
     arrived: bool = False
-    reason: Reason | None = None
     waited: float = 0  # seconds, counted in timeouts since the ranks agree on those
 
 
 class Decode:
+    """What one rank hears from prefill it announces, so that all ranks act in the same turn."""
+
     def __init__(self, node: Node, limit: int | None, channel: Channel) -> None:
-        self._node, self._channel = node, channel
-        scheduler, hook = node.scheduler, node.monitor.hook
-        self._enforcing = node.monitor.enforcing
-        self._transfers = Transfers(node.monitor, scheduler.max_total_num_tokens, limit or 1 << 62)
-        self._seals, self._notices = Seals(node), Notices(channel)
-        self._rooms: dict[int, _Room] = {}
-        self._events: deque[Event] = deque()
+        self._node, self._channel, self._notices = node, channel, Notices(channel)
+        scheduler, hook, ranks = node.scheduler, node.monitor.hook, node.ranks
+        self._enforcing, slots = node.monitor.enforcing, scheduler.max_total_num_tokens
+        self._transfers = Transfers(
+            node.monitor, slots, limit or 1 << 62, time.monotonic, channel.name, self._act
+        )
+        self._rooms: dict[Room, _Room] = {}
+        self._serials, self._due = count(), set[Room]()
         self._connected, self._reserves = hook(self._open), hook(self._reserve)
-        self._refuses, self._handle = hook(self._verify), hook(self._apply)
-        node.aborts.on_end = hook(self._ended)
-        if self._enforcing:
-            self._holds = Holds(node, self._transfers)
+        self._refuses = hook(self._arrive)
+        self._gate: Gate | None = None
+        self._holds: Holds | None = None
+        receiver = receiver_class(scheduler)
+        if Check.SEALS in node.monitor.checks:
+            from kvfence.guard.sglang import gate
+
+            self._gate = gate.Gate(node, self._transfers, self._refuse)
+            around(receiver, "send_metadata", self._publish, "kv_indices", "aux_index")
+        if Check.QUARANTINE in node.monitor.checks:
+            from kvfence.guard.sglang import holds
+
+            self._holds = holds.Holds(node, self._transfers)
             node.before_release = self._hold
-            channel.receive = self._receive
+        for kind, handler in (
+            ("stop", self._stop),
+            ("refuse", self._mark),
+            ("quiet", self._quiet),
+            ("time out", self._time_out),
+        ):
+            ranks.subscribe(kind, self._for_room(handler))
+        node.aborts.on_end, channel.receive = hook(self._ended), self._receive
         prealloc = scheduler.disagg_decode_prealloc_queue
         around(prealloc, "_create_receiver_and_enqueue", self._enqueue, "req")
-        around(MooncakeKVReceiver, "init", self._init, "prefill_dp_rank")
-        around(MooncakeKVReceiver, "send_metadata", self._publish, "kv_indices", "aux_index")
+        around(receiver, "init", self._init, "prefill_dp_rank")
         around(scheduler.disagg_decode_transfer_queue, "_commit_transfer_to_req", self._commit)
+        around(scheduler, "process_input_requests", self._keep_time, "recv_reqs")
 
     def has(self, room: int) -> bool:
         return room in self._rooms
 
     def rejection(self, req: Any) -> Reason | None:
-        if not self._may_contact(req):
-            return Reason.PREFILL_HOST
         return self._transfers.rejection(prompt_length(req))
 
     def admitted(self, req: Any) -> None:
         self._rooms[req.bootstrap_room] = _Room(req)
 
-    def tick(self) -> None:
-        if self._rooms and self._enforcing:
-            mine = [self._events.popleft() for _ in range(len(self._events))]
-            if self._node.ranks.rank == 0:
-                mine += [(Kind.ABORT, room, 0, None) for room in self._transfers.overdue()]
-            for event in self._node.ranks.gather(mine):
-                self._handle(*event)
+    def _receive(self, envelope: Envelope) -> None:
+        if self._gate:
+            self._gate.guarded.add(envelope.sender)
+        self._transfers.receive(envelope)
 
-    def _may_contact(self, req: Any) -> bool:
-        hosts = self._node.monitor.settings.prefill_hosts
-        return hosts is None or hosts.allow(req.bootstrap_host, req.bootstrap_port)
+    def _act(self, action: Action) -> None:
+        match action:
+            case Envelope() if self._enforcing or not isinstance(action.message, Abort):
+                self._channel.send(action)
+            case Stop() if self._enforcing:
+                self._announce("stop", action.room, action.reason)
+            case Quiet() if self._enforcing:
+                self._announce("quiet", action.room, str(self._node.ranks.rank))
 
-    def _receive(self, message: Message) -> None:
-        room, rank = self._rooms.get(message.room), self._node.ranks.rank
-        if room is None or room.attempt != message.attempt or message.sender not in room.writers:
+    def _announce(self, kind: str, number: Room, *payload: Any) -> None:
+        if room := self._rooms.get(number):
+            self._node.ranks.announce(kind, number, room.serial, *payload)
+
+    def _for_room(self, handler: Any) -> Any:
+        def handle(number: Room, serial: int, *payload: Any) -> None:
+            if (room := self._rooms.get(number)) and room.serial == serial and not room.arrived:
+                handler(room, *payload)
+
+        return handle
+
+    def _keep_time(self, original: Original, recv_reqs: list[Any]) -> None:
+        """Every event loop calls this once a turn."""
+        original(recv_reqs)
+        if self._holds and self._node.ranks.rank == 0:
+            for number in set(self._transfers.overdue()) - self._due:
+                self._due.add(number)
+                self._announce("time out", number)
+
+    def _refuse(self, number: Room, reason: Reason, may_write: bool) -> None:
+        """The gate's verdict on this rank. Pages are held only if prefill may yet write."""
+        self._announce("stop" if may_write else "refuse", number, reason)
+
+    def _mark(self, room: _Room, reason: Reason) -> None:
+        if not self._transfers.is_held(room.req.bootstrap_room):
+            self._node.aborts.refuse(room.req, reason)
+
+    def _stop(self, room: _Room, reason: Reason | None) -> None:
+        if self._transfers.is_held(number := room.req.bootstrap_room):
             return
-        if message.kind is Kind.DRAINED:
-            room.writers = room.writers - {message.sender}
-        if message.kind is Kind.REFUSED or not room.writers:
-            self._events.append((message.kind, message.room, rank, message.reason))
+        if reason:
+            self._node.aborts.refuse(room.req, reason)
+        if number not in self._transfers:
+            self._transfers.abort(
+                number, reason
+            )  # ahead of the engine's own, which gives no reason
+        if room.receiver is not None:
+            room.receiver.abort()
 
-    def _apply(self, kind: Kind, number: int, rank: int, reason: Reason | None) -> None:
-        if (room := self._rooms.get(number)) is None or room.arrived:
+    def _quiet(self, room: _Room, rank: Party) -> None:
+        number = room.req.bootstrap_room
+        was_held = self._transfers.is_held(number)
+        self._transfers.confirm(number, rank)
+        if self._holds and was_held and number not in self._transfers:
+            self._holds.end(number)
+            self._due.discard(number)
+            del self._rooms[number]
+
+    def _time_out(self, held: _Room) -> None:
+        """Also give up on the requests that wait for pages which may never come back."""
+        self._due.discard(number := held.req.bootstrap_room)
+        if not (self._holds and self._transfers.is_held(number)):
             return
-        if not self._transfers.is_held(number):
-            if kind is Kind.REFUSED:
-                self._stop(room, reason)
-        elif kind is Kind.DRAINED:
-            if self._transfers.acknowledged(number, str(rank)):
-                self._holds.end(number)
-                del self._rooms[number]
-        elif kind is Kind.ABORT:
-            self._holds.time_out(number)
-            self._tell(room, Kind.ABORT)
-            self._review_queue()
-
-    def _review_queue(self) -> None:
-        """Give up on the requests that wait for pages which may never come back."""
+        self._holds.time_out(number)
         for number, room in self._rooms.items():
             if room.arrived or number in self._transfers:
                 continue
@@ -117,20 +166,6 @@ class Decode:
                 if room.waited > _PATIENCE:
                     self._stop(room, Reason.TOO_LONG)
 
-    def _stop(self, room: _Room, reason: Reason | None) -> None:
-        if reason:
-            self._node.aborts.refuse(room.req, reason)
-        if room.req.bootstrap_room not in self._transfers:
-            room.reason = reason
-            self._tell(room, Kind.ABORT)  # ahead of the engine's own, which gives no reason
-        if room.receiver is not None:
-            room.receiver.abort()
-
-    def _tell(self, room: _Room, kind: Kind) -> None:
-        number, tokens, me = room.req.bootstrap_room, prompt_length(room.req), self._channel.address
-        for rank in room.writers:
-            self._channel.send(Message(kind, number, room.attempt, rank, me, tokens, room.reason))
-
     def _room(self, req: Any) -> _Room | None:
         room = self._rooms.get(room_of(req) or 0)
         return room if room and room.req is req else None
@@ -138,7 +173,8 @@ class Decode:
     def _enqueue(self, original: Original, req: Any, *args: Any, **kwargs: Any) -> Any:
         entry = original(req, *args, **kwargs)
         if room := self._room(req):
-            room.receiver, room.arrived = entry.kv_receiver, False
+            room.serial, room.receiver = next(self._serials), entry.kv_receiver
+            room.arrived = room.opened = False
         return entry
 
     def _init(self, original: Original, receiver: Any, prefill_dp_rank: int) -> None:
@@ -146,39 +182,51 @@ class Decode:
         self._connected(receiver)
 
     def _open(self, receiver: Any) -> None:
-        room = self._rooms.get(receiver.bootstrap_room)
-        if room and room.receiver is receiver and self._enforcing:
-            ranks = getattr(receiver, "bootstrap_infos", None) or ()
-            try:
-                room.writers = set(map(address_of, ranks))
-            except (KeyError, TypeError, ValueError):  # the caller chose who describes them
-                self._stop(room, Reason.TRANSFER_FIELDS)
-            self._tell(room, Kind.OPEN)
+        room = self._rooms.get(number := receiver.bootstrap_room)
+        infos = getattr(receiver, "bootstrap_infos", None)
+        if not (room and room.receiver is receiver and infos):
+            return
+        reason = None
+        try:
+            ranks = [party_of(info) for info in infos]
+            room.writers = [party_of(info) for info in infos if not info["is_dummy"]]
+        except (KeyError, TypeError, ValueError):  # the caller chose who describes them
+            reason = Reason.TRANSFER_FIELDS
+        else:
+            room.opened = True
+            self._transfers.open(number, prompt_length(room.req), ranks)
+            if self._gate and is_staged(manager_of(self._node.scheduler), receiver):
+                reason = Reason.NOT_COVERED
+        if reason and self._enforcing:
+            self._stop(room, reason)
 
     def _publish(
         self, original: Original, receiver: Any, pages: Any, index: int, *args: Any, **kwargs: Any
     ) -> None:
-        if self._reserves(receiver, index, kwargs.get("decode_prefix_len") or 0) is not False:
+        states, start = args[0] if args else kwargs.get("state_indices"), "decode_prefix_len"
+        if self._reserves(receiver, pages, states, index, kwargs.get(start) or 0) is not False:
             original(receiver, pages, index, *args, **kwargs)
 
-    def _reserve(self, receiver: Any, index: int, start: int) -> bool:
+    def _reserve(self, receiver: Any, pages: Any, states: Any, index: int, start: int) -> bool:
         """Whether prefill may be told where to write."""
-        self._seals.put(index, NO_SEAL)
-        number, node = receiver.bootstrap_room, self._node
-        if (room := self._rooms.get(number)) is None or room.receiver is not receiver:
+        number, node, gate = receiver.bootstrap_room, self._node, self._gate
+        room = self._rooms.get(number)
+        if not (gate and node.ownership and room and room.receiver is receiver):
             if not self._enforcing:
                 return True
             raise GuardError("the engine began a transfer for a request that was not admitted")
         room.index, room.start = index, start
         node.ownership.follow(room.req)
-        slots, ranks = room.req.kv.kv_allocated_len - start, map(str, range(node.ranks.size))
-        if not self._enforcing or self._transfers.reserve(number, slots, ranks):
-            return True
-        self._stop(room, Reason.DRAINING)
-        return False
+        slots, group = room.req.kv.kv_allocated_len - start, map(str, range(node.ranks.size))
+        if self._transfers.reserve(number, slots, group, room.writers, gate.layout):
+            gate.expect(room.req, room.writers, pages, states)
+        elif self._enforcing:
+            self._stop(room, Reason.DRAINING)
+            return False
+        return True
 
     def _commit(self, original: Original, entry: Any) -> None:
-        if not self._refuses(entry.req, entry.metadata_buffer_index):
+        if not self._refuses(entry.req):
             original(entry)
             return
         # As the engine does for bad metadata. It then answers the caller and frees the pages.
@@ -186,53 +234,54 @@ class Decode:
         entry.kv_receiver.clear()
         entry.kv_receiver = None
 
-    def _verify(self, req: Any, index: int) -> bool:
-        node, room, end = self._node, self._room(req), req.kv.kv_allocated_len
+    def _arrive(self, req: Any) -> bool:
+        """Every rank has had its writes and passed its gate. True if the request is refused."""
+        node, room, number = self._node, self._room(req), req.bootstrap_room
         if node.is_own(req):  # nothing was written, and it is not to read what is there
-            if self._enforcing:
+            if self._enforcing and self._gate and node.ownership:
                 node.ownership.wipe_unwritten(req)
             return False
-        reason: Reason | None = Reason.NO_SEAL
-        if room and (seal := self._seals.get(index)) != NO_SEAL:
-            expected, _ = self._seals.compute(req, index, room.start, end)
-            slots = node.ownership.expectations.slots(req, room.start)["kv"]
-            node.ownership.watch(req, slots.cpu().numpy() // node.scheduler.page_size, None)
-            matches = hmac.compare_digest(seal, expected)
-            reason = node.ownership.suspects.get(req, None if matches else Reason.BAD_SEAL)
-        for each in node.ranks.gather([reason] if reason else []):
-            node.refuse_running(req, each)
         if room:
             room.arrived = True
-            if req.bootstrap_room in self._transfers:
-                self._transfers.arrived(req.bootstrap_room, req not in node.aborts)
-        if req not in node.aborts:
-            node.monitor.count("verified")
+        if self._gate:
+            sealed = self._gate.passed(req) and req not in node.aborts
+            if room and number in self._transfers and self._transfers.arrived(number, sealed):
+                node.monitor.count("verified")
+            else:
+                node.aborts.refuse(req, self._gate.failure(req))
+        if room:
+            self._transfers.abandon(number)
         return self._enforcing and req in node.aborts
 
     def _ended(self, req: Any, aborted: bool) -> None:
         if (number := room_of(req)) is None:
             return
         room, reason = self._room(req), self._node.aborts.to_relay(req)
-        if room and number in self._transfers:
+        if room and self._holds and number in self._transfers:
             self._hold(req)
             return
         known = self._rooms.pop(number) if room else self._rooms.get(number)
         # A refused second use of a room must not end the first one's transfer.
         pending = not known.arrived if room and known else not known or known.arrived
         if aborted and pending and self._enforcing:
-            if room and room.writers:
-                room.reason = reason
-                self._tell(room, Kind.ABORT)
+            if room and room.opened:
+                self._transfers.abort(number, reason)
             elif self._node.ranks.rank == 0 and self._may_contact(req):
                 self._notices.send(req, reason)
+        if room:
+            self._transfers.abandon(number)
+
+    def _may_contact(self, req: Any) -> bool:
+        hosts = self._node.monitor.settings.prefill_hosts
+        return hosts is None or hosts.allow(req.bootstrap_host, req.bootstrap_port)
 
     def _hold(self, req: Any) -> None:
         """The request ends, or loses its pages, while prefill may be writing to them."""
-        node, number = self._node, req.bootstrap_room
-        if (room := self._room(req)) is None or self._transfers.is_held(number):
+        room, number = self._room(req), req.bootstrap_room
+        ownership = self._node.ownership
+        if not (room and ownership and self._holds and number in self._transfers):
             return
-        if self._transfers.abort(number):
+        if not self._transfers.is_held(number):
+            self._transfers.abort(number, self._node.aborts.to_relay(req))
             req.skip_radix_cache_insert = True
-            self._holds.begin(number, node.ownership.hold(req, room.start), room.index)
-            room.reason = node.aborts.to_relay(req)
-            self._tell(room, Kind.ABORT)
+            self._holds.begin(number, ownership.hold(req, room.start), room.index)

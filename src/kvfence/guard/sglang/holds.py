@@ -66,7 +66,8 @@ class Holds:
 
     def end(self, room: int) -> None:
         hold = self._holds.pop(room)
-        self._node.ownership.release(hold.pages)
+        if self._node.ownership:
+            self._node.ownership.release(hold.pages)
         self._node.scheduler.disagg_metadata_buffers.bootstrap_room[hold.index] = 0
         self._indexes.free(hold.index)
 

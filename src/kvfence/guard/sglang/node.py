@@ -43,8 +43,7 @@ class Node:
     def _follow_pages(self) -> None:
         """These are imported late, so that the checks that stand alone need nothing of them."""
         from kvfence.guard import selftest
-        from kvfence.guard.digest import Digester, Pool
-        from kvfence.guard.seal import PageSealer
+        from kvfence.guard.digest import Digester
         from kvfence.guard.sglang import pools
         from kvfence.guard.sglang.ownership import Ownership
 
@@ -53,10 +52,6 @@ class Node:
         if monitor.checks & ON_BYTES:
             self.digester = Digester(key, scheduler.req_to_token_pool.req_to_token.device)
             selftest.check_digests(self.digester, pools.find(scheduler)[pools.Kind.MAIN].buffers())
-        if Check.SEALS in monitor.checks:
-            cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
-            self.layout = coverage.layout(cache)
-            self.sealer = PageSealer(Pool(coverage.buffers(cache), key), key)
         self.ownership = Ownership(monitor, scheduler, self.digester, self.after_forward)
 
     def is_own(self, req: Any) -> bool:

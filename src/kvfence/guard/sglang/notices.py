@@ -10,7 +10,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from kvfence.guard.errors import Reason
-from kvfence.guard.sglang.channel import Address, Channel, Kind, Message, address_of
+from kvfence.guard.handover import Envelope
+from kvfence.guard.sglang.channel import Channel, party_of
+from kvfence.protocol import Abort
 
 _BACKLOG = 1024
 _MOST_RANKS = 1024
@@ -32,18 +34,18 @@ class Notices:
             sent = self._threads.submit(self._tell, server, req.bootstrap_room, reason)
             sent.add_done_callback(lambda _: self._backlog.release())
 
-    def _tell(self, server: Address, room: int, reason: Reason | None) -> None:
+    def _tell(self, server: tuple[str, int], room: int, reason: Reason | None) -> None:
         # If prefill cannot be reached, its own timeout ends its half.
         with suppress(OSError, HTTPException, ValueError, KeyError, TypeError):
             sizes = _route(server, -1, -1, -1)
             if sizes["dp_size"] * sizes["attn_tp_size"] > _MOST_RANKS:
                 return
             for dp, tp in product(range(sizes["dp_size"]), range(sizes["attn_tp_size"])):
-                rank, me = address_of(_route(server, dp, tp, 0)), self._channel.address
-                self._channel.send(Message(Kind.ABORT, room, "", rank, me, reason=reason))
+                rank, me = party_of(_route(server, dp, tp, 0)), self._channel.name
+                self._channel.send(Envelope(Abort(0, rank), room, "", rank, me, reason))
 
 
-def _route(server: Address, dp: int, tp: int, others: int) -> Any:
+def _route(server: tuple[str, int], dp: int, tp: int, others: int) -> Any:
     ranks = {"prefill_dp_rank": dp, "target_tp_rank": tp}
     ranks |= {"prefill_cp_rank": others, "target_pp_rank": others}
     with closing(HTTPConnection(*server, timeout=_TIMEOUT)) as connection:

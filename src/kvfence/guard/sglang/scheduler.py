@@ -45,12 +45,16 @@ class _Guard:
             settings.require_covered(monitor.checks, self._uncovered)
         coverage.check_settings(arguments, settings)
         self._aborts = Aborts(monitor)
-        if Check.SEALS in monitor.checks:
+        # Admission alone also ends both halves together, if it has a key to sign with.
+        admits = Check.ADMISSION in monitor.checks and monitor.enforcing and bool(settings.key)
+        paired = coverage.role(arguments) != "single"
+        self._hands_over = paired and (admits or Check.SEALS in monitor.checks)
+        if self._hands_over:
             from kvfence.guard.sglang.channel import Channel
             from kvfence.guard.sglang.writes import Writes
 
             self._channel = Channel(monitor)
-            self._writes = Writes(self._channel)
+            self._writes = Writes()
 
     def _attach(self, scheduler: Any) -> None:
         monitor, arguments = self._monitor, self._arguments
@@ -58,7 +62,7 @@ class _Guard:
         monitor.settings.require_covered(monitor.checks, coverage.merged([self._uncovered, found]))
         node = Node(monitor, scheduler, self._aborts, arguments)
         limit = longest_prompt(node)
-        half = self._half(node, limit) if Check.SEALS in monitor.checks else None
+        half = self._half(node, limit) if self._hands_over else None
         admitted: Callable[[Any], None] | None = None
         if node.ownership:
             from kvfence.guard.sglang.steps import Steps
@@ -74,23 +78,11 @@ class _Guard:
         from kvfence.guard.sglang.decode import Decode
         from kvfence.guard.sglang.prefill import Prefill
 
-        half: Prefill | Decode
+        if node.ownership is None:
+            node.ranks.connect(across_machines=node.arguments.nnodes > 1)
         if node.role == "prefill":
-            half = Prefill(node, limit, self._channel, self._writes)
-        else:
-            half = Decode(node, limit, self._channel)
-        _tick_after_input(node.scheduler, half.tick)
-        return half
-
-
-def _tick_after_input(scheduler: Any, tick: Callable[[], None]) -> None:
-    """Every event loop does this once a turn, on every rank, before it looks at its queues."""
-
-    def process(original: Original, recv_reqs: list[Any]) -> None:
-        original(recv_reqs)
-        tick()
-
-    around(scheduler, "process_input_requests", process, "recv_reqs")
+            return Prefill(node, limit, self._channel, self._writes)
+        return Decode(node, limit, self._channel)
 
 
 def _description(node: Node, limit: int | None) -> dict[str, object]:

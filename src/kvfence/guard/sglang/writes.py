@@ -1,99 +1,96 @@
-"""Knows when a prefill rank can no longer write for a room, which is what an acknowledgement means.
+"""Follows a prefill rank's transfer threads: when a chunk begins, when it ends, and if it failed.
 
-The engine's own is sent at once when deferred release is off, and 0.5.19 can lose it when on.
+The engine's own acknowledgement is sent at once when deferred release is off, and 0.5.19 can lose
+it when on.
 """
 
 import threading
-from collections import Counter, OrderedDict, defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from sglang.srt.disaggregation.base import KVPoll
-from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
+from sglang.srt.disaggregation.common.conn import CommonKVManager
 
-from kvfence.guard.errors import Reason
 from kvfence.guard.patching import Original, around
-from kvfence.guard.sglang.channel import Channel, Kind, Message
+from kvfence.guard.sglang.transports import is_followed
 
-REMEMBERED = 1 << 16  # rooms
-_SENDERS = ("send_kvcache", "send_kvcache_slice", "send_aux")
-_NEWER_SENDERS = ("send_kvcache_page_row_slice", "send_kvcache_dcp")
+End: TypeAlias = Callable[[bool], object]  # with whether every write of the chunk has landed
+
+# Mooncake's writes, each of which returns a status. A release may lack the newer ones.
+_SENDERS = ("send_kvcache", "send_kvcache_slice", "maybe_send_extra", "send_aux")
+_NEWER_SENDERS = ("send_kvcache_page_row_slice", "send_kvcache_dcp", "send_kvcache_staged")
 
 
 class Writes:
-    """A transfer thread is busy with a room from taking its chunk until it asks for the next."""
+    """A chunk lasts from when a thread takes it until the thread asks for the next.
 
-    def __init__(self, channel: Channel) -> None:
-        self.lock = threading.RLock()
-        self.closed: OrderedDict[int, Reason | None] = OrderedDict()
-        self._channel = channel
-        self._manager: Any = None
-        self._busy: Counter[int] = Counter()
-        self._unsettled: set[int] = set()
-        self._askers: defaultdict[int, set[Message]] = defaultdict(set)
+    So one that kills its thread never ends.
+    """
+
+    def __init__(self) -> None:
+        self.begin: Callable[[Any], End | None] | None = None  # None for a chunk that must not go
+        self.follows = False
         self._thread = threading.local()
-        around(MooncakeKVManager, "transfer_worker", self._work, "queue")
-        newer = [name for name in _NEWER_SENDERS if hasattr(MooncakeKVManager, name)]
-        for name in (*_SENDERS, *newer):
-            around(MooncakeKVManager, name, self._write)
+        around(CommonKVManager, "__init__", self._construct)
 
-    def close(self, room: int, reason: Reason | None) -> None:
-        """Begin no more writes for the room, also if its request or reservation is yet to come."""
-        with self.lock:
-            self.closed[room] = self.closed.get(room) or reason
-            if len(self.closed) > REMEMBERED:
-                oldest, _ = self.closed.popitem(last=False)
-                if oldest not in self._busy:
-                    self._manager.transfer_infos.pop(oldest, None)
-
-    def abort(self, message: Message) -> None:
-        with self.lock:
-            self.close(message.room, message.reason)
-            self._askers[message.room].add(message)
-            self._answer(message.room)
-
-    def take(self, queue: Any) -> Any:
+    def take(self, manager: Any, queue: Any) -> Any:
         """On a transfer thread, in place of `queue.get`."""
-        with self.lock:
-            if (room := vars(self._thread).pop("room", None)) is not None:
-                self._busy -= Counter([room])
-                self._answer(room)
+        thread = self._thread
+        if end := vars(thread).pop("end", None):
+            end(thread.landed)
         chunk = queue.get()
-        if chunk is not None:
-            with self.lock:
-                self._thread.room = chunk.room
-                self._busy[chunk.room] += 1
-                if chunk.room in self.closed:  # the engine skips a failed room's chunk
-                    self._manager.update_status(chunk.room, KVPoll.Failed)
+        if chunk is not None and self.begin:
+            thread.end, thread.landed = self.begin(chunk), True
+            if thread.end is None:  # the engine skips a failed room's chunk
+                manager.update_status(chunk.room, KVPoll.Failed)
         return chunk
 
-    def _answer(self, room: int) -> None:
-        if room in self._busy or not (askers := self._askers.pop(room, None)):
+    def attach(self, manager: Any) -> None:
+        """Call before the manager starts its threads."""
+        if not is_followed(manager):
             return
-        if room in self._manager.transfer_infos:
-            self._manager.transfer_infos[room] = {}  # it forgets where to write
-        if room not in self._unsettled:
-            for message in askers:
-                self._channel.send(message.answer(Kind.DRAINED))
+        if type(manager).__name__ == "MooncakeKVManager":
+            for name in (*_SENDERS, *(each for each in _NEWER_SENDERS if hasattr(manager, each))):
+                around(manager, name, self._send)
+        else:
+            around(manager, "_await_handles", self._await, "handles", "failure_seen")
+        if hasattr(manager, "poison_deferred_ack_room"):
+            around(manager, "poison_deferred_ack_room", self._poison)
 
-    def _work(self, original: Original, manager: Any, queue: Any, *args: Any) -> Any:
-        self._manager = manager
-        return original(manager, _Queue(queue, self), *args)
+        def work(original: Original, queue: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(_Queue(queue, manager, self), *args, **kwargs)
 
-    def _write(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """A write that fails or times out may still land, so its room is never acknowledged."""
+        around(manager, "transfer_worker", work, "queue")
+        self.follows = True
+
+    def _construct(self, original: Original, manager: Any, *args: Any, **kwargs: Any) -> None:
+        original(manager, *args, **kwargs)
+        self.attach(manager)
+
+    def _send(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         status = original(*args, **kwargs)
-        if status != 0:
-            with self.lock:
-                self._unsettled.add(self._thread.room)
+        if status:
+            self._thread.landed = False
         return status
+
+    def _await(self, original: Original, handles: Any, *, failure_seen: bool) -> Any:
+        """NIXL's worker comes here after any exception too."""
+        settled, failed = original(handles, failure_seen=failure_seen)
+        if failure_seen or failed or not settled:
+            self._thread.landed = False
+        return settled, failed
+
+    def _poison(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._thread.landed = False
+        return original(*args, **kwargs)
 
 
 class _Queue:
-    def __init__(self, queue: Any, writes: Writes) -> None:
-        self._queue, self._writes = queue, writes
+    def __init__(self, queue: Any, manager: Any, writes: Writes) -> None:
+        self._queue, self._manager, self._writes = queue, manager, writes
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
 
     def get(self) -> Any:
-        return self._writes.take(self._queue)
+        return self._writes.take(self._manager, self._queue)
