@@ -1,7 +1,6 @@
 """Shows at start, on the engine's own device and buffers, that each check fires and can pass."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,9 +8,6 @@ import torch
 from kvfence.guard.digest import Buffer, Digester, Region
 from kvfence.guard.digest.device import TorchBackend
 from kvfence.guard.errors import GuardError
-from kvfence.guard.old_sweep import Sweep as OldSweep
-from kvfence.guard.readback import Readback
-from kvfence.guard.seal import Binding, PageSealer, as_bytes
 from kvfence.guard.sweep import PASS_STEPS, Sweep
 from kvfence.guard.tags import PageTags, scope_number
 
@@ -25,29 +21,6 @@ def check_tags() -> None:
     _expect(not stale, "ownership tags")
     tags.freed(pages[1:])
     _expect(stale == [0], "ownership tags")
-
-
-def check_seals(sealer: PageSealer) -> None:
-    """It flips a bit in the pool's last row and puts it back, so call it before any request."""
-    pool, readback, sweep = sealer.pool, Readback(), OldSweep(sealer, 0)
-    rows, binding = torch.tensor([pool.rows - 1]), Binding("self-test", [1, 2], "salt")
-    changed: list[Hashable] = []
-
-    def digests() -> bytes:
-        sweep.everything(["request"], readback, changed.append)
-        readback.flush()
-        return as_bytes(sealer.read(rows).digests.cpu())
-
-    sweep.watch("request", sealer.read(rows))
-    seal = sealer.seal(binding, digests())
-    _expect(sealer.matches(binding, digests(), seal) and not changed, "seal")
-    _expect(not sealer.matches(replace(binding, salt="other"), digests(), seal), "seal's binding")
-    with torch.inference_mode():  # the engine may have made its buffers in that mode
-        pool.buffers[-1][-1, -1:].bitwise_xor_(1)
-        flipped = digests()
-        pool.buffers[-1][-1, -1:].bitwise_xor_(1)
-    _expect(not sealer.matches(binding, flipped, seal), "digest")
-    _expect(bool(changed), "sweep")
 
 
 def check_digests(digester: Digester, buffers: Sequence[Buffer]) -> None:

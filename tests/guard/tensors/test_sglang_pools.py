@@ -1,6 +1,5 @@
 """SGLang's own pool classes, built without a model and written through `set_kv_buffer`."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +11,12 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.runtime_context import get_parallel
 
 from kvfence.guard import selftest
+from kvfence.guard.digest import Digester
 from kvfence.guard.errors import GuardError
-from kvfence.guard.old_sweep import Sweep
-from kvfence.guard.sglang.coverage import buffers
-from tests.guard.tensors.support import reported, seal_of, sealer_of
+from kvfence.guard.sglang.pools import Pool
+from kvfence.guard.sweep import Sweep
 
-LAYERS, HEADS, HEAD, LATENT, ROPE, SLOTS, TOKENS = 2, 4, 16, 32, 8, 512, 70
+LAYERS, HEADS, HEAD, LATENT, ROPE, SLOTS, TOKENS = 2, 4, 16, 32, 8, 512, 128
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +37,11 @@ class Node:
             self.pool = MHATokenToKVPool(SLOTS, page_size, dtype, heads, HEAD, **shared)
         pages = torch.randperm(SLOTS // page_size) + 1  # page 0 is for padding
         slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten().to(device)
+        self.pages = pages[: TOKENS // page_size].numpy()
         self.rows, self.others = slots[:TOKENS], slots[TOKENS:]
-        self.sealer = sealer_of(buffers(self.pool))
+        self.buffers = Pool(SimpleNamespace(size=SLOTS, page_size=page_size), [self.pool]).buffers()
+        self.digester = Digester(b"key", device)
+        self.sweep = Sweep(self.digester, self.buffers, 1 << 30)
 
     def write(self, kv, rows):
         """`kv` is [layer, K or V, token, head, value]."""
@@ -49,7 +51,7 @@ class Node:
             )
 
     def seal(self):
-        return seal_of(self.sealer, self.rows)
+        return self.digester.start([(self.sweep.plan, self.pages)]).result()[0].tolist()
 
 
 def computed(mla, tokens=TOKENS):
@@ -61,7 +63,7 @@ def computed(mla, tokens=TOKENS):
 @pytest.mark.parametrize("mla", [False, True], ids=["MHA", "MLA"])
 def test_a_transfer_is_sealed_swept_and_wiped(mla, page_size, dtype, device):
     prefill, decode = (Node(mla, page_size, dtype, device) for _ in range(2))
-    selftest.check_seals(decode.sealer)
+    selftest.check_digests(decode.digester, decode.buffers)
     kv = computed(mla)
     prefill.write(kv, prefill.rows)
     decode.write(kv[:, :, :-1], decode.rows[:-1])
@@ -69,15 +71,15 @@ def test_a_transfer_is_sealed_swept_and_wiped(mla, page_size, dtype, device):
     decode.write(kv[:, :, -1:], decode.rows[-1:])
     assert decode.seal() == prefill.seal()
 
-    sweep = Sweep(decode.sealer, 1 << 30)
-    sweep.watch("request", decode.sealer.read(decode.rows))
-    decode.write(computed(mla, len(decode.others)), decode.others)  # the rest of its last page too
-    assert not reported(sweep.step)
+    decode.sweep.watch(decode.pages)
+    decode.write(computed(mla, len(decode.others)), decode.others)
+    assert not len(decode.sweep.step().result())
     kv[-1, 0 if mla else 1, 33, -1, -1] += 4
     decode.write(kv, decode.rows)
-    assert reported(sweep.step) == reported(partial(sweep.everything, ["request"])) == {"request"}
+    for changed in (decode.sweep.step(), decode.sweep.check(decode.pages)):
+        assert changed.result().tolist() == [decode.pages[33 // page_size]]
 
-    decode.sealer.pool.wipe(decode.rows)
+    decode.digester.wipe(decode.buffers, decode.pages)
     for layer in range(LAYERS):
         for buffer in (decode.pool.get_key_buffer(layer), decode.pool.get_value_buffer(layer)):
             assert not buffer.float()[decode.rows].any()
@@ -97,5 +99,5 @@ def test_each_rank_matches_only_its_own_heads(page_size, device):
 
 def test_a_pool_that_is_stored_head_by_head_is_refused(device, monkeypatch):
     monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", "1")
-    with pytest.raises(GuardError, match="token by token"):
+    with pytest.raises(GuardError, match="page by page"):
         Node(False, 16, torch.bfloat16, device)

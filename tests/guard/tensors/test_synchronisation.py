@@ -1,81 +1,102 @@
-"""On the meta device a tensor has no values, so whatever would wait for one is seen."""
+"""What the GPU's backend asks of its device, seen through stand-ins for streams and the launch."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
-pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
+pytest.importorskip("triton", reason="needs an engine's triton: make test-guard")
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvfence.guard.old_sweep import Sweep
-from kvfence.guard.readback import Readback
-from tests.guard.tensors.support import noise, sealer_of
+from kvfence.guard.digest import Buffer, Digester, Region
+from kvfence.guard.digest.kernel import TritonBackend
+from kvfence.guard.sweep import Sweep
 
-META, aten = torch.device("meta"), torch.ops.aten
-NO_INTEGERS_ON_CUDA = {aten.mv, aten.mm, aten.bmm, aten.dot, aten.addmv, aten.addmm}
+aten = torch.ops.aten
+NO_DEVICE_WORK = {aten.empty, aten.slice, aten.detach}
+SEAL = ["side stream", "async copy", "launch", "async copy", "record", "caller's stream"]
 
 
-class Accelerator(TorchDispatchMode):
-    """Counts the copies that wait for a stream. A download gives zeros, which mean "all well"."""
+class Device(TorchDispatchMode):
+    """Stands for `torch.cuda`, its streams and events, and the kernel. Its work never finishes."""
 
     def __init__(self):
         super().__init__()
-        self.waits = self.calls = 0
+        self.log = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        self.calls += 1
-        assert operation.overloadpacket not in NO_INTEGERS_ON_CUDA
-        if operation is aten._to_copy.default:
-            source, target = args[0].device, kwargs.get("device") or args[0].device
-            self.waits += source != target and (source == META or not kwargs.get("non_blocking"))
-            if source == META != target:
-                return torch.zeros_like(args[0], device=target)
-        elif operation is aten.copy_.default:
-            self.waits += args[0].device != args[1].device
+        if operation.overloadpacket in (aten._to_copy, aten.copy_):
+            self.log.append(
+                "async copy" if kwargs.get("non_blocking", args[2:]) else "blocking copy"
+            )
+        elif operation.overloadpacket not in NO_DEVICE_WORK:
+            self.log.append(str(operation))
         return operation(*args, **kwargs)
 
+    def noting(self, entry):
+        return lambda *_, **__: self.log.append(entry)
 
-@pytest.mark.parametrize("indices_on_host", [False, True])
-def test_a_step_with_everything_in_it_waits_once(indices_on_host):
-    sealer, readback, alarms = sealer_of(noise(META), chunk_bytes=96), Readback(), []
-    sweep = Sweep(sealer, 200)
-    pages = torch.arange(12, device="cpu" if indices_on_host else META)
-    with Accelerator() as accelerator:
-        reading = sealer.read(pages[:10])
-        readback.later(reading.digests, len)
-        sweep.watch("a", reading)
-        sweep.moved("a", pages)
-        sealer.pool.wipe(pages[11:])
-        sweep.step(readback, alarms.append)
-        sweep.everything(["a"], readback, alarms.append)
-        assert accelerator.waits == 0
-        readback.flush()
-        readback.flush()
-    assert (accelerator.waits, alarms) == (1, [])
+    def __getitem__(self, grid):
+        return self.noting("launch")
 
+    def event(self):
+        names = {"record": "record", "wait": "after the event", "synchronize": "the host waits"}
+        return SimpleNamespace(query=bool, **{name: self.noting(names[name]) for name in names})
 
-def test_the_stand_in_notices_a_wait():
-    values = torch.arange(3, device=META)
-    with Accelerator() as accelerator:
-        values.cpu()
-        torch.arange(3).to(META)
-        for hidden in (
-            values.sum().item,
-            values.nonzero,
-            values.unique,
-            lambda: values[values > 0],
-        ):
-            with pytest.raises(RuntimeError):
-                hidden()
-    assert accelerator.waits == 2
+    @contextmanager
+    def stream(self, _):
+        self.log.append("side stream")
+        yield
+        self.log.append("caller's stream")
+
+    def asked(self, work):
+        self.log.clear()
+        with self:
+            work()
+        return self.log
 
 
-def test_each_result_goes_to_its_own_callback_as_it_was(device):
-    readback, found = Readback(), []
-    values = [torch.tensor(each, device=device) for each in ([[1, 2], [3, 4]], True, [], [-5])]
-    for value in values:
-        readback.later(value, lambda part: found.append(part.tolist()))
-        value.zero_()
-    readback.flush()
-    assert found == [[1, 2, 3, 4], [1], [], [-5]]
+@pytest.fixture
+def gpu(monkeypatch):
+    device = Device()
+    module = SimpleNamespace(
+        Stream=lambda: SimpleNamespace(wait_stream=device.noting("after the caller's work")),
+        Event=device.event,
+        stream=device.stream,
+        current_stream=id,
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    monkeypatch.setattr("kvfence.guard.digest.kernel.digest_kernel", device)
+    device.digester = Digester(b"key", torch.device("cpu"), TritonBackend)
+    device.buffers = [Buffer.of(torch.zeros((64, 512))) for _ in range(20)]
+    return device
+
+
+def test_both_forms_of_the_kernel_are_launched_at_start(gpu):
+    assert gpu.log.count("launch") == 2
+
+
+def test_a_seal_of_several_plans_is_one_upload_one_launch_and_one_copy_back(gpu):
+    regions = [Region(each) for each in gpu.buffers]
+    reads = [(gpu.digester.plan(regions[start::3]), np.arange(start, 40)) for start in range(3)]
+    assert gpu.asked(lambda: gpu.digester.start(reads, gpu.event()).ready()) == [
+        "after the event",
+        *SEAL,
+    ]
+    assert gpu.asked(lambda: gpu.digester.start(reads).result())[-1] == "the host waits"
+
+
+def test_the_sweep_never_waits_until_its_result_is_taken(gpu):
+    sweep, pages = Sweep(gpu.digester, gpu.buffers, 1 << 16), np.arange(64)
+    for work in (
+        lambda: sweep.watch(pages),
+        lambda: sweep.step().ready(),
+        lambda: sweep.check(pages),
+    ):
+        assert gpu.asked(work) == ["after the caller's work", *SEAL]
+    assert not gpu.asked(lambda: sweep.forget(pages))
+    assert not gpu.asked(lambda: sweep.step().result())

@@ -2,6 +2,5 @@
 
 from kvfence.guard.digest.digester import Digester, Pending
 from kvfence.guard.digest.plan import Buffer, Plan, Region
-from kvfence.guard.digest.pool import Pool, weights
 
-__all__ = ["Buffer", "Digester", "Pending", "Plan", "Pool", "Region", "weights"]
+__all__ = ["Buffer", "Digester", "Pending", "Plan", "Region"]
