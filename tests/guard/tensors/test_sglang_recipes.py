@@ -7,7 +7,9 @@ import json
 
 import pytest
 
-sglang = pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
+pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
+
+import sglang
 
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import read_settings
