@@ -99,5 +99,5 @@ def test_each_rank_matches_only_its_own_heads(page_size, device):
 
 def test_a_pool_that_is_stored_head_by_head_is_refused(device, monkeypatch):
     monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", "1")
-    with pytest.raises(GuardError, match="page by page"):
+    with pytest.raises(GuardError, match="MHATokenToKVPool"):
         Node(False, 16, torch.bfloat16, device)
