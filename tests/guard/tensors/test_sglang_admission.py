@@ -13,11 +13,12 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import read_settings
-from kvfence.guard.sglang import aborts, admission, decode
-from kvfence.guard.sglang.channel import Kind
+from kvfence.guard.sglang import aborts, admission, decode, gate, holds
 from kvfence.guard.sglang.node import Node
+from kvfence.protocol import Open
 
 OWN_SALT, ROOM, LISTED, OTHER = "the warm-up's salt", 7, "prefill.test", "other.test"
+SOUND = {"rank_ip": LISTED, "rank_port": 1, "is_dummy": False}
 
 
 class Half:
@@ -28,6 +29,7 @@ class Half:
         self.monitor = Monitor(read_settings({"KVFENCE_GUARD": mode, **variables}))
         self.monitor.fail = Mock(side_effect=AssertionError("a hook broke"))  # and not exit
         self.channel, self.queued, ends = Mock(), [], aborts.Aborts(self.monitor)
+        self.channel.name = "decode.test:1"
         node = Mock(monitor=self.monitor, aborts=ends, _own_salt=OWN_SALT)
         node.is_own = partial(Node.is_own, node)
         node.ranks.rank, node.scheduler.max_total_num_tokens = 0, 100
@@ -52,8 +54,10 @@ class Half:
 def no_engine(monkeypatch):
     for module in (admission, decode, aborts):
         monkeypatch.setattr(module, "around", Mock())
-    for part in ("Seals", "Notices", "Holds"):
-        monkeypatch.setattr(decode, part, Mock())
+    for module, part in ((gate, "Gate"), (holds, "Holds"), (decode, "Notices")):
+        monkeypatch.setattr(module, part, Mock())
+    monkeypatch.setattr(decode, "receiver_class", Mock())
+    monkeypatch.setattr(decode, "is_staged", lambda *_: False)
 
 
 @pytest.mark.parametrize(("hosts", "host"), [("", OTHER), (LISTED, LISTED)])
@@ -97,10 +101,9 @@ def test_only_the_engines_own_requests_skip_admission(host, salt, reasons):
 @pytest.mark.parametrize(("host", "reasons"), [(FAKE_BOOTSTRAP_HOST, []), (LISTED, ["no_seal"])])
 def test_the_warm_ups_salt_excuses_no_real_transfer_from_its_seal(host, reasons):
     half = Half("enforce")
-    node = half.decode._node
-    node.ranks.gather, node.refuse_running = list, node.aborts.refuse
-    half.decode._seals.get.return_value = decode.NO_SEAL
-    assert half.decode._verify(half.add(host, OWN_SALT), 0) is bool(reasons)
+    half.decode._gate.passed.return_value = False
+    half.decode._gate.failure.return_value = Reason.NO_SEAL
+    assert half.decode._arrive(half.add(host, OWN_SALT)) is bool(reasons)
     assert half.reasons() == reasons
 
 
@@ -108,12 +111,12 @@ def connected(*ranks):
     half, receiver = Half("enforce"), Mock(bootstrap_room=ROOM, bootstrap_infos=ranks)
     half.decode._enqueue(lambda req: SimpleNamespace(kv_receiver=receiver), half.add(LISTED))
     half.decode._init(Mock(), receiver, 0)
-    sent = [(call.args[0].kind, call.args[0].to) for call in half.channel.send.call_args_list]
+    sent = [(type(call.args[0].message), call.args[0].to) for call in half.channel.send.mock_calls]
     return half.reasons(), receiver.abort.called, sent
 
 
 def test_a_rank_is_told_that_its_room_is_open():
-    assert connected({"rank_ip": LISTED, "rank_port": 1}) == ([], False, [(Kind.OPEN, (LISTED, 1))])
+    assert connected(SOUND) == ([], False, [(Open, f"{LISTED}:1")])
 
 
 @pytest.mark.parametrize(
@@ -121,11 +124,10 @@ def test_a_rank_is_told_that_its_room_is_open():
     [
         None,
         {"rank_ip": LISTED},
-        *({"rank_ip": host, "rank_port": 1} for host in ([], 5, None, "", "\ud800")),
-        *({"rank_ip": LISTED, "rank_port": port} for port in (None, "x", 1e999, -1, 1 << 16)),
+        *(SOUND | {"rank_ip": host} for host in ([], 5, None, "", "\ud800")),
+        *(SOUND | {"rank_port": port} for port in (None, "x", 1e999, -1, 1 << 16)),
     ],
     ids=ascii,
 )
 def test_a_malformed_rank_ends_the_request_and_not_the_engine(rank):
-    sound = {"rank_ip": LISTED, "rank_port": 1}
-    assert connected(sound, rank) == ([Reason.TRANSFER_FIELDS], True, [])
+    assert connected(SOUND, rank) == ([Reason.TRANSFER_FIELDS], True, [])
