@@ -91,6 +91,13 @@ MODES = {
     "tp2": Mode(("--tp-size=2",), TWO_RANKS),
     "dp2": Mode(("--tp-size=2", "--attn-dp-size=2"), TWO_RANKS, shims=(), models=LATENT),
     "pp2": Mode(("--pp-size=2",), TWO_RANKS, shims=()),
+    "cp2": Mode(
+        ("--tp-size=2", "--attn-cp-size=2", "--enable-prefill-cp", "--cp-strategy=zigzag"),
+        TWO_RANKS,
+        shims=("context_parallel",),
+        models=("tiny-llama",),
+        prefill_only=True,
+    ),
     "tokenizers2": Mode(
         ("--tokenizer-worker-num=2",),
         # A worker cannot answer its parent while it imports.

@@ -13,11 +13,16 @@ from lab.faults.mailbox import Mailbox
 from lab.loopback import HOST
 from tests.engines.calls import PATIENCE, Reply, call, figure
 
+TINY = "tiny-llama"
 TOKEN_IDS = range(20, 256)  # ordinary tokens, in the tiny models and in SmolLM2
 
 
 def rigged(layout, version=None, guard=None, settings=None, env=None, **options):
-    """A fixture that runs a layout with the faults for a class, by default on its `version`."""
+    """A fixture that runs a layout with the faults for a class, by default on its `version`.
+
+    Unless told otherwise it serves the tiny Llama, with the forked start.
+    """
+    options = {"model": TINY, "fork": True, **options}
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -88,9 +93,9 @@ class Rig:
         body |= fields
         return Sent(rid, {n: self._threads.submit(self.call, n, "/generate", body) for n in nodes})
 
-    def send_delayed(self, prompt, **options):
-        """Start a request, and return once prefill is about to write its pages."""
-        self.mailbox.put("delay")
+    def send_delayed(self, prompt, fault="delay", **options):
+        """Start a request, and return once the write that `fault` orders is waiting to land."""
+        self.mailbox.put(fault, lands=True)
         sent = self.send(prompt, **options)
         self.mailbox.wait("delayed")
         return sent
@@ -99,10 +104,12 @@ class Rig:
         self.mailbox.put("resume")
         assert self.mailbox.wait("landed")["status"] == 0
 
-    def send_harmed(self, fault, prompt, new, **fields):
-        """Start a request that suffers `change` or `free` after its first decode step."""
+    def send_harmed(self, fault, prompt, new, *, kind="kv", slow=False, **fields):
+        """Start a request that suffers `fault` after its first decode step."""
         rid = new_id()
-        self.mailbox.put(f"{fault}-{rid}")
+        self.mailbox.put(f"{fault}-{rid}", kind=kind)
+        if slow:
+            self.mailbox.put(f"slow-{rid}")
         return self.send(prompt, new, rid=rid, **fields)
 
     def abort(self, sent):
@@ -126,6 +133,7 @@ class Rig:
         assert sent.reply.status == 200, sent.reply
         seen = self.seen(sent)
         assert (seen["wrong"], seen["changed"], seen["shared_with"]) == (0, 0, [])
+        assert (seen["wrong_in"], seen["changed_in"]) == ([], [])
 
     def figure(self, name, node=None):
         return figure(self.cluster.nodes[node or self.decoder], f"kvfence_guard_{name}")

@@ -9,6 +9,8 @@ from tests.engines.sglang_rig import assert_refused, new_id
 
 # Two prompts do not fit the decode pool, so the second can only have the first one's slots.
 POOL, PROMPT = 160, 84
+LONG_PROMPT = 150  # two of GLM-5's pages and part of a third, and past the tiny window
+MOST_STATE_SLOTS = 64
 HOLD_SECONDS = 0.5
 SWEEP_STEPS = 72  # by default a sweep reads one of this model's 60 buffers a step
 TIGHT = {
@@ -19,6 +21,8 @@ TIGHT = {
     "decode_flags": ["--num-reserved-decode-tokens=16"],
 }
 SHORT_HOLD = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": str(HOLD_SECONDS)}
+# The idle check would end decode after a use after free, perhaps before its reply left.
+NO_IDLE_CHECK = {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
 
 # SGLang's sentinel for a transfer that is only pretended. Nothing connects to it.
 FAKE_HOST = "2.2.2.2"
@@ -36,19 +40,36 @@ def outcome(rig, sent, title):
     return result
 
 
-def late_write(rig, after_abort=lambda: None):
-    """A is aborted with its write in flight, which lands once B decodes or is clearly kept out."""
-    a = rig.send_delayed(PROMPT)
-    slots = set(rig.reservation(a)["slots"])
+def late_outcome(rig, fault, prompt, pool="kv", after_abort=lambda: None):
+    """A ends with a write in flight, which lands once B decodes or is clearly kept out.
+
+    B is the first request that is given any of A's slots in `pool`, or that has to wait.
+    """
+    a = rig.send_delayed(prompt, fault)
+    slots = set(rig.reservation(a)["pools"][pool])
     rig.abort(a)
     after_abort()
-    b = rig.send(PROMPT, 16, prefill="prefill2")
-    if early := rig.reservation(b, HOLD_SECONDS + 2):
-        rig.mailbox.wait(f"seen-{b.rid}")
+    for _ in range(MOST_STATE_SLOTS):
+        b = rig.send_harmed("pause", prompt, 16, prefill="prefill2")
+        if not (early := rig.reservation(b, HOLD_SECONDS + 2)):
+            break
+        rig.mailbox.wait(f"paused-{b.rid}")
+        if slots & set(early["pools"][pool]):
+            break
+        rig.mailbox.put(f"continue-{b.rid}")
+        assert b.reply.status == 200
     rig.land()
-    status, seen = b.reply.status, rig.seen(b)
-    assert slots & set((early or rig.reservation(b))["slots"]), "B never had A's slots"
-    return status, seen["changed"] + seen["wrong"] if seen else None
+    rig.mailbox.put(f"continue-{b.rid}")
+    result = Outcome(b.reply, rig.seen(b))
+    assert slots & set((early or rig.reservation(b))["pools"][pool]), "B never had A's slots"
+    return result
+
+
+def late_write(rig, after_abort=lambda: None):
+    """B's status, and how many of its slots were not its own."""
+    result = late_outcome(rig, "delay", PROMPT, "kv", after_abort)
+    seen = result.seen
+    return result.reply.status, seen["changed"] + seen["wrong"] if seen else None
 
 
 def late_writes(rig, trials=10):
@@ -60,17 +81,24 @@ def late_writes(rig, trials=10):
     return overwritten, served.count(0)
 
 
-def flipped_byte(rig):
-    rig.mailbox.put("flip")
-    sent = rig.send()
+def flipped_byte(rig, kind="kv", prompt=24):
+    rig.mailbox.put("flip", kind=kind)
+    sent = rig.send(prompt)
     rig.mailbox.wait("flipped")
-    return outcome(rig, sent, "flipped byte in a transfer")
+    return outcome(rig, sent, f"flipped byte in a transfer's {kind}")
 
 
 def changed_byte(rig):
     sent = rig.send_harmed("change", 24, SWEEP_STEPS)
     rig.mailbox.wait("changed")
     return outcome(rig, sent, "changed byte while decoding")
+
+
+def overwritten_page(rig):
+    """The reply is long enough for a sweep's 16 steps, even if speculation is always right."""
+    sent = rig.send_harmed("overwrite", LONG_PROMPT, 96)
+    rig.mailbox.wait("overwritten")
+    return outcome(rig, sent, "overwritten page while decoding")
 
 
 def tokens_after_change(rig):
@@ -88,7 +116,7 @@ def tokens_after_change(rig):
 
 def use_after_free(rig):
     """The victim's outcome, and the request that was sent to take its slots."""
-    victim = rig.send_harmed("free", PROMPT, 40)
+    victim = rig.send_harmed("free", PROMPT, 40, slow=True)
     rig.mailbox.wait("freed")
     taker = rig.send(PROMPT)
     return outcome(rig, victim, "use after free"), taker

@@ -99,7 +99,7 @@ class TestDecodeReserve:
 
 
 class TestGuarded:
-    rig = rigged(sglang.pair, "0.5.19", "enforce", **POOLS)
+    rig = rigged(sglang.pair, "0.5.19", "enforce", model=models.default(), **POOLS)
 
     def test_the_guard_clears_only_what_it_stops(self, rig):
         pair = rig.cluster

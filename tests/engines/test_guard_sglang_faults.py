@@ -19,12 +19,7 @@ pytestmark = pytest.mark.engine
 
 
 class Unguarded:
-    # The idle check would end decode after the use after free, perhaps before its reply left.
-    rig = rigged(
-        sglang.pair,
-        env={**SHORT_HOLD, "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"},
-        **TIGHT,
-    )
+    rig = rigged(sglang.pair, env=SHORT_HOLD | trials.NO_IDLE_CHECK, **TIGHT)
 
     def test_the_witness_sees_nothing_without_a_fault(self, rig):
         rig.assert_serves()

@@ -12,13 +12,16 @@ from lab import models, sglang
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call
 from tests.engines.setups import needs_training
-from tests.engines.sglang_rig import assert_refused, rigged
+from tests.engines.sglang_rig import TINY, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 
 
+SMALL_PREFILL = {"context": 2048, "prefill_pool": 512, "decode_pool": 2048}
+
+
 class Admission:
-    rig = rigged(sglang.pair, guard="enforce", context=2048, prefill_pool=512, decode_pool=2048)
+    rig = rigged(sglang.pair, guard="enforce", **SMALL_PREFILL)
 
     def test_both_halves_end(self, rig):
         start, sent = time.monotonic(), rig.send(600)
@@ -30,13 +33,17 @@ class Admission:
 
     def test_refusals_leave_the_breaker_closed(self, rig):
         def complete(tokens):
-            body = {"model": models.default(), "prompt": " a" * tokens, "max_tokens": 2}
+            body = {"model": TINY, "prompt": " a" * tokens, "max_tokens": 2}
             return call(f"{rig.cluster.url}/v1/completions", body).status
 
         assert [complete(600) for _ in range(12)] == [400] * 12
         assert complete(8) == 200
 
-    @needs_training
+
+@needs_training
+class Audited:
+    rig = rigged(sglang.pair, guard="enforce", model=models.default(), **SMALL_PREFILL)
+
     def test_audit_passes(self, rig, kvfence_audit):
         probes = ("--probe", "cross-canary", "--probe", "length-boundary")
         status, report = kvfence_audit(
@@ -50,6 +57,14 @@ class TestAdmission19(Admission):
 
 
 class TestAdmission23(Admission):
+    version = "0.5.23"
+
+
+class TestAudited19(Audited):
+    version = "0.5.19"
+
+
+class TestAudited23(Audited):
     version = "0.5.23"
 
 

@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import models, sglang, workload
-from lab.sglang import layouts
+from lab import sglang, workload
+from lab.sglang import nodes
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call, until
-from tests.engines.sglang_rig import assert_refused, rigged
+from tests.engines.sglang_rig import TINY, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 
@@ -26,8 +26,8 @@ NO_EARLY_SEND = {"SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0"}
 def overlapped(layout):
     @contextmanager
     def run(*args, **options):
-        flags = [flag for flag in layouts.ON_A_CPU if flag != "--disable-overlap-schedule"]
-        with patch.object(layouts, "ON_A_CPU", flags), layout(*args, **options) as cluster:
+        flags = [flag for flag in nodes.ON_A_CPU if flag != "--disable-overlap-schedule"]
+        with patch.object(nodes, "ON_A_CPU", flags), layout(*args, **options) as cluster:
             yield cluster
 
     return run
@@ -63,7 +63,7 @@ class AnyPair(AnyMode):
             assert_refused(half.result(), Reason.TOO_LONG)
 
     def test_refused_stream_gets_its_status_through_the_router(self, rig):
-        body = {"model": models.default(), "prompt": "Hi", "max_tokens": 2, "stream": True}
+        body = {"model": TINY, "prompt": "Hi", "max_tokens": 2, "stream": True}
         url = f"{rig.cluster.url}/v1/completions"
         assert call(url, body).status == 400
         assert call(url, {**body, "cache_salt": "tenant"}).status == 200

@@ -6,14 +6,13 @@ import os
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import LabError, models, plugins, sglang, workload
+from lab import LabError, plugins, sglang, workload
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import until
-from tests.engines.sglang_rig import assert_refused, rigged
+from tests.engines.sglang_rig import TINY, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 
-# A pair takes about five minutes over 500.
 REQUESTS = int(os.environ.get("KVFENCE_ENGINE_REQUESTS", "500"))
 POOL = 256
 CHUNKED = ["--chunked-prefill-size=64"]
@@ -25,7 +24,7 @@ PAIR = {
     "decode_flags": ["--num-reserved-decode-tokens=1"],  # so that it runs out, and retracts
 }
 MESSAGE = {
-    "model": models.default(),
+    "model": TINY,
     "max_tokens": 2,
     "messages": [{"role": "user", "content": "Hi"}],
 }
@@ -33,7 +32,7 @@ MESSAGE = {
 
 @functools.cache
 def plain_replies(version):
-    with sglang.single(version, context=POOL, pool=POOL) as engine:
+    with sglang.single(version, model=TINY, fork=True, context=POOL, pool=POOL) as engine:
         return workload.greedy(engine.url)
 
 
@@ -118,9 +117,9 @@ class TestUnguardedPair:
 
 class TestUncovered:
     def test_offload_to_host_memory_stops_the_engine(self, tmp_path):
-        models.fetch()  # a missing model must skip the test, not pass for the error below
         options = {"flags": ["--enable-hierarchical-cache"], "env": plugins.environment("enforce")}
-        with pytest.raises(LabError), sglang.single("0.5.23", logs=tmp_path, **options):
+        options |= {"model": TINY, "fork": True, "logs": tmp_path}
+        with pytest.raises(LabError), sglang.single("0.5.23", **options):
             pytest.fail("the engine served")
         lines = (tmp_path / "engine.log").read_text().splitlines()
         failures = [line for line in lines if "kvfence guard failed" in line]

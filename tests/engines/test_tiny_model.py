@@ -6,11 +6,9 @@ from kvfence.guard.errors import Reason
 from lab import sglang
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call
-from tests.engines.sglang_rig import assert_refused, rigged
+from tests.engines.sglang_rig import TINY, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
-
-TINY = "tiny-llama"
 
 
 class GuardedPair:
@@ -39,7 +37,7 @@ class GuardedPair:
 
 
 def guarded_pair(version, fork):
-    return rigged(sglang.pair, version, "enforce", model=TINY, fork=fork, prefill_pool=2048)
+    return rigged(sglang.pair, version, "enforce", fork=fork, prefill_pool=2048)
 
 
 class TestSpawned19(GuardedPair):

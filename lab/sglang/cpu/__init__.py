@@ -9,6 +9,7 @@ import os
 from . import layers, platform, weights
 
 SHIMS = {
+    "context_parallel": layers.attend_across_ranks,
     "delta_net": layers.gate_norm_in_torch,
     "hicache": platform.leave_host_memory_unpinned,
     "latent": layers.use_plain_rope,

@@ -37,6 +37,31 @@ def fill_sparse_index() -> None:
     torch.cuda.get_device_capability = lambda *_device: (9, 0)
 
 
+def attend_across_ranks() -> None:
+    """Context parallelism, which no CPU backend has: a rank gathers every token, and keeps its own.
+
+    SGLang still splits the prompt, runs the other layers on each part, and sends from both ranks.
+    """
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.layers.cp.base import get_cp_strategy
+    from sglang.srt.layers.cp.utils import is_cp_active
+
+    on_one_rank = TorchNativeAttnBackend.forward_extend
+
+    def extend(
+        backend: Any, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, **options: Any
+    ) -> Any:
+        if not is_cp_active(batch):
+            return on_one_rank(backend, q, k, v, layer, batch, **options)
+        strategy = get_cp_strategy()
+        whole = (strategy.gather_kv_cache(part.contiguous(), batch) for part in (q, k, v))
+        output = on_one_rank(backend, *whole, layer, batch, **options)
+        return strategy.shard_hidden_states(output, batch)
+
+    TorchNativeAttnBackend.forward_extend = extend
+    torch.cuda.current_stream = lambda *_device: None  # the last gather asks for it
+
+
 def gate_norm_in_torch() -> None:
     from sglang.kernels.ops.attention.fla.fused_norm_gate import FusedRMSNormGated
 
