@@ -88,13 +88,17 @@ class Faults:
         self._awaited[req.bootstrap_room] = req
         return result
 
-    def update_status(self, original: Original, manager: Any, room: int, status: int) -> Any:
+    def update_status(
+        self, original: Original, manager: Any, bootstrap_room: int, status: int
+    ) -> Any:
         """The bit is flipped after the last write, and before any poll can say that it is done."""
-        req = self._awaited.pop(room, None) if status in (KVPoll.Success, KVPoll.Failed) else None
-        if req and status == KVPoll.Success and (order := self._mailbox.take("flip")) is not None:
-            self._flip(req, order.get("kind", "kv"))
-            self._mailbox.put("flipped")
-        return original(manager, room, status)
+        if status in (KVPoll.Success, KVPoll.Failed):
+            req = self._awaited.pop(bootstrap_room, None)
+            arrived = req is not None and status == KVPoll.Success
+            if arrived and (order := self._mailbox.take("flip")) is not None:
+                self._flip(req, order.get("kind", "kv"))
+                self._mailbox.put("flipped")
+        return original(manager, bootstrap_room, status)
 
     def run_step(
         self, original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any

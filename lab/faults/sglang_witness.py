@@ -113,12 +113,14 @@ class Witness:
         rows = self._memory.rows(self._memory.slots(req, len(req.origin_input_ids)))
         return [zlib.crc32(row) for row in rows]
 
-    def _by_kind(self, req: Any, length: int) -> dict[str, int]:
-        checksums = {}
-        for kind, buffers in self._memory.buffers.items():
-            items = self._memory.items(kind, req, length)
-            checksums[kind] = zlib.crc32(b"".join(b.item(i) for b in buffers for i in items))
-        return checksums
+    def _by_kind(self, req: Any, length: int) -> dict[str, list[int]]:
+        return {
+            kind: [
+                zlib.crc32(b"".join(buffer.item(item) for buffer in buffers))
+                for item in self._memory.items(kind, req, length)
+            ]
+            for kind, buffers in self._memory.buffers.items()
+        }
 
 
 def _is_watched(req: Any) -> bool:
@@ -129,5 +131,6 @@ def _is_running(req: Any) -> bool:
     return not req.finished() and req.kv is not None and req.kv.req_pool_idx is not None
 
 
-def _differing(now: dict[str, int], then: dict[str, int]) -> list[str]:
-    return [kind for kind, checksum in now.items() if checksum != then.get(kind)]
+def _differing(now: dict[str, list[int]], then: dict[str, list[int]]) -> list[str]:
+    """Items are matched from the end, since a window may have dropped its first."""
+    return [kind for kind, items in now.items() if items != then.get(kind, [])[-len(items) :]]
