@@ -25,7 +25,9 @@ def install(version: str) -> Path:
     # Checked every time: a cache can be restored on a machine that lacks them.
     system.provide(LIBRARIES, command)
     build = partial(_build, recipe, command)
-    return cached_venv(f"vllm-{version}", asdict(recipe), build, command)
+    folder = cached_venv(f"vllm-{version}", asdict(recipe), build, command)
+    kernels.alias(Venv(folder))
+    return folder
 
 
 def _build(recipe: Recipe, command: str, venv: Venv) -> None:

@@ -15,6 +15,14 @@ from lab.vllm.recipe import EXTENSION, Recipe
 
 ONEDNN_OPERATOR = 'ops.def("release_dnnl_matmul_handler'
 
+# The library registers its operators as it loads, then fails as a module. vLLM ignores that too.
+_ALIAS = f"""\
+import contextlib
+
+with contextlib.suppress(ImportError):
+    import vllm.{EXTENSION}
+"""
+
 
 def build(recipe: Recipe, venv: Venv, source: Path) -> None:
     cpu, torch = source / "csrc/cpu", venv.site / "torch"
@@ -46,3 +54,10 @@ def without_onednn(bindings: str) -> str:
     if not (found and opened and closed):
         raise LabError("cannot find the oneDNN block in vLLM's torch_bindings.cpp")
     return head + tail
+
+
+def alias(venv: Venv) -> None:
+    """On a CPU with AVX-512, vLLM imports its kernels by other names. Lead those to this build."""
+    for name in ("_C", "_C_AVX512"):
+        if not (module := venv.site / f"vllm/{name}.py").exists():
+            module.write_text(_ALIAS)
