@@ -9,7 +9,7 @@ import pytest
 from kvfence.guard.errors import Reason
 from lab import sglang, workload
 from tests.engines import sglang_trials as trials
-from tests.engines.calls import figure, until
+from tests.engines.calls import until
 from tests.engines.sglang_rig import assert_refused, rigged
 from tests.engines.sglang_trials import LONG_PROMPT, NO_IDLE_CHECK, SHORT_HOLD
 
@@ -72,7 +72,15 @@ def assert_load_served(rig, family):
     assert set(result.outcomes) == {"ok", "aborted"}, result.errors[:3]
     assert result.cached_tokens > 0
     if "hicache" in family.modes:
-        assert figure(rig.cluster.nodes["prefill"], "sglang:load_back_tokens_total") > 0
+        assert_prefix_returns_from_the_host(rig)
+
+
+def assert_prefix_returns_from_the_host(rig):
+    """The prompts between a prompt's two uses more than fill prefill's pool."""
+    ids = [41, 42, 43, 44, 45, 41]
+    replies = [rig.send(input_ids=[token] * 400, cache_salt="host").reply for token in ids]
+    assert [reply.status for reply in replies] == [200] * len(ids)
+    assert replies[-1].json["meta_info"]["cached_tokens"] > 0
 
 
 class Unguarded:
@@ -96,11 +104,18 @@ class Unguarded:
         result = trials.overwritten_page(rig)
         assert (result.reply.status, result.seen["changed_in"]) == (200, ["kv"])
 
-    def test_use_after_free_is_served(self, rig, pool):
-        """Last, since it leaves the allocator's books wrong."""
-        victim = rig.send_harmed("free", LONG_PROMPT, 8, kind=pool)
-        rig.mailbox.wait("freed")
-        assert victim.reply.status == 200
+    def test_use_after_free_is_served(self, rig):
+        """Last, since it leaves the allocators' books wrong.
+
+        A window model's node dies once more slots are free than it has, so a bystander holds some.
+        """
+        bystander = rig.send_harmed("pause", 3 * LONG_PROMPT, 400, slow=True)
+        rig.mailbox.wait(f"paused-{bystander.rid}")
+        rig.mailbox.put(f"continue-{bystander.rid}")
+        for pool in self.family.pools:
+            victim = rig.send_harmed("free", LONG_PROMPT, 8, kind=pool)
+            rig.mailbox.wait("freed")
+            assert victim.reply.status == 200, pool
 
 
 class Guarded:
