@@ -1,24 +1,26 @@
 """Seals and holds on SGLang 1.0.1, over each transport and between unlike halves."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 
 from kvfence.guard.errors import Reason
 from lab import sglang
 from tests.engines.calls import until
-from tests.engines.sglang_rig import assert_refused, rigged
+from tests.engines.sglang_rig import Rig, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 
 PREFILL_POOL, PROMPT, CHUNK = 512, 200, 128
 
 
-def pair(model="tiny-llama", modes=(), prefill=(), decode=(), settings=None, env=None):
+def pair(model="tiny-llama", modes=(), prefill=(), decode=(), settings=None, guard="enforce"):
     return rigged(
         sglang.pair,
         "1.0.1",
-        "enforce",
+        guard,
         settings,
-        env,
         model=model,
         fork=True,
         modes=modes,
@@ -64,6 +66,13 @@ class Sealed(Admitted):
 
 class TestLlamaMooncake(Sealed):
     rig = pair()
+
+    def test_a_retracted_request_is_sealed_again(self, rig):
+        verified, sent = rig.requests("verified"), rig.send(24, 400)
+        until(lambda: rig.requests("verified") > verified, "the first transfer", 20)
+        assert rig.call("decode", "/pause_generation", {"mode": "retract"}).status == 200
+        assert rig.call("decode", "/continue_generation", {}).status == 200
+        assert (sent.reply.status, rig.requests("verified")) == (200, verified + 2)
 
 
 class TestLlamaNixl(Sealed):
@@ -112,3 +121,23 @@ class TestGlm5DraftOnDecodeOnly(Sealed):
 
 class TestAdmissionAlone(Admitted):
     rig = pair("tiny-gpt-oss", ["nixl"], settings={"checks": "admission"})
+
+
+class TestHalfGuarded:
+    rig, unguarded = pair(modes=["nixl"]), pair(modes=["nixl"], guard=None)
+
+    @pytest.fixture
+    def crossed(self):
+        def cross(prefill, decode):
+            nodes = {**decode.cluster.nodes, "prefill": prefill.cluster.nodes["prefill"]}
+            return Rig(replace(decode.cluster, nodes=nodes), decode.mailbox, threads)
+
+        with ThreadPoolExecutor() as threads:
+            yield cross
+
+    def test_a_decode_with_no_guard_is_served(self, rig, unguarded, crossed):
+        assert crossed(rig, unguarded).send(PROMPT).reply.status == 200
+
+    def test_a_prefill_with_no_guard_is_refused_and_nothing_is_held(self, rig, unguarded, crossed):
+        assert_refused(crossed(unguarded, rig).send(PROMPT).reply, Reason.NO_SEAL)
+        assert rig.figure("held_slots") == 0
