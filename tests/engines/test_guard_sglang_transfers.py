@@ -15,7 +15,9 @@ pytestmark = pytest.mark.engine
 PREFILL_POOL, PROMPT, CHUNK = 512, 200, 128
 
 
-def pair(model="tiny-llama", modes=(), prefill=(), decode=(), settings=None, guard="enforce"):
+def pair(
+    model="tiny-llama", modes=(), prefill=(), decode=(), settings=None, guard="enforce", **options
+):
     return rigged(
         sglang.pair,
         "1.0.1",
@@ -28,6 +30,7 @@ def pair(model="tiny-llama", modes=(), prefill=(), decode=(), settings=None, gua
         decode_modes=decode,
         prefill_pool=PREFILL_POOL,
         prefill_flags=[f"--chunked-prefill-size={CHUNK}"],
+        **options,
     )
 
 
@@ -108,7 +111,9 @@ class TestMlaTwoToOne(Sealed):
 
 
 class TestMlaDataParallelDecode(Sealed):
-    first_rank, rig = (("routed_dp_rank", 0),), pair("tiny-mla", decode=["dp2"])
+    first_rank = (("routed_dp_rank", 0),)
+    # A CPU has no all-to-all.
+    rig = pair("tiny-mla", decode=["dp2"], decode_flags=["--no-enable-tp-lm-head-all-to-all"])
 
 
 class TestLlamaPipelinedPrefill(Sealed):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ _OBSERVER_PATIENCE = 0.5  # for a rank that has never sent one, and so may have 
 class _Arrival:
     writers: list[Party]
     reserved: list[Ids]
+    binding: Future[bytes]
     landed: float | None = None
     comparison: Comparison | None = None
     passed: bool = False
@@ -49,7 +51,8 @@ class Gate:
         around(utils, "_apply_metadata_gate", self._apply, "polls", "decode_reqs")
 
     def expect(self, req: Any, writers: list[Party], pages: Any, states: Any) -> None:
-        self._arrivals[req] = _Arrival(writers, self._receiving.reserved(pages, states))
+        binding = self._receiving.bind(req, self._transfers.attempt(req.bootstrap_room))
+        self._arrivals[req] = _Arrival(writers, self._receiving.reserved(pages, states), binding)
 
     def passed(self, req: Any) -> bool:
         """Whether the request's seals matched. If so, the sweep takes over its pages."""
@@ -94,9 +97,8 @@ class Gate:
             self._fail(arrival, room, Reason.BAD_SEAL)
         elif ownership and ownership.in_doubt(req):
             self._fail(arrival, room, ownership.suspects.get(req, Reason.STALE_TAG))
-        elif comparison.pending.ready():
-            attempt = self._transfers.attempt(room)
-            arrival.passed = self._receiving.matches(comparison, req, attempt, index)
+        elif comparison.pending.ready() and arrival.binding.done():
+            arrival.passed = self._receiving.matches(comparison, arrival.binding.result(), index)
             if not arrival.passed:
                 self._fail(arrival, room, Reason.BAD_SEAL)
 

@@ -2,6 +2,8 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,10 +75,8 @@ class Sending:
         return int(self._tokens[index, 0]) if last_stage and index is not None else None
 
     def seal(self, req: Any, reserve: Envelope, written: Written | None, token: int | None) -> str:
-        tokens = array("q", req.origin_input_ids)
-        return self._sealer.seal(
-            written or Written(), _binding(req, reserve.attempt, tokens), token
-        )
+        binding = _binding(req, reserve.attempt, req.origin_input_ids)
+        return self._sealer.seal(written or Written(), binding, token)
 
 
 @dataclass
@@ -97,6 +97,13 @@ class Receiving:
         self._sealer = _sealer(node, self._manager)
         self._tokens = node.scheduler.disagg_metadata_buffers.output_ids
         self.layout = self._sealer.layout
+        self._hashing = ThreadPoolExecutor(1, "kvfence-binding")
+
+    def bind(self, req: Any, attempt: str) -> Future[bytes]:
+        """A long prompt is slow to hash, so that is done off the scheduler's thread."""
+        # After a retraction, prefill is given the reply so far as part of the prompt.
+        reply = req.output_ids[: max(0, req.kv.kv_allocated_len - len(req.origin_input_ids))]
+        return self._hashing.submit(_binding, req, attempt, req.origin_input_ids, reply)
 
     def reserved(self, pages: Any, states: Any) -> list[Ids]:
         """The ids that prefill is told to write, for each component."""
@@ -121,11 +128,8 @@ class Receiving:
                 baseline, reads = len(reads), [*reads, (swept, reserved[0])]
         return Comparison(seals, self._sealer.start(reads), baseline)
 
-    def matches(self, check: Comparison, req: Any, attempt: str, index: int) -> bool:
-        tokens = array("q", req.origin_input_ids)
-        # After a retraction, prefill is given the reply so far as part of the prompt.
-        tokens.extend(req.output_ids[: max(0, req.kv.kv_allocated_len - len(tokens))])
-        binding, token = _binding(req, attempt, tokens), int(self._tokens[index, 0])
+    def matches(self, check: Comparison, binding: bytes, index: int) -> bool:
+        token = int(self._tokens[index, 0])
         return self._sealer.matches(check.seals, binding, token, check.pending.result())
 
     def watch(self, check: Comparison, req: Any, pages: Ids) -> None:
@@ -138,13 +142,14 @@ def ids_of(indices: Any) -> Ids:
     return np.asarray(() if indices is None else indices).astype(np.int64).reshape(-1)
 
 
-def _binding(req: Any, attempt: str, tokens: "array[int]") -> bytes:
+def _binding(req: Any, attempt: str, *tokens: Sequence[int]) -> bytes:
     """What both halves know of a request, each from its own copy."""
     # The engine appends an adapter's id, which each node may draw for itself.
     extra_key = (req.extra_key or "").removesuffix(req.lora_id or "")
     words = ascii((req.bootstrap_room, attempt, salt_of(req), extra_key, bool(req.lora_id)))
     binding = hashlib.sha256(words.encode() + b"\n")
-    binding.update(tokens)
+    for part in tokens:
+        binding.update(array("q", part))
     return binding.digest()
 
 
