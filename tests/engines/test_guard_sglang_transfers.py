@@ -7,12 +7,13 @@ import pytest
 
 from kvfence.guard.errors import Reason
 from lab import sglang
-from tests.engines.calls import until
+from tests.engines.calls import call, until
 from tests.engines.sglang_rig import Rig, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
 
 PREFILL_POOL, PROMPT, CHUNK = 512, 200, 128
+ADMIN_KEY = "only-for-this-test"
 
 
 def pair(
@@ -70,11 +71,15 @@ class Sealed(Admitted):
 class TestLlamaMooncake(Sealed):
     rig = pair()
 
+
+class TestRetraction:
+    rig = pair(decode_flags=[f"--admin-api-key={ADMIN_KEY}"])
+
     def test_a_retracted_request_is_sealed_again(self, rig):
         verified, sent = rig.requests("verified"), rig.send(24, 400)
         until(lambda: rig.requests("verified") > verified, "the first transfer", 20)
-        assert rig.call("decode", "/pause_generation", {"mode": "retract"}).status == 200
-        assert rig.call("decode", "/continue_generation", {}).status == 200
+        for path, body in ("/pause_generation", {"mode": "retract"}), ("/continue_generation", {}):
+            assert call(rig.cluster.nodes["decode"] + path, body, key=ADMIN_KEY).status == 200
         assert (sent.reply.status, rig.requests("verified")) == (200, verified + 2)
 
 
