@@ -28,7 +28,7 @@ def prompt(seed, length):
 
 
 def ask(rig, tokens, new=4, salt="a"):
-    """No witness watches it, since that reads only the plain pools."""
+    """With an id that the witness, which reads every page at every step, leaves alone."""
     return rig.send(new=new, rid=uuid.uuid4().hex, input_ids=tokens, cache_salt=salt)
 
 
@@ -37,15 +37,18 @@ def cached(sent):
     return json.loads(sent.reply.text)["meta_info"]["cached_tokens"]
 
 
-def assert_no_alarm(rig):
-    assert "kvfence guard active: mode=enforce" in rig.log("engine")
-    assert "kvfence guard refused" not in rig.log("engine")
-
-
 class Node:
     pools = ("main",)
 
-    def test_mixed_load_raises_no_alarm(self, rig):
+    @pytest.fixture
+    def no_alarm(self, rig):
+        """An aborted request's refusal would reach no caller."""
+        assert "kvfence guard active: mode=enforce" in rig.log("engine")
+        refused = rig.requests("refused")
+        yield
+        assert rig.requests("refused") == refused
+
+    def test_mixed_load_raises_no_alarm(self, rig, no_alarm):
         """Shared prefixes, twins that the cache merges, aborts, and more than the pool holds."""
         draw, hits = random.Random(0), 0
         for wave in range(REQUESTS // AT_ONCE):
@@ -57,13 +60,11 @@ class Node:
             rig.abort(sent.pop())
             hits += sum(map(cached, sent))
         assert hits
-        assert_no_alarm(rig)
 
-    def test_a_long_reply_and_its_next_turn_raise_no_alarm(self, rig):
+    def test_a_long_reply_and_its_next_turn_raise_no_alarm(self, rig, no_alarm):
         first = ask(rig, prompt("long", 100), 330)
         reply = json.loads(first.reply.text)["output_ids"]
         assert cached(ask(rig, [*prompt("long", 100), *reply, 30]))
-        assert_no_alarm(rig)
 
     def test_use_after_free_is_refused_in_each_pool(self, rig):
         for count, pool in enumerate(self.pools, 1):
@@ -74,6 +75,12 @@ class Node:
             until(lambda n=count: rig.log("engine").count("Cache flushed") >= n, "the flush")
         assert rig.call("engine", "/health").status == 200
 
+    def test_a_changed_page_is_refused(self, rig):
+        """On two ranks only one has the change, and tells the other."""
+        assert_refused(rig.send_harmed("change", 300, 100).reply, Reason.OVERWRITTEN)
+        assert rig.violations(Reason.OVERWRITTEN) == 1
+        assert cached(ask(rig, prompt("unchanged", 200))) == 0
+
 
 class HostTier(Node):
     def load_back(self, rig, seed):
@@ -82,11 +89,10 @@ class HostTier(Node):
             cached(ask(rig, prompt(each, 400)))
         return ask(rig, prompt(seed, 400))
 
-    def test_mixed_load_raises_no_alarm(self, rig):
+    def test_a_load_from_the_host_raises_no_alarm(self, rig, no_alarm):
         sent = self.load_back(rig, "sound")
         assert cached(sent)
         assert json.loads(sent.reply.text)["meta_info"]["cached_tokens_details"]["host"]
-        super().test_mixed_load_raises_no_alarm(rig)
 
     def test_a_loaded_page_of_another_salt_is_refused(self, rig):
         rig.mailbox.put("misload")

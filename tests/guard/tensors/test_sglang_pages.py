@@ -123,6 +123,16 @@ def test_the_sweep_covers_a_prompt_but_for_its_last_page(strict, token, refused)
     assert node.refused == refused
 
 
+def test_the_sweep_covers_the_drafts_pages():
+    node, draft = plain(), Store(SLOTS // 16 + 1, 32)
+    runner = SimpleNamespace(token_to_kv_pool=draft, runner_ids=mock.Mock(is_fused_draft=False))
+    node.draft_worker = SimpleNamespace(_draft_model_runners=lambda: [runner])
+    req = start(guarded(node))
+    assert not step(node, req)
+    draft.data[node.slots(req)[0] // 16] = 7
+    assert step(node, req) == {"a": Reason.OVERWRITTEN}
+
+
 def test_a_cached_page_that_changed_is_no_prefix():
     node = guarded(plain())
     author, bystander = start(node, "author"), start(node, "b")
