@@ -56,6 +56,7 @@ class Sweep:
         self.plan = digester.plan([Region(each) for each in buffers])
         self._plans = self.plan, digester.plan(_samples(buffers))
         pages = self.plan.items if self.plan.item_bytes else 0
+        self._ids = np.arange(pages)
         self._watched = np.zeros(pages, bool)
         self._since = np.zeros(pages, np.int64)  # the number of the call that began the watch
         self._expected = np.zeros((2, pages), np.uint64)
@@ -96,15 +97,18 @@ class Sweep:
         if not self._bytes_a_step or not self._watched.any():
             return _NOTHING
         # Each page has a fixed turn, so that pages which come and go cannot put it off.
-        share, sampled = -(-len(self._watched) // PASS_STEPS), []
+        share, reads = -(-len(self._watched) // PASS_STEPS), []
         for _ in range(min(steps, PASS_STEPS)):
             first, self._turn = self._turn * share, (self._turn + 1) % PASS_STEPS
-            sampled.append(self._watched[first : first + share].nonzero()[0] + first)
+            turn = slice(first, first + share)
+            watched, pages = self._watched[turn], self._ids[turn]
+            # Where most are watched, the device samples them all, and the host compares slices.
+            dense = 2 * np.count_nonzero(watched) > share
+            reads.append((_SAMPLED, pages if dense else pages[watched]))
         count, self._credit = divmod(
             self._credit + steps * self._bytes_a_step, self.plan.item_bytes
         )
-        pages = sampled[0] if steps == 1 else np.concatenate(sampled)
-        return self._compare([(_SAMPLED, pages), (_WHOLE, self._next(count))], None)
+        return self._compare([*reads, (_WHOLE, self._next(count))], None)
 
     def check(self, pages: np.ndarray, after: Any = None) -> Changed:
         """Read whole those of these pages that are watched."""
@@ -137,9 +141,11 @@ class Sweep:
         found, changed = pending.result(), _NONE
         self._settle(watches)
         for (kind, pages), digests in zip(reads, found, strict=True):
-            if len(pages := pages[digests != self._expected[kind].take(pages)]):
-                same_watch = self._watched[pages] & (self._since[pages] <= watches)
-                changed = np.union1d(changed, pages[same_watch])
+            place = slice(pages[0], pages[-1] + 1) if pages.base is self._ids else pages
+            differs = (digests != self._expected[kind][place]) & self._watched[place]
+            if differs.any():
+                suspects = pages[differs]
+                changed = np.union1d(changed, suspects[self._since[suspects] <= watches])
         return changed
 
     def _settle(self, watches: int) -> None:
