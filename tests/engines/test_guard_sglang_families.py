@@ -70,9 +70,19 @@ def assert_load_served(rig, family):
     )
     print(f"\n  {dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
     assert set(result.outcomes) == {"ok", "aborted"}, result.errors[:3]
-    assert result.cached_tokens > 0
+    if "state" in family.pools:
+        assert_next_turn_hits(rig)
+    else:
+        assert result.cached_tokens > 0
     if "hicache" in family.modes:
         assert_prefix_returns_from_the_host(rig)
+
+
+def assert_next_turn_hits(rig):
+    """Recurrent state is cached where a prompt ended, so a shared start alone does not hit."""
+    replies = [rig.send(input_ids=[41] * tokens, cache_salt="turns").reply for tokens in (100, 120)]
+    assert [reply.status for reply in replies] == [200, 200]
+    assert replies[-1].json["meta_info"]["cached_tokens"] > 0
 
 
 def assert_prefix_returns_from_the_host(rig):

@@ -105,8 +105,8 @@ RULE = Rule(
         earlier guard, which always had tags, seals and quarantine.
 
         The guard **covers a pair** when both roles are among the inputs, seals and quarantine are
-        in force on every prefill and decode node, and each runs SGLang 0.5.19 or 0.5.23. Only on
-        those was it tried against a rejected prompt and a late write, and only on a CPU.
+        in force on every prefill and decode node, and each runs SGLang 0.5.19, 0.5.23 or 1.0.1.
+        Only on those was it tried against a rejected prompt and a late write, and only on a CPU.
         """,
         remedy="Correct the cause that the log gives, and restart the node.",
         controls=("DSP-23", "LOG-03"),
