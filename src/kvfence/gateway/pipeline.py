@@ -132,12 +132,12 @@ class Pipeline:
         if not backend.cancels_safely:
             # Only a streamed token shows that a transfer is over, and only its own sequence's.
             safe = stamp.has_token(route) if one_stream else lambda _: False
-        body = bound.body
+        body, headers = bound.body, stamp.upstream_headers(bound, request.headers)
         del bound  # a stream can last minutes, and a parsed body is larger than its bytes
         relayed = await backend.pool.relay(
             request,
             route.path,
-            stamp.forwarded_headers(route, request.headers),
+            headers,
             body,
             idle_seconds=limits.upstream_idle_seconds,
             rewrite=rewriter,

@@ -71,7 +71,7 @@ class ProofSender:
         route, clock = spec.route, asyncio.get_running_loop().time
         bound = self._bind(spec, fields, salt)
         await self.admission.admit(bound)
-        headers = stamp.forwarded_headers(route, {"anthropic-version": ANTHROPIC_VERSION})
+        headers = stamp.upstream_headers(bound, {"anthropic-version": ANTHROPIC_VERSION})
         start = clock()
         fetched = await self.pool.fetch(
             "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS

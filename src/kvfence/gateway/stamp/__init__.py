@@ -1,6 +1,7 @@
 """Bind a request's body to one tenant. Everything here is pure, and raises only `Refusal`."""
 
 from kvfence.gateway.stamp.binding import Binding, Bound, bind, split_adapter, stamp
+from kvfence.gateway.stamp.headers import upstream_headers
 from kvfence.gateway.stamp.marker import SHAPES
 from kvfence.gateway.stamp.parsing import Parsed, forwarded_headers, parse
 from kvfence.gateway.stamp.rewriter import IdRewriter
@@ -18,4 +19,5 @@ __all__ = [
     "parse",
     "split_adapter",
     "stamp",
+    "upstream_headers",
 ]

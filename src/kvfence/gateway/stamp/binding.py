@@ -40,6 +40,7 @@ class Bound(msgspec.Struct, frozen=True):
     shape: str = ""  # empty unless there is a marker
     history_tokens: int | None = 0  # None: a follow-up of unknown size
     _reply: tuple[str, str, str | None, str] | None = None
+    salt: str = ""  # as the body has it; empty with a marker
 
     def rewriter(self, tokens: int = 0) -> IdRewriter | None:
         """`tokens` bounds the conversation with this reply in it; 0 if that is unknown."""
@@ -74,7 +75,7 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
     except RecursionError:
         raise Refusal(400, "too_deep", "The body is nested too deeply.") from None
     reply = (key, binding.place, previous, marker) if route is Route.RESPONSES else None
-    return Bound(route, fields, body, shape, history, reply)
+    return Bound(route, fields, body, shape, history, reply, "" if marker else salt)
 
 
 def stamp(route: Route | str, body: bytes, salt: str) -> bytes:

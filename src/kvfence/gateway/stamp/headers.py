@@ -1,0 +1,20 @@
+"""The headers that go upstream with a bound request."""
+
+from collections.abc import Mapping
+
+from kvfence.gateway.stamp.binding import Bound
+from kvfence.gateway.stamp.parsing import forwarded_headers
+
+# sglang-router forwards `x-request-id-*`, and logs only `x-request-id` itself.
+SALT_HEADER = "x-request-id-kvfence"
+
+
+def upstream_headers(bound: Bound, headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The caller's headers that may pass, and the salt again, for a router that drops the body's.
+
+    The proof's requests must get theirs here too, or it would test another path than tenants take.
+    """
+    passed = forwarded_headers(bound.route, headers)
+    if bound.salt:
+        passed.append((SALT_HEADER, bound.salt))
+    return passed
