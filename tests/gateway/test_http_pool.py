@@ -75,21 +75,24 @@ async def test_a_connection_is_not_reused_after_a_refusal():
     assert len(peers) == 2
 
 
-@pytest.mark.parametrize(("said", "connections"), [(b"", 2), (b"H", 1)])
+@pytest.mark.parametrize(("said", "sent"), [(b"", 2), (b"H", 1)])
 @on_each_loop
-async def test_only_a_reused_connection_that_died_silent_is_retried(said, connections):
+async def test_only_a_reused_connection_that_died_silent_is_retried(said, sent):
+    seen = []
+
     async def script(peer):
         await peer.message()
+        seen.append(peer)
         peer.send(ok(b"a"))
         await peer.message()
         peer.send(said)
 
-    async with upstream(script) as (url, peers):
+    async with upstream(script) as (url, _):
         pool = HttpPool(url)
         await get(pool)
         (second,) = await asyncio.gather(get(pool), return_exceptions=True)
     assert isinstance(second, UpstreamError) if said else second == b"a"
-    assert len(peers) == connections
+    assert len(seen) == sent
 
 
 FAULTS = {
@@ -108,14 +111,16 @@ FAULTS = {
 @pytest.mark.parametrize("fault", [*FAULTS, None])
 @on_each_loop
 async def test_a_faulty_reply_is_an_error_and_one_ended_by_closing_is_not(fault):
+    seen = []
+
     async def script(peer):
-        await peer.message()
+        seen.append(await peer.message())
         peer.send(FAULTS.get(fault, b"HTTP/1.0 200 OK\r\n\r\n0123456789"))
 
-    async with upstream(script) as (url, peers):
+    async with upstream(script) as (url, _):
         (got,) = await asyncio.gather(get(HttpPool(url), limit=10), return_exceptions=True)
     assert got.outcome is HttpOutcome.BROKEN if fault else got == b"0123456789"
-    assert len(peers) == 1
+    assert len(seen) == 1
 
 
 @on_each_loop

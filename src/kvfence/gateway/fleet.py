@@ -17,6 +17,7 @@ class Fleet:
             key = config.upstream_keys[upstream.name or ""]
             self.backends.append(kept.get((upstream, key)) or Backend(upstream, key, on_proof))
         self._shared = [b for b in self.backends if not b.upstream.dedicated_to]
+        self.extra_fields = frozenset(n for b in self.backends for n in b.upstream.extra_fields)
         self._private = frozenset(n for tenant in config.settings.tenant for n in tenant.loras)
 
     def start(self) -> None:

@@ -11,9 +11,10 @@ from kvfence.errors import InputError
 from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.fleet import Fleet
+from kvfence.gateway.forwarding import Snapshot
 from kvfence.gateway.http import HttpRequest, serve
 from kvfence.gateway.metrics import Counts, Gauges, Metrics
-from kvfence.gateway.pipeline import Pipeline, Snapshot
+from kvfence.gateway.pipeline import Pipeline
 from kvfence.gateway.proof import ProofEvent
 from kvfence.gateway.settings import Limits
 from kvfence.gateway.tenants import Tenants

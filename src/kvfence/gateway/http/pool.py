@@ -1,16 +1,19 @@
 """Keep-alive connections to one upstream."""
 
 import asyncio
+import errno
 import math
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from kvfence.errors import InputError
 from kvfence.gateway.http.heads import Headers, header_line, request_line
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
 from kvfence.gateway.http.request import HttpRequest
+from kvfence.gateway.http.resolver import Resolver
 from kvfence.gateway.http.upstream import (
     Connections,
     HttpOutcome,
@@ -20,6 +23,7 @@ from kvfence.gateway.http.upstream import (
 from kvfence.gateway.urls import parse_url
 
 CONNECT_SECONDS = 10
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # Framing, encoding and credentials are the pool's to set, whatever a caller passes.
 _OURS = frozenset(
@@ -57,9 +61,22 @@ class _Fetch(UpstreamRequest):
 
 
 class HttpPool:
-    """A connection pool. Paths are whole (`/v1/models`), even if the URL ends in `/v1`."""
+    """A connection pool. Paths are whole (`/v1/models`), even if the URL ends in `/v1`.
 
-    def __init__(self, url: str, *, key: str | None = None, ca_file: str | None = None) -> None:
+    `on_outage` is called when a connect fails, or when the upstream drops every connection at
+    once. `on_new_peer` is called when its name gains an address, before that address is used.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        key: str | None = None,
+        ca_file: str | None = None,
+        on_outage: Callable[[], None] = lambda: None,
+        on_new_peer: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.on_outage, self.on_new_peer = on_outage, on_new_peer
         parts = parse_url("an upstream's URL", url)
         self._host, self._port = str(parts.raw_host), parts.port or 0
         self._base = parts.raw_path.rstrip("/").removesuffix("/v1")
@@ -69,7 +86,9 @@ class HttpPool:
         except ValueError:
             raise InputError("an upstream's key has a character that no header can hold") from None
         self._ssl = _verifying(ca_file) if parts.scheme == "https" else None
-        self._pooled = Connections()
+        self._pooled = Connections(self._all_lost)
+        self._check: asyncio.Task[None] | None = None
+        self._resolver = Resolver(self._host, lambda: self.on_new_peer())
         self._timer: asyncio.TimerHandle | None = None
         self._period = 1.0
 
@@ -164,16 +183,50 @@ class HttpPool:
     async def _connect(self, request: UpstreamRequest) -> UpstreamConnection | None:
         try:
             async with asyncio.timeout(min(CONNECT_SECONDS, request.idle_seconds)):
-                _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: UpstreamConnection(self._pooled), self._host, self._port, ssl=self._ssl
-                )
+                connection = await self._open()
         except OSError as error:
+            self._failed(error)
             request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
             return None
         if request.left:
             connection.close()
             request.end(HttpOutcome.CANCELLED)
             return None
+        return connection
+
+    def _failed(self, error: OSError) -> None:
+        if error.errno not in _OUR_SHORTAGES and not self._pooled.retired:
+            self.on_outage()
+
+    def _all_lost(self, several: bool) -> None:
+        if several:
+            self.on_outage()
+        elif self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._check_listening())
+
+    async def _check_listening(self) -> None:
+        """One closed connection may be a timeout or a crash. A new one tells them apart."""
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                (await self._open()).close()
+        except OSError as error:
+            self._failed(error)
+
+    async def _open(self) -> UpstreamConnection:
+        *first, last = await self._resolver.addresses()
+        for address in first:
+            with suppress(OSError):
+                return await self._open_at(address)
+        return await self._open_at(last)
+
+    async def _open_at(self, address: str) -> UpstreamConnection:
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: UpstreamConnection(self._pooled),
+            address,
+            self._port,
+            ssl=self._ssl,
+            server_hostname=self._host if self._ssl else None,
+        )
         return connection
 
     def _watch(self, idle_seconds: float) -> None:
@@ -188,6 +241,7 @@ class HttpPool:
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(self._period, self._sweep) if self._pooled.open else None
+        self._resolver.refresh()
         now = loop.time()
         for connection in list(self._pooled.open):
             connection.sweep(now)

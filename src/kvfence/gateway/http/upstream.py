@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import StrEnum
 from typing import cast
 
@@ -11,7 +14,8 @@ import httptools
 
 from kvfence.gateway.http.heads import HEAD_BYTES, add_header
 
-IDLE_SECONDS = 4  # uvicorn closes a connection after 5
+IDLE_SECONDS = 2.5  # a sweep can add 1.5, and uvicorn closes a connection after 5
+_AT_ONCE_SECONDS = 0.25
 
 
 class HttpOutcome(StrEnum):
@@ -61,10 +65,22 @@ class UpstreamRequest(ABC):
 class Connections:
     """A pool's open connections."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_all_lost: Callable[[bool], None]) -> None:
+        self._on_all_lost = on_all_lost  # told whether several were cut at once
+        self._cut_at = -math.inf
         self.open: set[UpstreamConnection] = set()
         self.idle: dict[UpstreamConnection, None] = {}  # the latest to be used comes last
         self.retired = False
+
+    def lost(self, connection: UpstreamConnection, *, cut: bool) -> None:
+        """The upstream closed `connection`. `cut`: sooner than a keep-alive timeout explains."""
+        self.open.discard(connection)
+        now = time.monotonic()
+        several = now - self._cut_at < _AT_ONCE_SECONDS
+        if cut:
+            self._cut_at = now
+        if not (self.open or self.retired):
+            self._on_all_lost(several)
 
 
 class _Unusable(Exception):
@@ -112,6 +128,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def close(self) -> None:
         self._detach()
+        self._pooled.open.discard(self)
         self._pooled.idle.pop(self, None)
         self._transport.abort()
 
@@ -155,6 +172,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         request = self._request
+        if not (request and self._until_close):
+            self._lost()
         self.close()
         if request and self._until_close:
             request.receive(b"", True)
@@ -162,8 +181,8 @@ class UpstreamConnection(asyncio.Protocol):
             request.end(HttpOutcome.BROKEN, "closed the connection")
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._lost()
         request = self._detach()
-        self._pooled.open.discard(self)
         self._pooled.idle.pop(self, None)
         del self._parser  # it refers back to us
         if request:
@@ -202,6 +221,10 @@ class UpstreamConnection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._whole = bool(self._request and self._request.status)
+
+    def _lost(self) -> None:
+        if self in self._pooled.open:  # or it was we who closed it
+            self._pooled.lost(self, cut=bool(self._request) or self._since is None)
 
     def _release(self) -> None:
         # An upstream that answered early would read the next request as this one's body.
