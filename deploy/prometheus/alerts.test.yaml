@@ -145,6 +145,22 @@ tests:
         exp_samples:
           - {labels: '{instance="draining"}', value: 1}
 
+  - name: KvfenceTokenKeysStale
+    interval: 1m
+    input_series:
+      - series: 'kvfence_gateway_jwks_age_seconds{instance="cut-off"}'
+        values: 0+60x20
+      - series: 'kvfence_gateway_jwks_age_seconds{instance="fresh"}'
+        values: 290x20
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="KvfenceTokenKeysStale", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: []
+      - expr: count by (instance) (ALERTS{alertname="KvfenceTokenKeysStale", alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{instance="cut-off"}', value: 1}
+
   - name: KvfenceRouteLeaking
     interval: 1m
     input_series:

@@ -98,6 +98,13 @@ groups:
         annotations:
           summary: "The gateway {{ $labels.instance }} cannot serve from {{ $labels.upstream }}"
           description: The `upstream` and `proof` lines in the gateway's log say what is missing.
+      # The keys are read every 5 minutes.
+      - alert: KvfenceTokenKeysStale
+        expr: kvfence_gateway_jwks_age_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} cannot read the token issuer's keys"
+          description: Revoked keys still work there, and new ones do not. Its standard error says why.
 
   # Remove this group if you run no watch.
   - name: kvfence-watch

@@ -39,7 +39,8 @@ def gateway_text():
     backend = SimpleNamespace(
         name="router", not_ready="", admission=SimpleNamespace(limit=1), prover=prover
     )
-    return Metrics(counts, lambda: Gauges([backend], True, 0, 0)).render().decode()
+    tenants = SimpleNamespace(keys_age=1, problem=None)
+    return Metrics(counts, lambda: Gauges([backend], True, 0, 0, tenants)).render().decode()
 
 
 def watch_text():

@@ -196,7 +196,7 @@ def test_bad_tokens_are_refused(make):
     bad = [
         *(token(**{claim: ...}) for claim in ("iss", "aud", "exp", "tenant")),
         *(token(exp=exp) for exp in (time.time() - 1, None, [], "x", 1e999, float("nan"), 10**999)),
-        *(token(tenant=tenant) for tenant in ("", " ", 1, None, ["a"], "\ud800", "a" * 257)),
+        *(token(tenant=tenant) for tenant in ("", " ", 1.5, None, {"a": 1}, "\ud800", "a" * 257)),
         token(sub=""),
         token(iss="iss"),
         token(aud="other"),
@@ -211,6 +211,54 @@ def test_bad_tokens_are_refused(make):
     ]
     assert {refusal(who, tenants, each) for each in bad} == {(401, "invalid_token")}
     assert who(tenants, token(nbf=time.time() + 30, header={"typ": "JWT"})).tenant == "a"
+
+
+def test_a_token_for_another_purpose_is_refused(make):
+    def typed(kind):
+        return token(header={"kid": "ES256", "typ": kind})
+
+    tenants = make()
+    kinds = ("logout+jwt", "application/SecEvent+JWT", "dpop+jwt", "id_token+jwt", "new", 1)
+    others = [*map(typed, kinds), token(typ="ID"), token(typ="Refresh"), token(token_use="id")]
+    others += [token(token_type="refresh_token"), token(events={"logout": {}})]
+    assert {refusal(who, tenants, each) for each in others} == {(401, "invalid_token")}
+    access = [*map(typed, ("jwt", "at+jwt", "application/AT+JWT", None)), token(typ="Bearer")]
+    access += [token(token_use="access"), token(type="employee")]
+    assert {who(tenants, each).tenant for each in access} == {"a"}
+    lenient = make(jwt={**JWT, "jwks_file": "jwks", "extra_types": ["ID"]})
+    assert who(lenient, token(token_use="id")).tenant == "a"
+    assert refusal(who, lenient, token(typ="Refresh")) == (401, "invalid_token")
+
+
+def test_a_tenant_comes_from_an_integer_or_an_array_and_is_never_guessed(make):
+    tenants = make(jwt={**JWT, "jwks_file": "jwks", "any_tenant": True})
+    for claim, name in (0, "0"), (["a"], "a"), ([42, "42"], "42"):
+        assert who(tenants, token(tenant=claim)).tenant == name
+    for claim in True, 1.0, [], [["a"]], ["a", None]:
+        assert refusal(who, tenants, token(tenant=claim)) == (401, "invalid_token")
+    both = token(tenant=["a", 7])
+
+    def choose(name, credential=both):
+        return tenants.authenticate({"x-api-key": credential, "x-kvfence-tenant": name}, "").tenant
+
+    assert [choose(name) for name in ("a", "7", "a")] == ["a", "7", "a"]
+    assert refusal(who, tenants, both) == (403, "ambiguous_tenant")
+    for wrong in ("b",), ("a,7",), ("",), ("b", token()):
+        assert refusal(choose, *wrong) == (403, "unknown_tenant")
+
+
+def test_tenants_of_a_token_or_proxy_have_models_and_a_rate(make):
+    anyone = {"any_tenant": True, "models": ["small"]}
+    tenants = make(
+        jwt={**JWT, "jwks_file": "jwks", **anyone},
+        trusted_proxy=PROXY | anyone,
+        tenant=[{"id": "a", "models": ["large"], "requests_per_minute": 9}],
+        limits={"requests_per_minute": 2},
+    )
+    for name, expected in ("a", ({"large"}, 9)), ("new", ({"small"}, 2)):
+        proxied = tenants.authenticate({"x-tenant-id": name}, "10.1.0.1")
+        for caller in who(tenants, token(tenant=name)), proxied:
+            assert (caller.models, caller.requests_per_minute) == expected
 
 
 def test_unfit_keys_are_left_out():

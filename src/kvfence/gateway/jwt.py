@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import re
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,12 @@ _ALGORITHMS = {
     "OKP Ed25519": ("EdDSA",),
     "OKP Ed448": ("EdDSA",),
 }
+_ACCESS_TYPES = frozenset({"jwt", "at+jwt", "jose", "bearer"})
+# Issuers whose header always says JWT put the purpose in a claim. Others use these names freely.
+_PURPOSE_CLAIMS = ("typ", "type", "token_use", "token_type", "tokenName")
+_OTHER_PURPOSE = re.compile(
+    r"(id|refresh|offline|logout|secevent|reset|serialized-id)([_-]?token)?|(?!at\+).+\+jwt"
+).fullmatch
 _ABSENT = object()
 _log = logging.getLogger(__name__)
 
@@ -46,7 +54,7 @@ class PublicKey:
 
 @dataclass(frozen=True, slots=True)
 class JwtClaims:
-    tenant: str
+    tenants: frozenset[str]
     user: str | None
     group: str | None
     class_: str | None
@@ -110,13 +118,37 @@ def _find(claims: object, path: str) -> object:
     return _ABSENT
 
 
-def _claim(claims: dict[str, Any], path: str | None) -> str | None:
+def _names(claims: dict[str, Any], path: str | None) -> frozenset[str]:
+    """The names in a claim, which is one or an array of them. An integer is read as its digits."""
     value = _ABSENT if path is None else _find(claims, path)
     if value is _ABSENT:
-        return None
-    if not is_name(value):
-        raise _invalid(f"its {path} claim must be a string of 1 to 256 printable characters")
-    return str(value)
+        return frozenset()
+    given = value if isinstance(value, list) else [value]
+    names = [str(name) if type(name) is int else name for name in given]
+    if not all(map(is_name, names)):
+        raise _invalid(f"its {path} claim must hold integers, or 1 to 256 printable characters")
+    return frozenset(map(str, names))
+
+
+def _claim(claims: dict[str, Any], path: str | None) -> str | None:
+    names = _names(claims, path)
+    if len(names) > 1:
+        raise _invalid(f"its {path} claim must hold only one name")
+    return next(iter(names), None)
+
+
+def _media_type(value: str) -> str:
+    return value.lower().partition(";")[0].strip().removeprefix("application/")
+
+
+def _is_for_access(header: dict[str, Any], claims: dict[str, Any], extra: frozenset[str]) -> bool:
+    """Whether nothing in a token says that it was issued for another purpose (RFC 8725, 3.11)."""
+    kind = header.get("typ", "jwt")
+    if not isinstance(kind, str) or _media_type(kind) not in _ACCESS_TYPES | extra:
+        return False
+    stated = {_media_type(v) for name in _PURPOSE_CLAIMS if isinstance(v := claims.get(name), str)}
+    # Logout and security event tokens need no type, but must have `events`.
+    return not any(map(_OTHER_PURPOSE, stated - extra)) and type(claims.get("events")) is not dict
 
 
 def _invalid(why: str) -> Refusal:
@@ -131,16 +163,20 @@ class Verifier:
         self.keys = keys
         self.ready = bool(keys)
         self.problem: str | None = None
+        self.read_at = time.monotonic()  # when `keys` were last known to be the issuer's
+        self._extra_types = frozenset(map(_media_type, settings.extra_types))
         self._wanted = asyncio.Event()
 
     def verify(self, token: str, now: float) -> JwtClaims:
         if not self.ready:
-            raise Refusal(503, "keys_unavailable", "The token issuer's keys are not loaded yet.")
+            message = "Tokens cannot be checked at the moment. Retry shortly."
+            raise Refusal(503, "keys_unavailable", message, detail=self.problem)
         if len(token) > MAX_TOKEN:
             raise _invalid(f"it is over {MAX_TOKEN >> 10} KiB")
         settings = self.settings
         try:
-            key = self._key_for(jwt.get_unverified_header(token))
+            header = jwt.get_unverified_header(token)
+            key = self._key_for(header)
             claims = jwt.decode(
                 token,
                 key.key,
@@ -166,11 +202,13 @@ class Verifier:
             raise _invalid("it is malformed") from None
         if not now < expires:
             raise _invalid("it has expired")
-        tenant = _claim(claims, settings.tenant_claim)
-        if tenant is None:
+        if not _is_for_access(header, claims, self._extra_types):
+            raise _invalid("it is not an access token")
+        tenants = _names(claims, settings.tenant_claim)
+        if not tenants:
             raise _invalid(f"it has no {settings.tenant_claim} claim")
         user, group = _claim(claims, settings.user_claim), _claim(claims, settings.group_claim)
-        return JwtClaims(tenant, user, group, _claim(claims, settings.class_claim), expires)
+        return JwtClaims(tenants, user, group, _claim(claims, settings.class_claim), expires)
 
     def _key_for(self, header: dict[str, Any]) -> PublicKey:
         """Only `alg` and `kid` are read: a token never says where keys come from."""
@@ -210,7 +248,7 @@ class Verifier:
                 _log.warning("%s", problem)
             self.problem = problem
         else:
-            self.ready, self.problem = True, None
+            self.ready, self.problem, self.read_at = True, None, time.monotonic()
 
 
 async def _fetch(url: str) -> bytes:

@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.proof import RouteState
+from kvfence.gateway.tenants import Tenants
 
 _PREFIX = "kvfence_gateway_"
 _BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 10, 30, 120, 600)
@@ -43,6 +44,7 @@ class Gauges:
     ready: bool
     active: int
     dropped_lines: int
+    tenants: Tenants
 
 
 class Metrics(Collector):
@@ -70,6 +72,10 @@ class Metrics(Collector):
             yield counter
         yield GaugeMetricFamily(f"{_PREFIX}ready", "Whether /readyz is 200", status.ready)
         yield GaugeMetricFamily(f"{_PREFIX}active_requests", "In progress", status.active)
+        if (age := status.tenants.keys_age) is not None:
+            stale = status.tenants.problem is not None
+            yield GaugeMetricFamily(f"{_PREFIX}jwks_age_seconds", "Since the keys were read", age)
+            yield GaugeMetricFamily(f"{_PREFIX}jwks_stale", "Whether the last read failed", stale)
         yield self._durations()
         yield from _upstreams(status.backends)
 

@@ -14,14 +14,29 @@ _TYPES = {
 
 
 class Refusal(Exception):
-    """An error reply. `code` is a fixed word, which is logged and counted. `message` is not."""
+    """An error reply. `code` is a fixed word, which is logged and counted.
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    Only the caller reads `message`, so it names no setting or fault of the operator's. Those go in
+    `detail`, which only the log gets, and which holds nothing that the caller wrote.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        *,
+        detail: str | None = None,
+        retry_seconds: float = 2,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.param = param
+        self.detail = detail
+        self.retry_seconds = retry_seconds
 
     def body(self, route: Route | None) -> bytes:
         otherwise = "api_error" if self.status >= 500 else "invalid_request_error"

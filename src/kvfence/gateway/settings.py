@@ -70,6 +70,8 @@ class Tenant(_Section, frozen=True, kw_only=True):
     class_: Name | None = field(default=None, name="class")
     loras: tuple[Name, ...] = ()
     concurrency: Positive | None = None
+    models: tuple[Name, ...] | None = None  # None: all
+    requests_per_minute: Positive | None = None
 
 
 class Jwt(_Section, frozen=True, kw_only=True):
@@ -82,6 +84,8 @@ class Jwt(_Section, frozen=True, kw_only=True):
     group_claim: Name | None = None
     class_claim: Name | None = None
     any_tenant: bool = False  # also those with no [[tenant]]
+    models: tuple[Name, ...] | None = None  # for those
+    extra_types: tuple[Name, ...] = ()  # of token, taken besides access tokens
 
 
 class TrustedProxy(_Section, frozen=True, kw_only=True):
@@ -90,6 +94,7 @@ class TrustedProxy(_Section, frozen=True, kw_only=True):
     user_header: Name | None = None
     group_header: Name | None = None
     any_tenant: bool = False
+    models: tuple[Name, ...] | None = None
 
 
 class Tls(_Section, frozen=True, kw_only=True):
@@ -105,6 +110,7 @@ class Limits(_Section, frozen=True, kw_only=True):
     concurrency: Positive = 4096  # a tenant's requests, on each worker
     bytes_in_flight: Positive = 2**31  # likewise
     aborts_per_minute: Positive = 120  # a tenant's, on each worker
+    requests_per_minute: Positive | None = None  # likewise
     shutdown_seconds: Seconds = 30
 
 

@@ -16,11 +16,12 @@ from kvfence.gateway import classes
 from kvfence.gateway.classes import ClassPolicy
 from kvfence.gateway.config import Config
 from kvfence.gateway.config.callers import Network
-from kvfence.gateway.jwt import PublicKey, Verifier, is_name
+from kvfence.gateway.jwt import JwtClaims, PublicKey, Verifier, is_name
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.settings import Sharing, Tenant, TrustedProxy
+from kvfence.gateway.settings import Jwt, Sharing, Tenant, TrustedProxy
 from kvfence.salt import derive_salt
 
+TENANT_HEADER = "x-kvfence-tenant"
 CACHED = 2**14  # entries in each of the caches: salts, owners, tokens and peers
 
 
@@ -33,6 +34,12 @@ class Principal(Struct, frozen=True, gc=False):
     scope: Sharing
     policy: ClassPolicy
     sharing: tuple[str, str] | None  # the kind and name of those it shares with; None: nobody
+    models: frozenset[str] | None = None  # None: all
+    requests_per_minute: int | None = None
+
+    def may_use(self, name: str | None, base: str | None) -> bool:
+        """Whether its list has the model that it named, or the base model behind that name."""
+        return self.models is None or name in self.models or base in self.models
 
 
 class Tenants:
@@ -52,14 +59,15 @@ class Tenants:
         both = tuple(filter(None, (config.secret, config.previous_secret)))
         self._owner = lru_cache(CACHED)(partial(_owner_keys, both))
         self._trusted = lru_cache(CACHED)(partial(_is_among, config.proxies))
-        self._tokens: OrderedDict[str, tuple[Principal, float]] = OrderedDict()
+        self._tokens: OrderedDict[tuple[str, str | None], tuple[Principal, float]] = OrderedDict()
         self._tokens_under: tuple[PublicKey, ...] = ()
         self._verifier: Verifier | None = None
         if settings.jwt is not None:
-            keys, old = config.jwks, previous._verifier if previous else None
-            if old and not keys and old.settings.jwks_url == settings.jwt.jwks_url:
-                keys = old.keys
-            self._verifier = Verifier(settings.jwt, keys)
+            self._verifier = new = Verifier(settings.jwt, config.jwks)
+            old = previous._verifier if previous else None
+            if old and not new.keys and old.settings.jwks_url == settings.jwt.jwks_url:
+                new.keys, new.ready = old.keys, bool(old.keys)
+                new.read_at, new.problem = old.read_at, old.problem
 
     @property
     def ready(self) -> bool:
@@ -69,6 +77,11 @@ class Tenants:
     def problem(self) -> str | None:
         """Why the last refresh of the token issuer's keys failed."""
         return self._verifier.problem if self._verifier else None
+
+    @property
+    def keys_age(self) -> float | None:
+        """Seconds since the token issuer's keys were last read; None if there is no issuer."""
+        return time.monotonic() - self._verifier.read_at if self._verifier else None
 
     async def run(self) -> None:
         """Keep the token issuer's keys fresh until cancelled."""
@@ -84,7 +97,7 @@ class Tenants:
         if principal := self._keys.get(digest):
             return principal
         if self._verifier is not None and credential.count(".") == 2:
-            return self._from_token(self._verifier, credential, digest)
+            return self._from_token(self._verifier, credential, digest, headers)
         raise Refusal(401, "invalid_api_key", "The API key is not known.")
 
     def handling(self, principal: Principal, headers: Mapping[str, str]) -> ClassPolicy:
@@ -127,39 +140,66 @@ class Tenants:
         else:
             sharing = ("key", key) if key else None
         policy = self._classes[tenant.class_ or "shared"] | self._classes[class_ or "shared"]
-        concurrency = tenant.concurrency or self._settings.limits.concurrency
-        return Principal(tenant.id, user, group, tenant.loras, concurrency, scope, policy, sharing)
+        limits = self._settings.limits
+        return Principal(
+            tenant.id,
+            user,
+            group,
+            tenant.loras,
+            tenant.concurrency or limits.concurrency,
+            scope,
+            policy,
+            sharing,
+            None if tenant.models is None else frozenset(tenant.models),
+            tenant.requests_per_minute or limits.requests_per_minute,
+        )
 
-    def _tenant(self, name: str | None, any_tenant: bool) -> Tenant:
+    def _tenant(self, name: str | None, voucher: Jwt | TrustedProxy) -> Tenant:
         if name is not None:
             if tenant := self._tenants.get(name):
                 return tenant
-            if any_tenant:
-                return Tenant(id=name)
+            if voucher.any_tenant:
+                return Tenant(id=name, models=voucher.models)
         raise Refusal(403, "unknown_tenant", "This tenant is not served here.")
 
     def _from_proxy(self, proxy: TrustedProxy, headers: Mapping[str, str]) -> Principal:
-        tenant = self._tenant(_named(headers, proxy.tenant_header), proxy.any_tenant)
+        tenant = self._tenant(_named(headers, proxy.tenant_header), proxy)
         user, group = _named(headers, proxy.user_header), _named(headers, proxy.group_header)
         return self._principal(tenant, user, group, None, None)
 
-    def _from_token(self, verifier: Verifier, token: str, digest: str) -> Principal:
+    def _from_token(
+        self, verifier: Verifier, token: str, digest: str, headers: Mapping[str, str]
+    ) -> Principal:
         if self._tokens_under is not verifier.keys:
             self._tokens.clear()
             self._tokens_under = verifier.keys
         now = time.time()
-        cached = self._tokens.get(digest)
+        chosen = headers.get(TENANT_HEADER)
+        cached = self._tokens.get((digest, chosen))
         if cached is not None and now < cached[1]:
             return cached[0]
         claims = verifier.verify(token, now)
-        tenant = self._tenant(claims.tenant, verifier.settings.any_tenant)
+        tenant = self._tenant(_choose(claims, chosen), verifier.settings)
         if claims.class_ is not None and claims.class_ not in self._classes:
             raise Refusal(403, "unknown_class", "The token names no known class.")
         principal = self._principal(tenant, claims.user, claims.group, claims.class_, digest)
-        self._tokens[digest] = (principal, claims.expires)
+        self._tokens[digest, chosen] = (principal, claims.expires)
         if len(self._tokens) > CACHED:
             self._tokens.popitem(last=False)
         return principal
+
+
+def _choose(claims: JwtClaims, chosen: str | None) -> str:
+    """The one tenant that a token acts for. The caller may pick, but only among the token's own."""
+    if chosen is None:
+        if len(claims.tenants) > 1:
+            message = f"The token names several tenants. Choose one in the {TENANT_HEADER} header."
+            raise Refusal(403, "ambiguous_tenant", message)
+        return next(iter(claims.tenants))
+    for name in claims.tenants:
+        if name.encode().decode("latin-1") == chosen:
+            return name
+    raise Refusal(403, "unknown_tenant", f"The token does not name the tenant in {TENANT_HEADER}.")
 
 
 def _owner_keys(both: tuple[bytes, ...], *principal: str) -> tuple[str, ...]:

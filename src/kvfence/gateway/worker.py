@@ -122,7 +122,8 @@ class Worker:
         pipeline = self.pipeline
         active = sum(pipeline.quotas.active.values())
         backends = pipeline.snapshot.fleet.backends
-        return Gauges(backends, not pipeline.not_ready, active, self._log.dropped)
+        tenants = pipeline.snapshot.tenants
+        return Gauges(backends, not pipeline.not_ready, active, self._log.dropped, tenants)
 
     async def _scrape(self, request: HttpRequest) -> None:
         if request.path == "/metrics":
