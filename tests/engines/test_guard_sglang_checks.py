@@ -99,6 +99,42 @@ class TestPairWithTagsAndNoSeals:
         assert_refused(rig.send_harmed("change", 48, 200).reply, Reason.OVERWRITTEN)
 
 
+class Grammars:
+    """SGLang queues a request while its grammar compiles, and only then offers it to admission."""
+
+    def send(self, rig, regex, **fields):
+        sampling = {"max_new_tokens": 4, "regex": regex}
+        return rig.send(sampling_params=sampling, return_logprob=True, **fields)
+
+    def assert_idle(self, rig):
+        for node in rig.cluster.nodes:
+            until(lambda n=node: rig.call(n, "/flush_cache", {}).status == 200, "idleness", 10)
+
+    def test_a_refused_request_is_seen_once_and_never_runs(self, rig):
+        self.assert_idle(rig)
+        names = [(n, name) for n in rig.cluster.nodes for name in ("screened_total", "steps_total")]
+        before = [rig.figure(name, node) for node, name in names]
+        assert self.send(rig, "[a-d]{3}", cache_salt=None).reply.status == 400
+        self.assert_idle(rig)
+        after = [rig.figure(name, node) for node, name in names]
+        assert after == [
+            was + (name != "steps_total") for was, (_, name) in zip(before, names, strict=True)
+        ]
+
+    def test_a_bad_grammar_leaves_nothing_behind_and_a_sound_one_is_served(self, rig):
+        assert self.send(rig, "[a-c").reply.status == 400
+        self.assert_idle(rig)
+        assert self.send(rig, "[a-c]{3}").reply.status == 200
+
+
+class TestGrammarsOnANode(Grammars):
+    rig = rigged(sglang.single, VERSION, "enforce", {"require_salt": 1})
+
+
+class TestGrammarsOnAPair(Grammars):
+    rig = rigged(sglang.pair, VERSION, "enforce", {"require_salt": 1})
+
+
 def test_a_refusal_gives_the_setting_that_starts(tmp_path):
     def node(**settings):
         env = plugins.environment("enforce", require_salt=1, **settings)

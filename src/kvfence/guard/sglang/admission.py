@@ -87,6 +87,9 @@ class Admission:
     def _add(self, original: Original, req: Any, is_retracted: bool = False, **others: Any) -> None:
         if is_retracted or not self._turns_away(req):
             original(req, is_retracted, **others)
+        elif retirer := getattr(self._node.scheduler, "request_retirer", None):
+            # From 1.0 on it may still be in the grammar queue, which would offer it again.
+            retirer.retire_unadmitted(req)
         else:
             self._node.scheduler.output_streamer.stream_output([req], False)
 
