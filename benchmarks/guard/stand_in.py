@@ -98,6 +98,7 @@ class Scheduler:
             tainted=WeakSet(),
             role="single",
         )
+        self.guards_node = node
         with mock.patch.object(common, "release_kv_cache", self._release):
             Steps(node, ownership)
             self.release = common.release_kv_cache

@@ -11,6 +11,7 @@ SKIPPED = {
     r"(kubectl (create|logs|patch|rollout)|helm install) .*": "it needs a cluster",
     r"(engine=\$\()?python -m lab (fetch|install|isolated|run)\b.*": "it needs a real engine",
     r"PYTHONPATH=src \"\$engine/bin/python\" -m benchmarks\..*": "it needs a real engine",
+    r"PYTHONPATH=src python -m benchmarks\.guard\.gpu": "it needs a GPU",
     r"curl -s http://NODE:PORT/metrics .*": "it needs a real engine with the guard",
     r"export KVFENCE_GUARD_\w+_HOSTS=\"[\w./, -]+\"": "it names a real engine's peers",
     r"(?s).*^from lab import .*": "it needs a real engine",

@@ -57,12 +57,17 @@ class Written:
 
 
 class Sealer:
-    """One rank's buffers, by component, as `own` lays them out."""
+    """One rank's buffers, by component, as `own` lays them out. An observer never `wipes`."""
 
     def __init__(
-        self, key: bytes, digester: Digester, own: layout.Layout, buffers: list[list[Buffer]]
+        self,
+        key: bytes,
+        digester: Digester,
+        own: layout.Layout,
+        buffers: list[list[Buffer]],
+        wipes: bool = True,
     ) -> None:
-        self.layout = layout.encode(own)
+        self.layout, self._wipes = layout.encode(own), wipes
         self._key, self._digester, self._own, self._buffers = key, digester, own, buffers
         self._plans = lru_cache(_PEERS)(self._make_plans)
         self._unfilled = lru_cache(_PEERS)(self._find_unfilled)
@@ -110,7 +115,8 @@ class Sealer:
                 own = self._own[component]
                 if drafted or missing[0] < len(own.entries) - own.drafts:
                     return False
-                self._digester.wipe([self._buffers[component][j] for j in missing], ids)
+                if self._wipes:
+                    self._digester.wipe([self._buffers[component][j] for j in missing], ids)
         return any(seal.has_token for seal in seals)
 
     def start(self, reads: Sequence[tuple[Plan, Ids]]) -> Pending:

@@ -8,6 +8,8 @@ import torch
 from kvfence.guard.digest import Buffer, Digester, Region
 from kvfence.guard.digest.device import TorchBackend
 from kvfence.guard.errors import GuardError
+from kvfence.guard.layout import Component, Entry
+from kvfence.guard.manifest import Seal, Sealer, Span, Written
 from kvfence.guard.sweep import PASS_STEPS, Sweep
 from kvfence.guard.tags import PageTags, scope_number
 
@@ -52,6 +54,28 @@ def check_digests(digester: Digester, buffers: Sequence[Buffer]) -> None:
             byte.bitwise_xor_(1)
     _expect(in_digest, "digest")
     _expect(all(in_sweep) and not any(seen()), "sweep")
+
+
+def check_seals(digester: Digester, binding: bytes, other_bindings: Sequence[bytes]) -> None:
+    """A seal must match only its own request, first token, pages and key."""
+    data = torch.arange(3 * 64, dtype=torch.uint8, device=digester.device).view(3, 64)
+    own, buffers = (Component("kv", (Entry(64, 1),), 0, 1),), [[Buffer.of(data)]]
+    sealer, stranger = (Sealer(key, digester, own, buffers) for key in (b"self-test", b"other"))
+    pages = np.array([0, 1])
+    digests = sealer.start([read] if (read := sealer.sent(sealer.layout, 0, pages)) else [])
+    seals = [Seal.decode(sealer.seal(Written([Span(0, 0, 2)], digests.result()), binding, 1))]
+
+    def passes(
+        judge: Sealer = sealer, bound: bytes = binding, token: int = 1, ids: np.ndarray = pages
+    ) -> bool:
+        reads = judge.received(seals, [ids])
+        if reads is None or not judge.covers(seals, [ids]):
+            return False
+        return judge.matches(seals, bound, token, judge.start(reads).result())
+
+    wrong = [passes(stranger), passes(token=2), passes(ids=pages[::-1]), passes(ids=np.arange(3))]
+    wrong += [passes(bound=each) for each in other_bindings]
+    _expect(passes() and not any(wrong), "seal's binding")
 
 
 def _check_function(device: torch.device) -> None:

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from kvfence.guard import selftest
 from kvfence.guard.digest import Buffer, Digester
+from kvfence.guard.errors import GuardError
 from kvfence.guard.layout import Component, Entry
 from kvfence.guard.manifest import Seal, Sealer, Span, Written
 
@@ -12,19 +14,19 @@ SOURCES, PAGES, TOKEN = np.array([5, 1, 2]), np.array([3, 7, 4]), 9
 DIGESTER = Digester(b"key", torch.device("cpu"))
 
 
-def rank(tensors, number=0, size=1, drafts=0, key=b"key"):
+def rank(tensors, number=0, size=1, drafts=0, key=b"key", wipes=True):
     entries = tuple(Entry(each[0].nbytes, rows=2) for each in tensors)
     own = Component("kv", entries, number, size, drafts=drafts)
-    return Sealer(key, DIGESTER, (own,), [[Buffer.of(each) for each in tensors]])
+    return Sealer(key, DIGESTER, (own,), [[Buffer.of(each) for each in tensors]], wipes)
 
 
 class Transfer:
     """Two prefill ranks each write their head of three pages, in two chunks."""
 
-    def __init__(self, draft=False, key=b"key"):
+    def __init__(self, draft=False, key=b"key", wipes=True):
         torch.manual_seed(0)
         self.pool = [torch.randn(8, 2, 2, 4) for _ in range(2 + draft)]
-        self.decode, self.seals = rank(self.pool, drafts=int(draft)), []
+        self.decode, self.seals = rank(self.pool, drafts=int(draft), wipes=wipes), []
         for head in range(2):
             pool = [torch.randn(8, 2, 1, 4) for _ in range(2)]
             prefill, written = rank(pool, head, 2, key=key), Written()
@@ -85,3 +87,20 @@ def test_a_draft_that_prefill_does_not_run_is_wiped():
     assert transfer.passes()
     assert not transfer.pool[2][PAGES].any()
     assert transfer.pool[2][0].all()
+
+
+def test_an_observer_leaves_that_draft_as_it_is():
+    transfer = Transfer(draft=True, wipes=False)
+    assert transfer.passes()
+    assert transfer.pool[2].all()
+
+
+@pytest.mark.parametrize(
+    ("method", "answer"), [("matches", True), ("matches", False), ("covers", True)]
+)
+def test_the_self_test_finds_a_sealer_that_does_not_judge(monkeypatch, device, method, answer):
+    digester = Digester(b"key", device)
+    selftest.check_seals(digester, b"request", [b"another"])
+    monkeypatch.setattr(Sealer, method, lambda *_: answer)
+    with pytest.raises(GuardError, match="self-test of the seal's binding"):
+        selftest.check_seals(digester, b"request", [b"another"])

@@ -8,12 +8,14 @@ import pytest
 
 pytest.importorskip("sglang", reason="needs SGLang's Python: make test-guard")
 
+import torch
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
-from kvfence.guard.errors import Reason
+from kvfence.guard.digest import Digester
+from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import read_settings
-from kvfence.guard.sglang import aborts, admission, decode, gate, holds
+from kvfence.guard.sglang import aborts, admission, decode, gate, holds, seals
 from kvfence.guard.sglang.node import Node
 from kvfence.protocol import Open
 
@@ -33,6 +35,7 @@ class Half:
         node = Mock(monitor=self.monitor, aborts=ends, _own_salt=OWN_SALT)
         node.is_own = partial(Node.is_own, node)
         node.ranks.rank, node.scheduler.max_total_num_tokens = 0, 100
+        node.scheduler.request_retirer = None  # as before 1.0
         node.scheduler.output_streamer.stream_output = partial(ends._stream, Mock(), None)
         self.decode = decode.Decode(node, 50, self.channel)
         self.notices = self.decode._notices.send
@@ -105,6 +108,14 @@ def test_the_warm_ups_salt_excuses_no_real_transfer_from_its_seal(host, reasons)
     half.decode._gate.failure.return_value = Reason.NO_SEAL
     assert half.decode._arrive(half.add(host, OWN_SALT)) is bool(reasons)
     assert half.reasons() == reasons
+
+
+def test_the_self_test_finds_a_seal_that_is_not_bound_to_the_salt(monkeypatch):
+    digester = Digester(b"key", torch.device("cpu"))
+    seals.check_itself(digester)
+    monkeypatch.setattr(seals, "salt_of", lambda req: "")
+    with pytest.raises(GuardError, match="self-test of the seal's binding"):
+        seals.check_itself(digester)
 
 
 def connected(*ranks):

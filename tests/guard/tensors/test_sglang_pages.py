@@ -123,6 +123,15 @@ def test_the_sweep_covers_a_prompt_but_for_its_last_page(strict, token, refused)
     assert node.refused == refused
 
 
+def test_a_pool_that_lists_more_bytes_than_it_has_is_uncovered():
+    node = plain()
+    store = node.token_to_kv_pool_allocator.get_kvcache()
+    assert not pools.uncovered(node)
+    addresses, (length,), (item,) = store.get_contiguous_buf_infos()
+    store.get_contiguous_buf_infos = lambda: (addresses, [2 * length], [2 * item])
+    assert "lists more bytes" in pools.uncovered(node)["seals"]
+
+
 def test_the_sweep_covers_the_drafts_pages():
     node, draft = plain(), Store(SLOTS // 16 + 1, 32)
     runner = SimpleNamespace(token_to_kv_pool=draft, runner_ids=mock.Mock(is_fused_draft=False))
@@ -131,6 +140,35 @@ def test_the_sweep_covers_the_drafts_pages():
     assert not step(node, req)
     draft.data[node.slots(req)[0] // 16] = 7
     assert step(node, req) == {"a": Reason.OVERWRITTEN}
+
+
+@pytest.mark.parametrize("freed", [True, False])
+def test_prefill_knows_of_a_stale_page_before_a_batch_can_overwrite_it(freed):
+    """Its transfer threads seal whatever is not in doubt, and do not wait for a batch's result."""
+    node, in_doubt = plain(), []
+
+    def forward(batch):
+        Scheduler.run_batch(node, batch)
+        in_doubt.append([req.rid for req in node.ownership.suspects])
+
+    node.run_batch = forward
+    guarded(node).guards_node.role = "prefill"
+    sending = start(node)
+    if freed:
+        node.token_to_kv_pool_allocator.free(node.slots(sending))
+    node.launch([node.admit("b", PROMPT)], decode=False)
+    assert in_doubt[-1] == (["a"] if freed else [])
+
+
+def test_strict_mode_does_not_wait_to_hear_of_what_the_sweep_found():
+    """An announcement can take turns to come round, and the page is no longer read meanwhile."""
+    node = guarded(plain(), strict=True)
+    node.guards_node.ranks.announce = mock.Mock()
+    waiting, running = start(node), start(node, "b")
+    node.token_to_kv_pool_allocator.get_kvcache().data[node.slots(waiting)[0] // 16] = 0
+    for _ in range(PASS_STEPS):
+        step(node, running)
+    assert step(node, waiting) == {"a": Reason.OVERWRITTEN}
 
 
 def test_a_cached_page_that_changed_is_no_prefix():
@@ -363,7 +401,7 @@ def test_what_is_not_understood_is_uncovered():
     store = node.token_to_kv_pool_allocator.get_kvcache()
     assert pools.uncovered(node) == {}
     store.scales = [torch.zeros(SLOTS, 2)]
-    assert set(pools.uncovered(node)) == {"sweep", "strict", "wipe"}
+    assert set(pools.uncovered(node)) == {"seals", "sweep", "strict", "wipe"}
     del store.scales
     store.__class__ = type("Ring", (Store,), {"get_ring_buf_infos": Store.get_contiguous_buf_infos})
     assert set(pools.uncovered(node)) == {"quarantine", "wipe"}
@@ -394,6 +432,7 @@ def test_a_pools_bytes_are_all_listed_or_it_is_uncovered(name, dtype, shape, buf
     with get_parallel().override(dcp_enabled=False, attn_dcp_size=1):
         store = getattr(memory_pool, name)(SLOTS, 64, dtype=dtype, **shape, **rest)
         node = Scheduler(PagedTokenToKVPoolAllocator(SLOTS, 64, dtype, "cpu", store, False), 1, 64)
-        assert set(pools.uncovered(node)) == (set() if buffers else {"sweep", "strict", "wipe"})
+        stopped = set() if buffers else {"seals", "sweep", "strict", "wipe"}
+        assert set(pools.uncovered(node)) == stopped
         if buffers:
             assert len(pools.find(node)[Kind.MAIN].buffers()) == buffers

@@ -72,7 +72,7 @@ def start(tmp_path, monkeypatch):
         flags = [word for word in words.split() if word != STAGING]
         typed = prepare_server_args([f"--model-path={tmp_path}", "--device=cpu", *flags])
         typed.resolve_once()
-        given |= {"": "enforce", "_KEY": "sixteen letters!"}
+        given = {"": "enforce", "_KEY": "sixteen letters!"} | given
         settings = read_settings({f"KVFENCE_GUARD{name}": value for name, value in given.items()})
         arguments = coverage.resolved(typed)
         coverage.check_settings(arguments, settings)
@@ -88,6 +88,14 @@ def test_no_recipes_flags_stop_the_checks_that_stand_alone(start, recipe):
     for node in RECIPES[recipe]:
         checks = start(node, _CHECKS="admission,require_salt,prefill_hosts", _PREFILL_HOSTS="a")
         assert len(checks) == (3 if DECODE in node else 2)
+
+
+@pytest.mark.parametrize("role", [PREFILL, DECODE])
+def test_admission_needs_the_key_on_a_pair(start, role):
+    assert start("", _CHECKS="admission", _KEY="") == {"admission"}
+    assert start(role, _CHECKS="require_salt", _KEY="") == {"require_salt"}
+    with pytest.raises(GuardError, match="need the same KVFENCE_GUARD_KEY"):
+        start(role, _CHECKS="admission", _KEY="")
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in STOPPED])

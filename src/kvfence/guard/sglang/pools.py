@@ -8,7 +8,7 @@ from typing import Any
 import sglang
 import torch
 
-from kvfence.guard.checks import ON_PAGES, Check
+from kvfence.guard.checks import ON_BYTES, ON_PAGES, Check
 from kvfence.guard.digest import Buffer
 from kvfence.guard.errors import GuardError
 
@@ -17,7 +17,6 @@ _PLAIN = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _WINDOWED, _SLOTS = "SWATokenToKVPoolAllocator", "MambaSlotAllocator"
 # A pool's methods that list buffers with an item for each page. Any other lists something else.
 _BY_PAGE = ("get_contiguous_buf_infos", "get_state_buf_infos", "get_kv_scale_buf_infos")
-_ON_BYTES = (Check.SWEEP, Check.STRICT, Check.WIPE)
 
 
 class Kind(StrEnum):
@@ -82,7 +81,7 @@ def uncovered(scheduler: Any) -> dict[str, str]:
         try:
             pool.buffers()
         except GuardError as error:
-            found |= dict.fromkeys(_ON_BYTES if kind is Kind.MAIN else [Check.WIPE], str(error))
+            found |= dict.fromkeys(ON_BYTES if kind is Kind.MAIN else [Check.WIPE], str(error))
         try:
             _check_all_by_page(pool)
         except GuardError as error:
@@ -143,7 +142,11 @@ def _buffers(store: Any, pages: int) -> list[Buffer]:
     if not listed or any(length // item < pages for _, length, item in listed):
         raise GuardError(f"{_name(store)} is not stored page by page")
     for tensor in _tensors(vars(store).values()):
-        start = tensor.data_ptr()
+        start, memory = tensor.data_ptr(), tensor.untyped_storage()
+        first, end = memory.data_ptr(), memory.data_ptr() + memory.nbytes()
+        # Such a length could also make the next buffer in memory look listed.
+        if any(first <= address < end < address + length for address, length, _ in listed):
+            raise GuardError(f"{_name(store)} lists more bytes than its buffers have")
         known = any(address <= start < address + length for address, length, _ in listed)
         if not known and tensor.dim() > 1 and pages <= max(tensor.shape[:2]) and tensor.numel():
             raise GuardError(f"{_name(store)} has buffers that it does not list")

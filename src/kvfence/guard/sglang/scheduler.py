@@ -45,8 +45,8 @@ class _Guard:
             settings.require_covered(monitor.checks, self._uncovered)
         coverage.check_settings(arguments, settings)
         self._aborts = Aborts(monitor)
-        # Admission alone also ends both halves together, if it has a key to sign with.
-        admits = Check.ADMISSION in monitor.checks and monitor.enforcing and bool(settings.key)
+        # Admission alone also ends both halves together.
+        admits = Check.ADMISSION in monitor.checks and monitor.enforcing
         paired = coverage.role(arguments) != "single"
         self._hands_over = paired and (admits or Check.SEALS in monitor.checks)
         if self._hands_over:

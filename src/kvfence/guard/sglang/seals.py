@@ -5,11 +5,13 @@ from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from kvfence.guard.digest import Buffer, Pending
+from kvfence.guard import selftest
+from kvfence.guard.digest import Buffer, Digester, Pending
 from kvfence.guard.errors import GuardError
 from kvfence.guard.handover import Envelope
 from kvfence.guard.layout import Component, Entry
@@ -153,9 +155,21 @@ def _binding(req: Any, attempt: str, *tokens: Sequence[int]) -> bytes:
     return binding.digest()
 
 
+def check_itself(digester: Digester) -> None:
+    """Each thing that a seal is bound to must count."""
+
+    def bound(attempt: str = "a", token: int = 1, **others: Any) -> bytes:
+        fields = {"bootstrap_room": 1, "cache_salt": "a", "extra_key": None, "lora_id": None}
+        return _binding(SimpleNamespace(**fields | others), attempt, [token])
+
+    others = bound("b"), bound(token=2), bound(bootstrap_room=2), bound(cache_salt="b")
+    selftest.check_seals(digester, bound(), [*others, bound(extra_key="b"), bound(lora_id="b")])
+
+
 def _sealer(node: Node, manager: Any) -> Sealer:
     if node.digester is None:
         raise GuardError("seals need a digester")
+    check_itself(node.digester)
     args = manager.kv_args
     registered = [(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)]
     registered += zip(args.state_data_ptrs, args.state_data_lens, args.state_item_lens, strict=True)
@@ -167,7 +181,9 @@ def _sealer(node: Node, manager: Any) -> Sealer:
         for each in registered
     ]
     own = _main(manager), *(_state(manager, place) for place in range(len(args.state_types)))
-    return Sealer(secret(node.monitor.settings), node.digester, own, buffers)
+    return Sealer(
+        secret(node.monitor.settings), node.digester, own, buffers, node.monitor.enforcing
+    )
 
 
 def _main(manager: Any) -> Component:

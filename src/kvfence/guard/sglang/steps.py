@@ -66,11 +66,18 @@ class Steps:
             return original(batch, *args, **kwargs)
         start = perf_counter()
         step = self._before_forward(batch)
+        self._warn_senders()
         result = original(batch, *args, **kwargs)
+        self._warn_senders()
         if step:
             self._launched[batch.forward_iter] = step
         self._monitor.count("step_seconds", perf_counter() - start)
         return result
+
+    def _warn_senders(self) -> None:
+        """A transfer thread may seal pages that this batch overwrites, before it is judged."""
+        if self._node.role == "prefill":
+            self._catch_up()
 
     def _process_result(self, original: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if not _computes(batch):
@@ -120,15 +127,18 @@ class Steps:
         if watch := ownership.watching:
             if self._strict:
                 self._check_whole(watch, batch.reqs)
-            for pages in watch.step():
-                self._node.ranks.announce(_CHANGED, *self._finding(pages))
+            else:
+                for pages in watch.step():
+                    self._node.ranks.announce(_CHANGED, *self._finding(pages))
         return prefilled
 
     def _check_whole(self, watch: Watch, reqs: list[Any]) -> None:
+        """A page that the sweep reports is not read again, so its report cannot wait a turn."""
         self._node.after_forward()
         running = set(reqs)
         rows = [row for row, req in self._expectations.requests.items() if req in running]
-        found = [self._finding(pages)] if rows and len(pages := watch.everything(rows)) else []
+        changed = [*([watch.everything(rows)] if rows else []), *watch.step()]
+        found = [self._finding(pages) for pages in changed if len(pages)]
         for finding in self._node.ranks.gather(found):
             self._condemn(*finding)
 
