@@ -80,6 +80,14 @@ def test_another_host_gets_no_pages_and_hears_nothing(tokens, reason):
     assert half.notices.call_count == half.channel.send.call_count == 0
 
 
+def test_a_refused_request_is_retired_by_an_engine_that_can():
+    half = Half("enforce")
+    retirer = half.decode._node.scheduler.request_retirer = Mock()
+    too_long = half.add(LISTED, tokens=51)
+    assert [half.add(LISTED)] == half.queued
+    retirer.retire_unadmitted.assert_called_once_with(too_long)
+
+
 def test_an_observer_counts_another_host_and_follows_its_transfer():
     half = Half("observe", prefill_hosts=LISTED)
     assert [half.add(OTHER)] == half.queued
