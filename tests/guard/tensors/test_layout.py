@@ -1,7 +1,10 @@
 """Which bytes two ranks have in common, checked against tensors that are really split."""
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
+
+import numpy as np
 
 from kvfence.guard import layout
 from kvfence.guard.layout import Component, Entry

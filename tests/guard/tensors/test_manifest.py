@@ -1,7 +1,10 @@
 """A seal matches only the bytes, places and request that it was made for."""
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
+
+import numpy as np
 import torch
 
 from kvfence.guard import selftest
