@@ -5,6 +5,7 @@ from tests.check.inventories import GUARD, fact, gateway, router, sglang, vllm, 
 
 PUBLISHED, SECRET = {"published": fact("a port")}, Unresolved("a Secret")
 REQUIRED = {"KVFENCE_GUARD_REQUIRE_SALT": "1"}
+HEADER = {"KVFENCE_GUARD_SALT_HEADER": "1"}
 LMCACHE = {"kv_transfer_config": '{"kv_connector": "LMCacheConnectorV1"}'}
 
 
@@ -36,6 +37,11 @@ CASES = {
         ("skipped", sglang(disable_radix_cache=True), router()),
         ("skipped", sglang(), router(mini_lb=True)),
         ("pass", sglang(), router(), gateway()),
+        ("pass", sglang(env=HEADER, more={"events": [GUARD]}), router()),
+        ("fail", sglang(env=HEADER), router()),
+        ("fail", sglang(more={"events": [GUARD]}), router()),
+        ("fail", sglang(env=HEADER, more={"events": [GUARD]}), sglang(), router()),
+        ("fail", sglang(env=HEADER, more={"events": [GUARD]}), router(version="0.3.1")),
         ("fail", vllm(**LMCACHE), gateway()),
         ("fail", sglang(version="0.5.19", hicache_storage_backend="file")),
         ("pass", sglang(version="0.5.20", hicache_storage_backend="file"), gateway()),

@@ -59,6 +59,7 @@ class RouterBehaviour(Span, frozen=True):
     cancels: bool | None = None
     only: str = ""  # the requests that it fails to cancel, if not all
     drops: tuple[str, ...] | None = None
+    salt_header: tuple[str, ...] = ()  # the releases seen to forward the guard's salt header
 
 
 class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

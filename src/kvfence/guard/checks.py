@@ -14,10 +14,13 @@ class Check(StrEnum):
     WIPE = "wipe"
     REQUIRE_SALT = "require_salt"
     PREFILL_HOSTS = "prefill_hosts"
+    SALT_HEADER = "salt_header"
 
 
 # These read no KV bytes and follow no pages, so they work on any layout, tier and transport.
-STAND_ALONE = frozenset({Check.ADMISSION, Check.REQUIRE_SALT, Check.PREFILL_HOSTS})
+STAND_ALONE = frozenset(
+    {Check.ADMISSION, Check.REQUIRE_SALT, Check.PREFILL_HOSTS, Check.SALT_HEADER}
+)
 ON_PAGES = frozenset(Check) - STAND_ALONE
 ON_BYTES = frozenset({Check.SEALS, Check.SWEEP, Check.STRICT, Check.WIPE})
 ON_TRANSFERS = frozenset({Check.SEALS, Check.QUARANTINE})

@@ -23,6 +23,7 @@ _SWITCHES = {
     Check.WIPE: "wipe",
     Check.REQUIRE_SALT: "require_salt",
     Check.PREFILL_HOSTS: "prefill_hosts",
+    Check.SALT_HEADER: "salt_header",
 }
 
 
@@ -47,6 +48,7 @@ class Settings:
     quarantine_budget: float = 0.25  # of the pool
     public_prefixes: Path | None = None
     prefill_hosts: Hosts | None = None  # None allows any
+    salt_header: bool = False  # since a proxy that salts the body may pass on a caller's header
     metrics_address: tuple[str, int] | None = None
     checks: frozenset[Check] | None = None  # None asks for all that the switches leave on
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that were set
@@ -129,6 +131,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         key=key,
         admission=switch("admission"),
         require_salt=switch("require_salt"),
+        salt_header=switch("salt_header"),
         strict=switch("strict"),
         wipe=switch("wipe"),
         sweep_bytes=int(number("sweep_bytes", 1 << 40)),
@@ -188,6 +191,7 @@ def _switched(settings: Settings, checks: frozenset[Check]) -> Settings:
         settings,
         admission=Check.ADMISSION in checks,
         require_salt=Check.REQUIRE_SALT in checks,
+        salt_header=Check.SALT_HEADER in checks,
         strict=Check.STRICT in checks,
         wipe=Check.WIPE in checks,
         sweep_bytes=settings.sweep_bytes if Check.SWEEP in checks else 0,

@@ -11,7 +11,7 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache, tiers
-from kvfence.check.rules.helpers.guard import requires_salt
+from kvfence.check.rules.helpers.guard import requires_salt, takes_salt_header
 from kvfence.check.rules.helpers.nodes import behind_gateway
 from kvfence.check.rules.helpers.routers import behaviour, title
 from kvfence.check.rules.helpers.settings import as_typed, has, known_version, label, version
@@ -19,6 +19,7 @@ from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
 _TEST = "Test it with two accounts: `kvfence audit URL --salted --probe prefix-sharing`."
+_HEADER = "that your proxy sends the salt as x-request-id-kvfence, and removes a caller's own"
 _NO_FIELD = {
     Program.SGLANG: "embeddings and /api/generate, which take no salt: keep tenants from them",
     Program.VLLM: "audio, realtime and /cohere/v2/chat, which take no salt: keep tenants from them",
@@ -38,15 +39,26 @@ def check(inventory: Inventory) -> Iterator[Result]:
         proved = not any("skips_proof" in gateway.flags for gateway in deployment.gateways)
         enforced = (behind_gateway(deployment) and proved) or all(map(requires_salt, caching))
         relied_on = enforced or inventory.salted or bool(deployment.gateways)
+        sender = () if behind_gateway(deployment) else (_HEADER,)
         for node in caching:
             faults = [*_tiers(node, relied_on), *(_engine(node, enforced) if relied_on else ())]
             yield from faults
             if relied_on and not faults:
                 summary = "The engine and its cache tiers keep the salt."
                 untested = () if enforced else (_NO_FIELD[node.program or Program.SGLANG],)
-                yield Pass(node, summary, untested=untested)
+                by_header = sender if takes_salt_header(node) else ()
+                yield Pass(node, summary, untested=(*untested, *by_header))
         for router in deployment.routers:
-            yield from _router(router, relied_on, enforced)
+            if _forwards_header(router) and all(map(takes_salt_header, caching)):
+                summary = f"The guard takes the salt from a header, which {title(router)} forwards."
+                yield Pass(router, summary, untested=sender)
+            else:
+                yield from _router(router, relied_on, enforced)
+
+
+def _forwards_header(router: Node) -> bool:
+    known = behaviour(router)
+    return known is not None and str(version(router)) in known.salt_header
 
 
 def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
@@ -81,7 +93,7 @@ def _engine(node: Node, enforced: bool) -> Iterator[Result]:
     elif not has(node, feature):
         remedy = f"Upgrade to {catalog.since(feature)} or later."
         yield Fail(node, f"{label(node)} has no cache_salt.", remedy, [release.at])
-    elif node.program is Program.SGLANG and not enforced:
+    elif node.program is Program.SGLANG and not enforced and not takes_salt_header(node):
         routes = [] if has(node, "separate-salt") else ["/generate"]
         if has(node, "messages-route") and not has(node, "messages-salt"):
             routes.append("/v1/messages")
@@ -110,8 +122,9 @@ def _router(router: Node, relied_on: bool, enforced: bool) -> Iterator[Result]:
         yield Fail(
             router,
             f"On {', '.join(drops)}, {name} drops cache_salt with no error.",
-            "Use smg 1.13.0 with SGLang, or `kvfence gateway`, which proves the salt route by "
-            "route; or block those routes and waive this.",
+            "Use `kvfence gateway`, which proves the salt route by route, with the guard's "
+            "salt_header check to open these; or use smg 1.13.0 with SGLang; or block those "
+            "routes and waive this.",
             [router.version.at if router.version else None],
             None if relied_on else Severity.MEDIUM,
             evidence=LostSaltEvidence(routes=list(drops)),
@@ -135,8 +148,10 @@ RULE = Rule(
         LMCacheConnectorV1 and HF3FS connector are reported to drop it.
 
         A gateway tests that the salt works on each route, and a guard can refuse a request without
-        one. Neither can see into a cache tier. Where salts are relied on, a tier whose handling of
-        them was never traced is inconclusive.
+        one. With its `salt_header` check on every node that caches, the guard takes the salt from a
+        header instead, which passes sglang-router 0.3.2 and works on `/v1/messages`. None of these
+        can see into a cache tier. Where salts are relied on, a tier whose handling of them was
+        never traced is inconclusive.
         """,
         remedy="Upgrade or remove the part that the finding names, and confirm with `kvfence "
         "audit --salted`.",

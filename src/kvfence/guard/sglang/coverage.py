@@ -101,6 +101,7 @@ def by_scheduler(arguments: Any, scheduler: Any, checks: frozenset[Check]) -> di
     if not scheduler.is_generation:
         why = "a salt cannot be required of an embedding server's requests"
         found.append({Check.REQUIRE_SALT: why})
+        found.append({Check.SALT_HEADER: "an embedding server's requests cannot carry a salt"})
     if Check.TAGS in checks:
         if scheduler.model_config.is_encoder_decoder:
             found.append(dict.fromkeys(ON_PAGES, "an encoder-decoder model is not covered"))

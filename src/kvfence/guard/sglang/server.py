@@ -12,6 +12,7 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
+from kvfence.guard.sglang import salt_header
 from kvfence.guard.sglang.embedded import Embedded, refusal
 from kvfence.guard.sglang.salts import own_salt
 
@@ -27,6 +28,10 @@ def install(monitor: Monitor) -> None:
         app.middleware_stack = GuardMiddleware(app.middleware_stack, mode)
     marker = _InternalRequests(monitor)
     around(TokenizerManager, "generate_request", marker.generate, "obj", "request")
+    if monitor.settings.salt_header:  # it runs first, so the engine's own requests keep their salt
+        around(TokenizerManager, "generate_request", salt_header.generate, "obj", "request")
+        logger = require(tokenizer_manager, "RequestLogger")
+        around(logger, "_compute_metadata", salt_header.log_settings)
     around(TokenizerManager, "_handle_abort_finish_reason", _abort_reply, "out", "state")
     checks_length = hasattr(tokenizer_manager, "get_input_length_error")
     if checks_length and monitor.enforcing and monitor.settings.admission:

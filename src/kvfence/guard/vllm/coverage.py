@@ -27,6 +27,7 @@ def check_modes(config: Any, settings: Settings) -> None:
     uncovered[Check.PREFILL_HOSTS] = (
         "KVFENCE_GUARD_PREFILL_HOSTS is for SGLang only: here seals bind the host"
     )
+    uncovered[Check.SALT_HEADER] = "salt_header is for SGLang only: vllm-router keeps the salt"
     if config.kv_transfer_config is not None and Check.SEALS not in checks:
         uncovered.setdefault(Check.TAGS, "on a vLLM pair, tags need seals and quarantine")
     settings.require_covered(checks, uncovered)

@@ -70,6 +70,11 @@ def requires_salt(node: Node) -> bool:
     return enforces(node, "require_salt")
 
 
+def takes_salt_header(node: Node) -> bool:
+    """It refuses nothing, so it works in either mode."""
+    return guard_mode(node) is not None and bool(is_on(node, "salt_header"))
+
+
 def admits(node: Node) -> bool:
     return enforces(node, "admission")
 
