@@ -72,3 +72,21 @@ def test_a_busy_port_or_no_file_is_a_message(kvfence, path, monkeypatch):  # noq
         path.write_text(configuration({f"http://{address}": ""}).replace("127.0.0.1:0", address))
         result = kvfence("gateway", "--config", path)
     assert (result.status, "in use" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "said"),
+    [
+        ("", 0, "is valid: 1 upstream, 2 tenants, 2 keys"),
+        (UNPROVEN, 0, "warning: upstream[0].verify_salt"),
+        ('models = ["small"]', 0, "no upstream serves 'large'"),
+        ("modles = []", 2, "modles"),
+        ('key_env = "KVFENCE_UNSET"', 2, "KVFENCE_UNSET"),
+        ('tokenizer = "absent"', 2, "upstream[0]: the `tokenizer` folder"),
+    ],
+)
+def test_validate(kvfence, path, monkeypatch, lines, status, said):  # noqa: F811
+    monkeypatch.setenv("KVFENCE_SECRET", SECRET)
+    path.write_text(configuration({"http://127.0.0.1:1": lines}, tenant='models = ["large"]'))
+    result = kvfence("gateway", "validate", "--config", path)
+    assert (result.status, said in result.out + result.err) == (status, True)

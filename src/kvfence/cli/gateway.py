@@ -64,6 +64,23 @@ def init(
 
 
 @gateway.command()
+def validate(
+    context: typer.Context,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="What to check.", show_default=str(_DEFAULT))
+    ] = None,
+) -> None:
+    """Check a configuration and the files and variables that it names, with no network."""
+    from kvfence.gateway.config.validation import validate as check
+
+    path = config or context.obj
+    summary, warnings = check(path)
+    for warning in warnings:
+        _say(f"warning: {warning}")
+    typer.echo(printable(f"{path} is valid: {summary}"))
+
+
+@gateway.command()
 def key() -> None:
     """Print a new key, and the hash that goes in a tenant's key_sha256."""
     from kvfence.gateway.init import new_key

@@ -1,6 +1,7 @@
 """The access log: a JSON line for each decision and event. It is given no prompt, key or salt."""
 
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -13,6 +14,13 @@ import msgspec
 # A reader that stalls must neither stop the gateway nor fill its memory.
 MAX_PENDING_LINES = 20_000
 _FLUSH_SECONDS = 0.1
+_MAX_FIELD = 200
+_STEP = re.compile(r"[A-Za-z_][A-Za-z_-]{0,39}\d{0,2}(\[\d+\])*", re.ASCII).fullmatch
+
+
+def field_name(param: str) -> str:
+    """A field's path, fit for the log. The caller wrote it, so what is not like a name is `?`."""
+    return ".".join(step if _STEP(step) else "?" for step in param[:_MAX_FIELD].split("."))
 
 
 class AccessLog:

@@ -42,4 +42,8 @@ class Fleet:
                 if name in principal.loras and base in models:
                     listed[name] = models[base] | {"id": name, "parent": base}
         hidden = self._private.difference(principal.loras)
-        return {name: model for name, model in listed.items() if name not in hidden}
+        return {
+            name: model
+            for name, model in listed.items()
+            if name not in hidden and principal.may_use(name, model.get("parent"))
+        }

@@ -10,9 +10,11 @@ from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
 from kvfence.gateway.http import HttpOutcome, HttpRequest
+from kvfence.gateway.http.relay import Rewriter
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.tenants import Principal, Tenants
+from kvfence.gateway.usage import metered
 from kvfence.wire.messages import Route
 
 
@@ -38,7 +40,7 @@ async def forward(
     tokens = None
     if not backend.admission.fits_by_size(bound):
         tokens = entry["input_tokens"] = await backend.admission.admit(bound)
-    rewriter = None
+    rewriter: Rewriter | None = None
     if route is Route.RESPONSES:
         rewriter = bound.rewriter(await _conversation_tokens(backend, bound, tokens))
     safe = None
@@ -47,6 +49,8 @@ async def forward(
         safe = stamp.has_token(route) if one_stream else lambda _: False
     body, headers = bound.body, stamp.upstream_headers(bound, request.headers)
     del bound  # a stream can last minutes, and a parsed body is larger than its bytes
+    if snapshot.config.settings.usage:
+        body, rewriter = metered(route, body, rewriter, entry)
     relayed = await backend.pool.relay(
         request,
         route.path,
@@ -95,7 +99,8 @@ async def _bind(
         try:
             if why := backend.admission.not_ready:
                 raise Refusal(503, "upstream_not_ready", f"The upstream is not ready: {why}")
-            if not (model := backend.base_of(parsed.model, principal.loras)):
+            model = backend.base_of(parsed.model, principal.loras)
+            if not (model and principal.may_use(parsed.model, model)):
                 raise Refusal(404, "model_not_found", "That model does not exist.", "model")
             marker = upstream.isolation == "marker"
             binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name)

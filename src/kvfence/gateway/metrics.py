@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.proof import RouteState
 from kvfence.gateway.tenants import Tenants
+from kvfence.gateway.usage import UsageTotals
 
 _PREFIX = "kvfence_gateway_"
 _BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 10, 30, 120, 600)
@@ -28,6 +29,7 @@ class Counts:
         self.requests: Counter[tuple[str, str]] = Counter()
         self.proofs: Counter[tuple[str, str, str]] = Counter()
         self.reloads: Counter[tuple[str]] = Counter()
+        self.usage = UsageTotals()
         self.buckets: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(_BUCKETS) + 1))
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -64,6 +66,8 @@ class Metrics(Collector):
             ("requests", "Requests, by decision", ["route", "decision"], counts.requests),
             ("proof_events", "Proofs' events", ["upstream", "route", "kind"], counts.proofs),
             ("reloads", "Reloads of the configuration", ["outcome"], counts.reloads),
+            ("tenant_requests", "By tenant", ["tenant", "outcome"], counts.usage.requests),
+            ("tenant_tokens", "As upstreams report them", ["tenant", "kind"], counts.usage.tokens),
             ("log_lines_dropped", "Lines that were not written", [], {(): status.dropped_lines}),
         ):
             counter = CounterMetricFamily(_PREFIX + name, about, labels=labels)

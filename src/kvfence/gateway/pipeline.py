@@ -1,25 +1,26 @@
 """A request's way through the gateway: who sent it, where it may go, and whether it fits."""
 
 import asyncio
+import math
 import time
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 
-from kvfence.gateway.access_log import AccessLog
+from kvfence.gateway.access_log import AccessLog, field_name
 from kvfence.gateway.forwarding import Snapshot, forward
 from kvfence.gateway.http import ClientLeft, HttpRequest
 from kvfence.gateway.metrics import Counts
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.tenants import Principal
+from kvfence.gateway.tracing import request_ids, trace_id
 from kvfence.wire.messages import Route
 
 _ROUTES = {route.path: route for route in Route}
 _MODELS = "/v1/models"
 _HEALTH = ("/healthz", "/readyz")
-_RETRY = (("retry-after", "2"),)
 
 
 class Pipeline:
@@ -28,6 +29,7 @@ class Pipeline:
         self.quotas = Quotas()
         self._log = log
         self._counts = counts
+        self._ids = request_ids()
 
     @property
     def not_ready(self) -> list[str]:
@@ -46,12 +48,15 @@ class Pipeline:
             return
         started = time.monotonic()
         entry: dict[str, Any] = {"event": "request", "route": route, "decision": "internal_error"}
+        name = entry["request_id"] = next(self._ids)
+        # OpenAI's SDKs read the first, and Anthropic's the second.
+        request.id_lines = f"x-request-id: {name}\r\nrequest-id: {name}\r\n".encode()
+        if "traceparent" in request.headers:
+            entry["trace_id"] = trace_id(request.headers)
         try:
             await self._decide(request, route, entry)
         except Refusal as refusal:
-            entry["decision"], entry["status"] = refusal.code, refusal.status
-            retry = _RETRY if refusal.status in (429, 503) else ()
-            request.respond(refusal.status, refusal.body(route), retry)
+            _refuse(request, route, refusal, entry)
         except ClientLeft:
             entry["decision"] = "client_left"
         except asyncio.CancelledError:
@@ -61,6 +66,9 @@ class Pipeline:
             seconds = time.monotonic() - started
             entry["seconds"] = round(seconds, 4)
             self._counts.request(route, entry["decision"], seconds)
+            settings = self.snapshot.config.settings
+            if settings.usage and route and "tenant" in entry:
+                self._counts.usage.add(entry, settings.usage_tenants)
             self._log.write(entry)
 
     def _health(self, request: HttpRequest) -> None:
@@ -94,9 +102,25 @@ class Pipeline:
         )
         self.quotas.enter(principal.tenant, size, principal.concurrency, limits, time.monotonic())
         try:
+            if rate := principal.requests_per_minute:
+                self.quotas.count_request(principal.tenant, rate, time.monotonic())
             await forward(request, route, snapshot, principal, self.quotas, entry)
         finally:
             self.quotas.leave(principal.tenant, size)
+
+
+def _refuse(
+    request: HttpRequest, route: Route | None, refusal: Refusal, entry: dict[str, Any]
+) -> None:
+    entry["decision"], entry["status"] = refusal.code, refusal.status
+    if refusal.param:
+        entry["field"] = field_name(refusal.param)
+    if refusal.detail:
+        entry["detail"] = refusal.detail
+    headers = []
+    if refusal.status in (429, 503):
+        headers = [("retry-after", str(math.ceil(refusal.retry_seconds)))]
+    request.respond(refusal.status, refusal.body(route), headers)
 
 
 def _list_models(request: HttpRequest, snapshot: Snapshot, principal: Principal) -> None:

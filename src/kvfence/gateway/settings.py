@@ -124,6 +124,8 @@ class ConfigFile(_Section, frozen=True, kw_only=True):
     previous_secret_env: str | None = None
     previous_secret_file: str | None = None
     rotate_days: Annotated[float, Meta(gt=0, le=3650)] | None = None
+    usage: bool = False
+    usage_tenants: Annotated[int, Meta(ge=0, le=10**6)] = 1000  # with a metric label of their own
     scope: Sharing = Sharing.TENANT
     classes: dict[Name, Handling] = {}  # besides the four that are named for their handling
     upstream: tuple[Upstream, ...] = ()

@@ -45,6 +45,7 @@ class HttpRequest:
     ended = False
     whole = False  # the request was read to its end
     producer: Producer | None = None
+    id_lines = b""  # header lines that name the request, in whichever reply it gets
     _asked = False
     _size = 0
     _chunked = False
@@ -114,6 +115,7 @@ class HttpRequest:
             raise RuntimeError("a request is answered once")
         self.started = True
         self._parts = []
+        lines += self.id_lines
         self._bodiless = self.method == "HEAD"
         if status in (204, 304):
             self._bodiless = True

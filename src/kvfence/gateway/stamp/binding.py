@@ -20,7 +20,7 @@ _encode = msgspec.json.Encoder().encode
 
 class Binding(msgspec.Struct, frozen=True):
     salt: str
-    owner: tuple[str, ...]  # keys for ids: the first seals, and any may verify
+    owner: tuple[str, ...]  # keys for ids: the first two seal, and any may verify
     loras: Collection[str] = ()
     marker: bool = False
     place: str = ""  # the upstream's name
@@ -39,7 +39,7 @@ class Bound(msgspec.Struct, frozen=True):
     body: bytes
     shape: str = ""  # empty unless there is a marker
     history_tokens: int | None = 0  # None: a follow-up of unknown size
-    _reply: tuple[str, str, str | None, str] | None = None
+    _reply: tuple[str | tuple[str, ...], str, str | None, str] | None = None
     salt: str = ""  # as the body has it; empty with a marker
 
     def rewriter(self, tokens: int = 0) -> IdRewriter | None:
@@ -74,7 +74,11 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
         body = _encode(fields)
     except RecursionError:
         raise Refusal(400, "too_deep", "The body is nested too deeply.") from None
-    reply = (key, binding.place, previous, marker) if route is Route.RESPONSES else None
+    reply = (
+        (binding.owner or key, binding.place, previous, marker)
+        if route is Route.RESPONSES
+        else None
+    )
     return Bound(route, fields, body, shape, history, reply, "" if marker else salt)
 
 

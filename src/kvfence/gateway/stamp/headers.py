@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from kvfence.gateway.stamp.binding import Bound
 from kvfence.gateway.stamp.parsing import forwarded_headers
+from kvfence.gateway.tracing import trace_headers
 
 # sglang-router forwards `x-request-id-*`, and logs only `x-request-id` itself.
 SALT_HEADER = "x-request-id-kvfence"
@@ -14,7 +15,7 @@ def upstream_headers(bound: Bound, headers: Mapping[str, str]) -> list[tuple[str
 
     The proof's requests must get theirs here too, or it would test another path than tenants take.
     """
-    passed = forwarded_headers(bound.route, headers)
+    passed = forwarded_headers(bound.route, headers) + trace_headers(headers)
     if bound.salt:
         passed.append((SALT_HEADER, bound.salt))
     return passed

@@ -23,7 +23,7 @@ class IdRewriter:
     """A stream filter. What it cannot read passes unchanged: an unsealed id is never taken back."""
 
     def __init__(
-        self, key: str, place: str, tokens: int, previous: str | None, marker: str
+        self, key: str | tuple[str, ...], place: str, tokens: int, previous: str | None, marker: str
     ) -> None:
         self._key = key
         self._place = place
