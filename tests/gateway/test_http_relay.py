@@ -24,7 +24,15 @@ async def gateway(script, client_idle=60, idle_seconds=60, **options):
 
     async def handler(call):
         body = await call.read()
-        relayed = await pool.relay(call, "/", (), body, idle_seconds=idle_seconds, **options)
+        relayed = await pool.relay(
+            call,
+            "/",
+            (),
+            body,
+            idle_seconds=idle_seconds,
+            scope=call.headers.get("scope", ""),
+            **options,
+        )
         results.put_nowait(relayed)
         if relayed.status is None or relayed.outcome is HttpOutcome.DENIED:
             call.respond(502, b"ours")

@@ -59,7 +59,10 @@ BAD = {
     "coding": (400, CHUNKED.replace(b"chunked", b"gzip, chunked") + LAST),
     "chunks in 1.0": (400, CHUNKED.replace(b"1.1", b"1.0") + LAST),
     "chunk size": (400, CHUNKED + b"zz\r\n"),
-    "upgrade": (400, post(lines=b"connection: upgrade\r\nupgrade: h2c\r\n")),
+    "upgrade with both": (
+        400,
+        post(LAST, b"connection: upgrade\r\nupgrade: h2c\r\ntransfer-encoding: chunked\r\n"),
+    ),
     "connect": (400, b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"),
     "version": (505, b"GET / HTTP/2.0\r\n\r\n"),
     "expectation": (417, post(lines=b"expect: more\r\n")),

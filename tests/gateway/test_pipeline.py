@@ -110,7 +110,7 @@ async def test_with_no_limit_known_nothing_is_served(gateway):
         ({"path": "/metrics"}, 404),
         ({"model": "another"}, 404),
         ({"bootstrap_host": "x"}, 400),
-        ({"headers": {"content-encoding": "gzip"}}, 415),
+        ({"headers": {"content-encoding": "br"}}, 415),
         ({"headers": DEDICATED}, 403),
         ({"headers": {"x-kvfence-class": "refuse"}}, 403),
         ({"prompt": "x" * 5000}, 413),

@@ -1,6 +1,7 @@
 """The choice of an upstream for a request, and the relay of its reply."""
 
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,8 @@ from kvfence.gateway import stamp
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
-from kvfence.gateway.http import HttpOutcome, HttpRequest
-from kvfence.gateway.http.relay import Rewriter
+from kvfence.gateway.http import FETCH_SCOPE, HttpOutcome, HttpRequest
+from kvfence.gateway.http.relay import Relayed, Rewriter
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.tenants import Principal, Tenants
@@ -35,92 +36,138 @@ async def forward(
     quotas: Quotas,
     entry: dict[str, Any],
 ) -> None:
-    limits = snapshot.config.settings.limits
-    backend, bound, one_stream = await _bind(request, route, snapshot, principal, entry)
-    tokens = None
-    if not backend.admission.fits_by_size(bound):
-        tokens = entry["input_tokens"] = await backend.admission.admit(bound)
-    rewriter: Rewriter | None = None
-    if route is Route.RESPONSES:
-        rewriter = bound.rewriter(await _conversation_tokens(backend, bound, tokens))
-    safe = None
-    if not backend.cancels_safely:
-        # Only a streamed token shows that a transfer is over, and only its own sequence's.
-        safe = stamp.has_token(route) if one_stream else lambda _: False
-    body, headers = bound.body, stamp.upstream_headers(bound, request.headers)
-    del bound  # a stream can last minutes, and a parsed body is larger than its bytes
-    if snapshot.config.settings.usage:
-        body, rewriter = metered(route, body, rewriter, entry)
-    relayed = await backend.pool.relay(
-        request,
-        route.path,
-        headers,
-        body,
-        idle_seconds=limits.upstream_idle_seconds,
-        rewrite=rewriter,
-        safe_to_cancel=safe,
-    )
+    # Two steps, so that every copy of the prompt is freed before a stream of minutes.
+    relaying = await _choose(request, route, snapshot, principal, entry)
+    relayed = await relaying
     if relayed.left:
-        quotas.count_abort(principal.tenant, limits.aborts_per_minute, time.monotonic())
+        per_minute = snapshot.config.settings.limits.aborts_per_minute
+        quotas.count_abort(principal.tenant, per_minute, time.monotonic())
     elif relayed.outcome is HttpOutcome.DENIED:
         raise Refusal(502, "upstream_denied", "The upstream refused the gateway's own key.")
     elif relayed.status is None:
-        status = 504 if relayed.outcome is HttpOutcome.TIMEOUT else 502
-        raise Refusal(status, f"upstream_{relayed.outcome}", "The upstream did not answer.")
+        raise _unanswered(relayed.outcome)
     done = relayed.outcome is HttpOutcome.DONE
     entry["decision"] = "forwarded" if done else f"forwarded_{relayed.outcome}"
     entry["status"] = relayed.status
 
 
-async def _bind(
+async def _choose(
     request: HttpRequest,
     route: Route,
     snapshot: Snapshot,
     principal: Principal,
     entry: dict[str, Any],
-) -> tuple[Backend, stamp.Bound, bool]:
-    """Stamp the request for the first upstream that may take it. Say if it streams one sequence."""
-    tenants, depth = snapshot.tenants, snapshot.config.settings.limits.depth
+) -> Awaitable[Relayed]:
+    """The relay to the first upstream that may take the request and can be reached.
+
+    Nothing has been written until it is awaited, so failing over here sends nothing twice.
+    """
+    tenants, limits = snapshot.tenants, snapshot.config.settings.limits
     handling = tenants.handling(principal, request.headers)
     entry["class"] = handling.name
     body = await request.read()
     entry["bytes"] = len(body)
     salt, owner = tenants.salt(principal, handling, time.time()), tenants.owner(principal)
-    candidates = snapshot.fleet.candidates(principal.tenant, handling.dedicated)
     extra_fields = snapshot.fleet.extra_fields
-    worst: tuple[int, str, str, str | None] | None = None
-    parsed = None
-    for backend in candidates:
-        upstream = backend.upstream
+    worst = parsed = None
+    longest_unavailable = 0  # the limit of an upstream that has the model, and may be back
+    for backend in snapshot.fleet.candidates(principal.tenant, handling.dedicated):
+        upstream, admission = backend.upstream, backend.admission
         if route not in upstream.routes:
-            worst = worst or (404, "route_absent", "The gateway does not serve this route.", None)
+            worst = worst or Refusal(404, "route_absent", "The gateway does not serve this route.")
             continue
-        parsed = parsed or stamp.parse(route, body, depth=depth, extra_fields=extra_fields)
+        parsed = parsed or stamp.parse(route, body, depth=limits.depth, extra_fields=extra_fields)
         try:
-            if why := backend.admission.not_ready:
-                raise Refusal(503, "upstream_not_ready", f"The upstream is not ready: {why}")
-            model = backend.base_of(parsed.model, principal.loras)
-            if not (model and principal.may_use(parsed.model, model)):
-                raise Refusal(404, "model_not_found", "That model does not exist.", "model")
+            model = _model(backend, parsed, principal)
             marker = upstream.isolation == "marker"
             binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name)
             own = parsed
             if any(n in parsed.fields for n in extra_fields if n not in upstream.extra_fields):
-                own = stamp.parse(route, body, depth=depth, extra_fields=upstream.extra_fields)
+                own = stamp.parse(
+                    route, body, depth=limits.depth, extra_fields=upstream.extra_fields
+                )
             bound = stamp.bind(own, binding)
             backend.require_open(model, route, bound.shape)
         except Refusal as refusal:
-            # An upstream that has the model says more than those that have not. The exception is
-            # not kept, as its traceback would hold the body until the next garbage collection.
-            if worst is None or worst[0] == 404:
-                worst = refusal.status, refusal.code, refusal.message, refusal.param
-        else:
-            entry["upstream"] = backend.name
-            if model in backend.admission.models:  # any other name is the caller's own text
-                entry["model"] = model
-            return backend, bound, parsed.stream and parsed.sequences == 1
+            worst = _worse(worst, refusal)
+            if refusal.status >= 500 and admission.models:
+                longest_unavailable = max(longest_unavailable, admission.limit or 0)
+            continue
+        entry["upstream"] = backend.name
+        if model in admission.models:  # any other name is the caller's own text
+            entry["model"] = model
+        # Callers who share a cache need not share replies.
+        scope = bound.salt or salt, principal.user, principal.group
+        waited, tokens = False, None
+        rewriter: Rewriter | None = None
+        try:
+            if not admission.fits_by_size(bound):
+                waited = True
+                FETCH_SCOPE.set(scope)
+                tokens = entry["input_tokens"] = await admission.admit(bound)
+            if route is Route.RESPONSES:
+                waited = True
+                FETCH_SCOPE.set(scope)
+                rewriter = bound.rewriter(await _conversation_tokens(backend, bound, tokens))
+            if not backend.pool.has_idle(scope):
+                waited = True
+                if not await backend.pool.connect(scope):
+                    raise _unanswered(HttpOutcome.UNREACHABLE)
+            if waited:  # an outage may have closed the route meanwhile
+                backend.require_open(model, route, bound.shape)
+        except Refusal as refusal:
+            limit = admission.limit or 0
+            if refusal.status >= 500:
+                longest_unavailable = max(longest_unavailable, limit)
+            elif refusal.code != "context_length_exceeded" or longest_unavailable <= limit:
+                raise
+            worst = _worse(worst, refusal)
+            continue
+        safe = None
+        if not backend.cancels_safely:
+            # Only a streamed token shows that a transfer is over, and only its own sequence's.
+            one_stream = parsed.stream and parsed.sequences == 1
+            safe = stamp.has_token(route) if one_stream else lambda _: False
+        body = bound.body
+        if snapshot.config.settings.usage:
+            body, rewriter = metered(route, body, rewriter, entry)
+        return backend.pool.relay(
+            request,
+            route.path,
+            stamp.upstream_headers(bound, request.headers),
+            body,
+            idle_seconds=limits.upstream_idle_seconds,
+            scope=scope,
+            rewrite=rewriter,
+            safe_to_cancel=safe,
+        )
     message = f"No upstream takes your requests of the class {handling.name}."
-    raise Refusal(*worst or (403, "no_upstream_for_class", message, None))
+    try:
+        raise worst or Refusal(403, "no_upstream_for_class", message)
+    finally:
+        del worst  # or it and this frame would hold the body until the next garbage collection
+
+
+def _model(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
+    model = backend.base_of(parsed.model, principal.loras)
+    if (why := backend.admission.not_ready) and (model or not backend.admission.models):
+        raise Refusal(503, "upstream_not_ready", f"The upstream is not ready: {why}")
+    if not (model and principal.may_use(parsed.model, model)):
+        raise Refusal(404, "model_not_found", "That model does not exist.", "model")
+    return model
+
+
+def _worse(before: Refusal | None, refusal: Refusal) -> Refusal:
+    """Worth a retry comes first, then the word of an upstream that has the model."""
+    refusal.__traceback__ = refusal.__context__ = None  # they hold the body
+    if before is None or before.status == 404 or before.status < 500 <= refusal.status:
+        return refusal
+    return before
+
+
+def _unanswered(outcome: HttpOutcome) -> Refusal:
+    status = 504 if outcome is HttpOutcome.TIMEOUT else 502
+    return Refusal(status, f"upstream_{outcome}", "The upstream did not answer.")
 
 
 async def _conversation_tokens(backend: Backend, bound: stamp.Bound, counted: int | None) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -87,26 +88,25 @@ class Pipeline:
             raise Refusal(404, "route_unknown", "The gateway does not serve this route.")
         principal = snapshot.tenants.authenticate(request.headers, request.peer)
         entry["tenant"] = principal.tenant
+        request.identify(principal.tenant)
         if request.method != ("POST" if route else "GET"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
         if route is None:
             _list_models(request, snapshot, principal)
             entry["decision"], entry["status"] = "listed", 200
             return
-        if request.headers.get("content-encoding", "identity").lower() != "identity":
-            raise Refusal(415, "body_encoded", "Send the body with no Content-Encoding.")
         limits = snapshot.config.settings.limits
-        # A body of no stated length may be of the largest.
-        size = (
-            limits.body_bytes if request.length is None else min(request.length, limits.body_bytes)
-        )
+        size = request.counted
         self.quotas.enter(principal.tenant, size, principal.concurrency, limits, time.monotonic())
+        if not size or "content-encoding" in request.headers:
+            request.on_growth = partial(self.quotas.grow, principal.tenant, limits)
         try:
             if rate := principal.requests_per_minute:
                 self.quotas.count_request(principal.tenant, rate, time.monotonic())
             await forward(request, route, snapshot, principal, self.quotas, entry)
         finally:
-            self.quotas.leave(principal.tenant, size)
+            request.on_growth = None
+            self.quotas.leave(principal.tenant, request.counted)
 
 
 def _refuse(

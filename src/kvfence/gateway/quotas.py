@@ -37,12 +37,18 @@ class Quotas:
             raise Refusal(429, "too_many_requests", message)
         held = self._bytes.get(tenant, 0) + size
         if active and held > limits.bytes_in_flight:
-            message = f"Your requests in progress may hold {limits.bytes_in_flight:,} bytes in all."
-            raise Refusal(429, "too_many_bytes", message)
+            raise _too_many_bytes(limits)
         if (wait := self._clear_at.get(tenant, 0.0) - now - _MINUTE) > 0:
             message = "You have abandoned too many requests. Let them finish, and retry shortly."
             raise Refusal(429, "too_many_aborts", message, retry_seconds=wait)
         self.active[tenant], self._bytes[tenant] = active + 1, held
+
+    def grow(self, tenant: str, limits: Limits, more: int) -> None:
+        """Count more bytes of a request that has entered, as they arrive or are unpacked."""
+        held = self._bytes[tenant] + more
+        if self.active[tenant] > 1 and held > limits.bytes_in_flight:
+            raise _too_many_bytes(limits)
+        self._bytes[tenant] = held
 
     def leave(self, tenant: str, size: int) -> None:
         active, held = self.active.pop(tenant) - 1, self._bytes.pop(tenant) - size
@@ -55,3 +61,8 @@ class Quotas:
         clear_at = max(now, self._clear_at.get(tenant, now)) + _MINUTE / per_minute
         # A dropped network ends all of a tenant's streams at once; that costs a minute at most.
         self._clear_at[tenant] = min(clear_at, now + 2 * _MINUTE)
+
+
+def _too_many_bytes(limits: Limits) -> Refusal:
+    message = f"Your requests in progress may hold {limits.bytes_in_flight:,} bytes in all."
+    return Refusal(429, "too_many_bytes", message)

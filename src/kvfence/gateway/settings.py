@@ -111,6 +111,7 @@ class Limits(_Section, frozen=True, kw_only=True):
     bytes_in_flight: Positive = 2**31  # likewise
     aborts_per_minute: Positive = 120  # a tenant's, on each worker
     requests_per_minute: Positive | None = None  # likewise
+    connections: Positive | None = None  # on each worker; None: half of the limit on open files
     shutdown_seconds: Seconds = 30
 
 

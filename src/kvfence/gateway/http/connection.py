@@ -9,7 +9,8 @@ from typing import cast
 
 import httptools
 
-from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header
+from kvfence.gateway.http import sockets
+from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header, header_line
 from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Limits
@@ -35,6 +36,8 @@ def _oversized() -> Refusal:
 class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
     peer = ""
+    tenant: str | None = None  # the first that was authenticated on it
+    _plain_head = b""  # a head that offered an upgrade, to be parsed again without the offer
     keep_alive = True
     slow = False  # the client has a backlog to read
     _request: HttpRequest | None = None
@@ -53,11 +56,13 @@ class ClientConnection(asyncio.Protocol):
     def __init__(
         self,
         on_open: Callable[["ClientConnection"], None],
+        on_tenant: Callable[["ClientConnection", str], None],
         on_request: Callable[[HttpRequest], None],
         on_close: Callable[["ClientConnection"], None],
         limits: Callable[[], Limits],
     ) -> None:
         self._on_open, self._on_request, self._on_close = on_open, on_request, on_close
+        self._on_tenant = on_tenant
         self.limits = limits
         self._parser = httptools.HttpRequestParser(self)
 
@@ -65,7 +70,7 @@ class ClientConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         address = transport.get_extra_info("peername")
         self.peer = address[0] if isinstance(address, tuple) else ""
-        self._set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, struct.pack("i", 1))
+        sockets.set_option(transport, socket.IPPROTO_TCP, socket.TCP_NODELAY, struct.pack("i", 1))
         self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
@@ -77,7 +82,13 @@ class ClientConnection(asyncio.Protocol):
         self._framing += len(data)
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser takes all that follows such a head, even its body, for another protocol.
+            head, self._plain_head, self._framing = self._plain_head, b"", 0
+            self._parser = httptools.HttpRequestParser(self)
+            self.data_received(head + data[upgrade.args[0] :])
+            return
+        except httptools.HttpParserError as error:
             cause = error.__context__
             self._reject(cause if isinstance(cause, Refusal) else _malformed())
             return
@@ -137,7 +148,12 @@ class ClientConnection(asyncio.Protocol):
         if version != "1.1" and not http10:
             raise Refusal(505, "bad_http", "The gateway speaks HTTP/1.1 and HTTP/1.0.")
         if parser.should_upgrade():
-            raise Refusal(400, "bad_http", "Upgrade and CONNECT are refused: use plain HTTP/1.1.")
+            if headers.pop("upgrade", None) is None or parser.get_method() == b"CONNECT":
+                raise Refusal(400, "bad_http", "CONNECT is refused: use plain HTTP/1.1.")
+            lines = b"".join(header_line(*header) for header in headers.items())
+            start = parser.get_method(), self._target, version.encode()
+            self._plain_head = b"%b %b HTTP/%b\r\n%b\r\n" % (*start, lines)
+            return
         coding = headers.get("transfer-encoding")
         if coding is not None and (http10 or coding.lower() != "chunked"):
             raise _malformed()
@@ -162,6 +178,14 @@ class ClientConnection(asyncio.Protocol):
 
     # For the request and the server.
 
+    @property
+    def idle(self) -> bool:
+        return self._request is None
+
+    def identify(self, tenant: str) -> None:
+        if self.tenant is None and not self.transport.is_closing():
+            self._on_tenant(self, tenant)
+
     def set_reading(self, reading: bool) -> None:
         if reading != self._reading and not self.transport.is_closing():
             self._reading = reading
@@ -185,8 +209,7 @@ class ClientConnection(asyncio.Protocol):
             self._close(linger=False)
 
     def drop(self) -> None:
-        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.transport.abort()
+        sockets.reset(self.transport)
         self._leave()
 
     def stop(self) -> None:
@@ -244,8 +267,3 @@ class ClientConnection(asyncio.Protocol):
         request, self._request = self._request, None
         if request:
             request.on_left()
-
-    def _set_option(self, level: int, option: int, value: bytes) -> None:
-        if sock := self.transport.get_extra_info("socket"):
-            with suppress(OSError, ValueError):  # already closed
-                sock.setsockopt(level, option, value)

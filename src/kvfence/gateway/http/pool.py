@@ -5,24 +5,30 @@ import errno
 import math
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from kvfence.errors import InputError
 from kvfence.gateway.http.heads import Headers, header_line, request_line
+from kvfence.gateway.http.pooled import Connections
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
 from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.http.resolver import Resolver
 from kvfence.gateway.http.upstream import (
-    Connections,
     HttpOutcome,
     UpstreamConnection,
     UpstreamRequest,
 )
 from kvfence.gateway.urls import parse_url
 
-CONNECT_SECONDS = 10
+# Whose prompt the present task works on. Its fetches, such as token counts, keep to that scope.
+FETCH_SCOPE: ContextVar[Hashable] = ContextVar("FETCH_SCOPE", default="the gateway")
+
+CONNECT_SECONDS = 4  # at each address
+RECONNECT_SECONDS = 0.5
+_SKIP_SECONDS = 5  # an address that failed, while others answer
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # Framing, encoding and credentials are the pool's to set, whatever a caller passes.
@@ -64,7 +70,8 @@ class HttpPool:
     """A connection pool. Paths are whole (`/v1/models`), even if the URL ends in `/v1`.
 
     `on_outage` is called when a connect fails, or when the upstream drops every connection at
-    once. `on_new_peer` is called when its name gains an address, before that address is used.
+    once. `on_new_peer` is called when its name gains an address, or one that failed is back,
+    before that address is used. `address` stands in for a look-up of the URL's host.
     """
 
     def __init__(
@@ -73,6 +80,7 @@ class HttpPool:
         *,
         key: str | None = None,
         ca_file: str | None = None,
+        address: str | None = None,
         on_outage: Callable[[], None] = lambda: None,
         on_new_peer: Callable[[], None] = lambda: None,
     ) -> None:
@@ -86,9 +94,13 @@ class HttpPool:
         except ValueError:
             raise InputError("an upstream's key has a character that no header can hold") from None
         self._ssl = _verifying(ca_file) if parts.scheme == "https" else None
-        self._pooled = Connections(self._all_lost)
+        self.down = False  # the last connect failed; it is tried again until one succeeds
+        self._changes = 0  # outages and new peers so far
+        self._turn = 0
+        self._failed_at: dict[str, float] = {}
+        self._pooled: Connections[UpstreamConnection] = Connections(self._all_lost)
         self._check: asyncio.Task[None] | None = None
-        self._resolver = Resolver(self._host, lambda: self.on_new_peer())
+        self._resolver = Resolver(address or self._host, self._new_peer)
         self._timer: asyncio.TimerHandle | None = None
         self._period = 1.0
 
@@ -106,7 +118,7 @@ class HttpPool:
         fetch = _Fetch(self._encode(method, path, headers, body), limit)
         try:
             async with asyncio.timeout(timeout):
-                await self._run(fetch)
+                await self._run(fetch, FETCH_SCOPE.get(), repeatable=True)
         except TimeoutError:
             fetch.end(HttpOutcome.TIMEOUT, f"did not answer within {timeout:g} s")
         if fetch.outcome is not HttpOutcome.DONE:
@@ -121,11 +133,13 @@ class HttpPool:
         body: bytes,
         *,
         idle_seconds: float,
+        scope: Hashable = None,
         rewrite: Rewriter | None = None,
         safe_to_cancel: Callable[[bytes], bool] | None = None,
     ) -> Relayed:
-        """POST `body`, and stream the reply to the client.
+        """POST `body`, and stream the reply to the client. It is never sent twice.
 
+        Only requests of one `scope` share a connection. With none, the connection is not kept.
         If the client leaves, the upstream is read on until `safe_to_cancel` has been true of some
         piece of the reply. This returns only once the upstream has been let go.
         """
@@ -133,16 +147,30 @@ class HttpPool:
         relay = request.producer = Relay(message, idle_seconds, request, rewrite, safe_to_cancel)
         del message, body  # a long stream should not keep its prompt in memory
         try:
-            await self._run(relay)
+            await self._run(relay, scope, repeatable=False)
         finally:
             request.producer = None
             if request.started:
                 request.cut()  # unless it ended
         return relay.result()
 
+    def has_idle(self, scope: Hashable) -> bool:
+        return scope in self._pooled.by_scope
+
+    async def connect(self, scope: Hashable) -> bool:
+        """Open a connection for a `relay` that follows at once, or say that none can be had."""
+        try:
+            self._pooled.put(await self._open(scope))
+        except OSError:
+            return False
+        self._watch(math.inf)
+        return True
+
     def retire(self) -> None:
         """Close idle connections now, and busy ones as their replies end."""
         self._pooled.retired = True
+        if self._check:
+            self._check.cancel()
         for connection in list(self._pooled.idle):
             connection.close()
 
@@ -162,72 +190,107 @@ class HttpPool:
             head += b"content-length: %d\r\n" % len(body or b"")
         return head + b"\r\n", body or b""
 
-    async def _run(self, request: UpstreamRequest) -> None:
+    async def _run(self, request: UpstreamRequest, scope: Hashable, *, repeatable: bool) -> None:
+        changes = self._changes
         try:
-            if self._pooled.idle and not request.left:
-                connection, _ = self._pooled.idle.popitem()
+            if not request.left and (connection := self._pooled.take(scope)):
                 self._watch(request.idle_seconds)
                 await connection.send(request)
                 # Engines drop idle connections unannounced; only that earns a second try.
                 if request.outcome is not HttpOutcome.BROKEN or request.message is None:
                     return
+                if request.may_have_run and not repeatable:
+                    return
             if request.left:
                 request.end(HttpOutcome.CANCELLED)
-            elif fresh := await self._connect(request):
+                return
+            try:
+                fresh = await self._open(scope)
+            except OSError as error:
+                request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
+                return
+            if request.left:
+                fresh.close()
+                request.end(HttpOutcome.CANCELLED)
+            elif self._changes != changes and not repeatable:  # its proof may no longer hold
+                fresh.close()
+                request.end(HttpOutcome.UNREACHABLE, "changed while it was being reached")
+            else:
                 self._watch(request.idle_seconds)
                 await fresh.send(request)
         finally:
             if request.connection:  # our task was cancelled
                 request.end(HttpOutcome.CANCELLED)
 
-    async def _connect(self, request: UpstreamRequest) -> UpstreamConnection | None:
+    async def _open(self, scope: Hashable) -> UpstreamConnection:
         try:
-            async with asyncio.timeout(min(CONNECT_SECONDS, request.idle_seconds)):
-                connection = await self._open()
+            *first, last = self._in_turn(await self._resolver.addresses())
+            for address in first:
+                with suppress(OSError):
+                    return await self._open_at(address, scope)
+            return await self._open_at(last, scope)
         except OSError as error:
-            self._failed(error)
-            request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
-            return None
-        if request.left:
-            connection.close()
-            request.end(HttpOutcome.CANCELLED)
-            return None
+            if error.errno not in _OUR_SHORTAGES and not (self.down or self._pooled.retired):
+                self.down = True
+                self._outage()
+            raise
+
+    def _in_turn(self, addresses: list[str]) -> list[str]:
+        """Each comes first in its turn, unless it failed just now."""
+        self._turn = turn = (self._turn + 1) % len(addresses)
+        ordered = addresses[turn:] + addresses[:turn]
+        if self._failed_at:
+            self._failed_at = {a: at for a, at in self._failed_at.items() if a in addresses}
+            recent = asyncio.get_running_loop().time() - _SKIP_SECONDS
+            ordered.sort(key=lambda address: self._failed_at.get(address, recent) > recent)
+        return ordered
+
+    async def _open_at(self, address: str, scope: Hashable) -> UpstreamConnection:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await loop.create_connection(
+                    lambda: UpstreamConnection(self._pooled, scope),
+                    address,
+                    self._port,
+                    ssl=self._ssl,
+                    server_hostname=self._host if self._ssl else None,
+                )
+        except OSError as error:
+            if error.errno not in _OUR_SHORTAGES:
+                self._failed_at[address] = loop.time()
+            raise
+        if self._failed_at.pop(address, None) is not None and not self.down:
+            self._new_peer()
+        self.down = False
         return connection
 
-    def _failed(self, error: OSError) -> None:
-        if error.errno not in _OUR_SHORTAGES and not self._pooled.retired:
-            self.on_outage()
+    def _new_peer(self) -> None:
+        self._changes += 1
+        self.on_new_peer()
+
+    def _outage(self) -> None:
+        self._changes += 1
+        self.on_outage()
+        self._start_check()
 
     def _all_lost(self, several: bool) -> None:
         if several:
-            self.on_outage()
-        elif self._check is None or self._check.done():
+            self._outage()
+        else:  # a timeout or a crash: a new connection tells them apart
+            self._start_check()
+
+    def _start_check(self) -> None:
+        if self._check is None or self._check.done():
             self._check = asyncio.create_task(self._check_listening())
 
     async def _check_listening(self) -> None:
-        """One closed connection may be a timeout or a crash. A new one tells them apart."""
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                (await self._open()).close()
-        except OSError as error:
-            self._failed(error)
-
-    async def _open(self) -> UpstreamConnection:
-        *first, last = await self._resolver.addresses()
-        for address in first:
+        while True:
             with suppress(OSError):
-                return await self._open_at(address)
-        return await self._open_at(last)
-
-    async def _open_at(self, address: str) -> UpstreamConnection:
-        _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: UpstreamConnection(self._pooled),
-            address,
-            self._port,
-            ssl=self._ssl,
-            server_hostname=self._host if self._ssl else None,
-        )
-        return connection
+                (await self._open(None)).close()
+            if not self.down:
+                return
+            await asyncio.sleep(RECONNECT_SECONDS)
 
     def _watch(self, idle_seconds: float) -> None:
         """One timer for the pool stands in for a timer reset on every read."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from kvfence.gateway.http.events import LastEvent
 from kvfence.gateway.http.heads import header_line
 from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.http.upstream import HttpOutcome, UpstreamRequest
@@ -24,6 +25,8 @@ class Relayed(NamedTuple):
 
 
 class Relay(UpstreamRequest):
+    _last_event: LastEvent | None = None
+
     def __init__(
         self,
         message: tuple[bytes, bytes],
@@ -39,6 +42,8 @@ class Relay(UpstreamRequest):
         self._awaited = safe_to_cancel  # None once the upstream may be let go
 
     def result(self) -> Relayed:
+        if self.left and self._last_event and self._last_event.seen:  # as SDKs do; it had it all
+            return Relayed(self.status, HttpOutcome.DONE, False)
         told = self._request.started or self.left or self.outcome is HttpOutcome.DENIED
         return Relayed(self.status if told and self.status else None, self.outcome, self.left)
 
@@ -62,6 +67,9 @@ class Relay(UpstreamRequest):
         except Exception:  # what could not be rewritten must not pass as it came
             self.end(HttpOutcome.BROKEN, "sent a reply that could not be passed on")
             return
+        if not last:
+            self._last_event = self._last_event or LastEvent()
+            self._last_event.feed(piece)
         request.send(piece, last, head)
         if last:
             self.end(HttpOutcome.DONE)

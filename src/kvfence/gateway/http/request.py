@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from kvfence.gateway.http.encodings import ENCODINGS, unpack
 from kvfence.gateway.http.heads import Headers, header_line, status_line
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Limits
@@ -32,6 +33,7 @@ class ClientSide(Protocol):
     keep_alive: bool
     limits: Callable[[], Limits]
 
+    def identify(self, tenant: str) -> None: ...
     def set_reading(self, reading: bool) -> None: ...
     def replied(self) -> None: ...
     def cut(self, *, reset: bool) -> None: ...
@@ -46,6 +48,8 @@ class HttpRequest:
     whole = False  # the request was read to its end
     producer: Producer | None = None
     id_lines = b""  # header lines that name the request, in whichever reply it gets
+    counted = 0  # the body's bytes: those stated, or else those read or unpacked so far
+    on_growth: Callable[[int], None] | None = None  # told of each rise in that; it may refuse
     _asked = False
     _size = 0
     _chunked = False
@@ -71,10 +75,21 @@ class HttpRequest:
         stated = headers.get("content-length")
         self.length = None if stated is None else int(stated.lstrip("0") or 0)
         if self.length and self.length > self._limit:
-            self._refuse_size()
+            self.refuse(self._too_large())
+        elif self.length:
+            self.counted = self.length
+
+    def identify(self, tenant: str) -> None:
+        """Spare this connection when those with no key are closed."""
+        self._connection.identify(tenant)
 
     async def read(self) -> bytes:
-        """The body, once: it is not kept."""
+        """The body, unpacked, once: it is not kept."""
+        encoding = self.headers.get("content-encoding")
+        if encoding and (encoding := encoding.lower()) == "identity":
+            encoding = None
+        if encoding and encoding not in ENCODINGS:
+            raise Refusal(415, "body_encoded", "Send the body plain, or with gzip or deflate.")
         if self._asked or self.started:
             raise RuntimeError("a body is read once, before the reply")
         self._asked = True
@@ -93,7 +108,9 @@ class HttpRequest:
             raise ClientLeft
         self._connection.set_reading(True)  # or the client's leaving would go unseen
         parts, self._parts = self._parts, []
-        return b"".join(parts)
+        body = b"".join(parts)
+        del parts
+        return await unpack(encoding, body, self._count_unpacked) if encoding else body
 
     def respond(
         self,
@@ -162,9 +179,12 @@ class HttpRequest:
         if self._refusal or self.started:
             return
         self._size += len(part)
-        if self._size > self._limit:
-            self._refuse_size()
-            return
+        if self._size > self.counted:
+            try:
+                self._count(self._size)
+            except Refusal as refusal:
+                self.refuse(refusal.with_traceback(None))
+                return
         parts = self._parts
         if len(part) >= _SMALL_PART or not parts:
             parts.append(part)
@@ -201,9 +221,22 @@ class HttpRequest:
         if now - since > idle_seconds:
             self.refuse(Refusal(408, "request_timeout", "The request's body came too slowly."))
 
-    def _refuse_size(self) -> None:
+    def _count(self, size: int) -> None:
+        if size > self._limit:
+            raise self._too_large()
+        if size > self.counted:
+            if self.on_growth:
+                self.on_growth(size - self.counted)
+            self.counted = size
+
+    def _count_unpacked(self, size: int) -> None:
+        if self.left:
+            raise ClientLeft
+        self._count(size)
+
+    def _too_large(self) -> Refusal:
         message = f"The request's body is over the limit of {self._limit:,} bytes."
-        self.refuse(Refusal(413, "body_too_large", message))
+        return Refusal(413, "body_too_large", message)
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import math
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Hashable
 from enum import StrEnum
 from typing import cast
 
 import httptools
 
 from kvfence.gateway.http.heads import HEAD_BYTES, add_header
+from kvfence.gateway.http.pooled import Connections
+from kvfence.gateway.http.sockets import reset, unacknowledged
 
 IDLE_SECONDS = 2.5  # a sweep can add 1.5, and uvicorn closes a connection after 5
-_AT_ONCE_SECONDS = 0.25
+# llama.cpp closes a connection after a stream, unannounced. A request written just then could
+# not be sent again, so such a connection waits before it is reused.
+SETTLE_SECONDS = 0.05
 
 
 class HttpOutcome(StrEnum):
@@ -36,6 +38,7 @@ class UpstreamRequest(ABC):
     why = ""
     status = 0  # until the final head is read
     left = False  # nobody waits for the reply
+    may_have_run = False  # the upstream may have read all of it
     _ended: asyncio.Future[None] | None = None
 
     def __init__(self, message: tuple[bytes, bytes], idle_seconds: float) -> None:
@@ -62,27 +65,6 @@ class UpstreamRequest(ABC):
             self._ended.set_result(None)
 
 
-class Connections:
-    """A pool's open connections."""
-
-    def __init__(self, on_all_lost: Callable[[bool], None]) -> None:
-        self._on_all_lost = on_all_lost  # told whether several were cut at once
-        self._cut_at = -math.inf
-        self.open: set[UpstreamConnection] = set()
-        self.idle: dict[UpstreamConnection, None] = {}  # the latest to be used comes last
-        self.retired = False
-
-    def lost(self, connection: UpstreamConnection, *, cut: bool) -> None:
-        """The upstream closed `connection`. `cut`: sooner than a keep-alive timeout explains."""
-        self.open.discard(connection)
-        now = time.monotonic()
-        several = now - self._cut_at < _AT_ONCE_SECONDS
-        if cut:
-            self._cut_at = now
-        if not (self.open or self.retired):
-            self._on_all_lost(several)
-
-
 class _Unusable(Exception):
     """Stops the parser."""
 
@@ -95,9 +77,12 @@ class UpstreamConnection(asyncio.Protocol):
     _whole = False
     _reusable = False
     _until_close = False
+    _streamed = False
+    _settling = False
     _framing = 0  # bytes read since the last that were body
 
-    def __init__(self, pooled: Connections) -> None:
+    def __init__(self, pooled: Connections[UpstreamConnection], scope: Hashable) -> None:
+        self.scope = scope
         self._pooled = pooled
         self._parts: list[bytes] = []
         self.on_body = self._parts.append  # the parser's busiest callback needs no Python frame
@@ -111,7 +96,9 @@ class UpstreamConnection(asyncio.Protocol):
         self._since = None
         if self._transport.is_closing() or request.message is None:
             request.end(HttpOutcome.BROKEN, "closed the connection")
-        elif request.message[1]:
+            return ended
+        request.may_have_run = True
+        if request.message[1]:
             self._transport.writelines(request.message)
         else:  # some versions of asyncio spin on an empty last buffer
             self._transport.write(request.message[0])
@@ -128,9 +115,13 @@ class UpstreamConnection(asyncio.Protocol):
 
     def close(self) -> None:
         self._detach()
-        self._pooled.open.discard(self)
-        self._pooled.idle.pop(self, None)
+        self._pooled.forget(self)
         self._transport.abort()
+
+    def evict(self) -> None:
+        """Connections that turn over this fast would use up the ports in TIME_WAIT."""
+        reset(self._transport)
+        self.close()
 
     def sweep(self, now: float) -> None:
         if self._since is None or self._paused:
@@ -174,6 +165,8 @@ class UpstreamConnection(asyncio.Protocol):
         request = self._request
         if not (request and self._until_close):
             self._lost()
+        if request and request.message and unacknowledged(self._transport):
+            request.may_have_run = False  # it closed an idle connection as we were writing
         self.close()
         if request and self._until_close:
             request.receive(b"", True)
@@ -183,7 +176,6 @@ class UpstreamConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost()
         request = self._detach()
-        self._pooled.idle.pop(self, None)
         del self._parser  # it refers back to us
         if request:
             request.end(HttpOutcome.BROKEN, "closed the connection")
@@ -214,7 +206,7 @@ class UpstreamConnection(asyncio.Protocol):
             raise _Unusable
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise _Unusable
-        request.status = status
+        request.status, self._streamed = status, chunked
         # A server that refuses may leave our body unread, and answer it as the next request.
         self._reusable = status < 300 and self._parser.should_keep_alive()
         self._until_close = not chunked and "content-length" not in headers
@@ -223,17 +215,29 @@ class UpstreamConnection(asyncio.Protocol):
         self._whole = bool(self._request and self._request.status)
 
     def _lost(self) -> None:
-        if self in self._pooled.open:  # or it was we who closed it
-            self._pooled.lost(self, cut=bool(self._request) or self._since is None)
+        just_used = self._since is None and not self._settling
+        self._pooled.lost(self, cut=bool(self._request) or just_used)
 
     def _release(self) -> None:
         # An upstream that answered early would read the next request as this one's body.
-        if not self._reusable or self._pooled.retired or self._transport.get_write_buffer_size():
+        kept = self._reusable and self.scope is not None and not self._pooled.retired
+        if not kept or self._transport.get_write_buffer_size():
             self.close()
             return
         self._detach()
         self.set_paused(False)
-        self._pooled.idle[self] = None
+        if self._streamed:
+            self._settling = True
+            asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._settled)
+        else:
+            self._pooled.put(self)
+
+    def _settled(self) -> None:
+        self._settling = False
+        if self._pooled.retired:
+            self.close()
+        elif self in self._pooled.open:
+            self._pooled.put(self)
 
     def _detach(self) -> UpstreamRequest | None:
         request, self._request = self._request, None
