@@ -22,7 +22,7 @@ custom_logit_processor custom_params priority custom_labels mm_hashes routed_dp_
 disagg_prefill_dp_rank data_parallel_rank return_hidden_states return_routed_experts background
 kv_transfer_params ec_transfer_params vllm_xargs features previous_input_messages prompt_embeds
 chat_template nvext watermark mm_processor_kwargs images_config embed_overrides conversation
-truncate_prompt_tokens truncation container Cache_Salt cacheSalt Model never_heard_of"""
+truncate_prompt_tokens truncation_side container Cache_Salt cacheSalt Model never_heard_of"""
 
 
 def parse(route, fields, **options):

@@ -1,5 +1,6 @@
 """The fields and headers that the gateway accepts on each route."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
@@ -46,6 +47,9 @@ class Table:
     fields: dict[str, Field] = field(default_factory=dict)
     required: tuple[str, ...] = ()
     variants: dict[str, str] = field(default_factory=dict)
+    # Known, and on purpose treated as unknown fields are, so that `extra_fields` can pass them.
+    ignored: frozenset[str] = frozenset()
+    shorthand: str = ""  # the field that a string stands for, in place of the whole object
 
 
 @cache
@@ -66,12 +70,20 @@ def field_table(name: str) -> Table:
     own = dict(_data()["table"][name])
     fields: dict[str, Field] = {}
     required = tuple(own.pop("required", ()))
+    ignored, shorthand = frozenset(own.pop("ignore", ())), own.pop("shorthand", "")
     for parent in map(field_table, own.pop("extends", ())):
         fields |= parent.fields
         required += parent.required
+        ignored |= parent.ignored
     for key, entries in own.items():
         fields |= _fields(Policy(key), entries)
-    return Table(fields, required)
+    return Table(fields, required, ignored=ignored, shorthand=shorthand)
+
+
+@cache
+def refused_types(name: str) -> re.Pattern[str]:
+    """The types of a union, or the values of a `table.field`, that are left out on purpose."""
+    return re.compile("|".join(_data()["refused"].get(name, ["(?!)"])))
 
 
 def _fields(rule: Policy, entries: Any) -> dict[str, Field]:

@@ -45,6 +45,7 @@ def mark(route: Route, fields: _Object, marker: str) -> str:
     for name in _ECHOES:
         if fields.get(name) is not None and fields[name] is not False:
             raise refuse((name,), "would show the marker that isolates this upstream", _CODE)
+    fields.pop("truncation", None)  # vLLM would cut from the front, where the marker is
     unproven = _unproven(route, fields)
     if route is Route.COMPLETIONS:
         fields["prompt"] = _mark_prompt(fields["prompt"], marker)
@@ -76,6 +77,8 @@ def _unproven(route: Route, fields: _Object) -> str | None:
     if route.converses and any(t.get("type") not in ordinary for t in fields.get("tools") or ()):
         return "other-tools"
     turns = fields["messages"] if route is Route.CHAT else ()
+    if any(turn.get("tools") for turn in turns):
+        return "other-tools"
     if any(turn.get("name") for turn in turns if turn["role"] in _INSTRUCTING):
         return "named-system"
     extras = fields.keys() - field_table(route).fields.keys()
