@@ -95,6 +95,8 @@ class Metrics(Collector):
 def _upstreams(backends: Sequence[Backend]) -> Iterator[Metric]:
     ready = GaugeMetricFamily(f"{_PREFIX}upstream_ready", "Can serve", labels=["upstream"])
     limit = GaugeMetricFamily(f"{_PREFIX}max_input_tokens", "Longest prompt", labels=["upstream"])
+    up = GaugeMetricFamily(f"{_PREFIX}upstream_up", "Answers", labels=["upstream"])
+    silent = GaugeMetricFamily(f"{_PREFIX}silent_nodes", "Gave no limit", labels=["upstream"])
     routes = GaugeMetricFamily(
         f"{_PREFIX}route_state",
         "1 for the state that a route's proof is in",
@@ -102,9 +104,11 @@ def _upstreams(backends: Sequence[Backend]) -> Iterator[Metric]:
     )
     for backend in backends:
         ready.add_metric([backend.name], not backend.not_ready)
+        up.add_metric([backend.name], not backend.admission.down)
+        silent.add_metric([backend.name], backend.admission.silent_nodes)
         if backend.admission.limit:
             limit.add_metric([backend.name], backend.admission.limit)
         for model, route, shape, now in backend.prover.states():
             for state in RouteState:
                 routes.add_metric([backend.name, model, route, shape, state], state is now)
-    yield from (ready, limit, routes)
+    yield from (ready, up, silent, limit, routes)

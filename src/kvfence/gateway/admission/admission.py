@@ -11,7 +11,7 @@ from kvfence.gateway.admission import sizes
 from kvfence.gateway.admission.node import Json
 from kvfence.gateway.admission.node_limits import NodeLimits
 from kvfence.gateway.admission.prompts import ChatPrompt, Prompt, UncountableError, prompts_of
-from kvfence.gateway.admission.remote import SAMPLE, NoRouteError, RemoteCounter
+from kvfence.gateway.admission.remote import SAMPLE, CounterDownError, NoRouteError, RemoteCounter
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
@@ -57,9 +57,19 @@ class Admitter:
         return self._known.single_node
 
     @property
+    def down(self) -> bool:
+        return self._known.down
+
+    @property
+    def silent_nodes(self) -> int:
+        return self._known.silent
+
+    @property
     def not_ready(self) -> str | None:
         """Tenants are told this, so it holds no address or path."""
         limit = self.limit
+        if self._known.down:
+            return "it does not answer"
         if limit is None:
             return (
                 f"the longest safe prompt is unknown, as {self._known.problem}: set "
@@ -79,7 +89,8 @@ class Admitter:
         try:
             while True:
                 await self.refresh()
-                await asyncio.sleep(RETRY_SECONDS if self.not_ready else REFRESH_SECONDS)
+                unsure = self.not_ready or self._known.unsure
+                await asyncio.sleep(RETRY_SECONDS if unsure else REFRESH_SECONDS)
         finally:
             self.close()
 
@@ -116,6 +127,9 @@ class Admitter:
             raise Refusal(503, "not_ready", "The gateway cannot check a prompt's length yet.")
         try:
             count = await self._count(bound, limit)
+        except CounterDownError as error:
+            message = "The prompt's length cannot be checked just now. Retry shortly."
+            raise Refusal(503, "upstream_not_ready", message, detail=str(error)) from None
         except UncountableError as error:
             raise Refusal(
                 400,

@@ -1,5 +1,6 @@
 """What one server says of itself: which engine it is, and the longest prompt that it holds."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -14,10 +15,15 @@ from kvfence.wire.dialects import count, dig
 Json = dict[str, Any]
 
 _SECONDS = 5
+_RANK = re.compile(r"@\d+$")  # a router lists a data-parallel worker once for each rank
 
 
 class NoAnswerError(Exception):
     """A server gave no answer, or one that settles nothing."""
+
+
+class DownError(NoAnswerError):
+    """A server gave no answer at all, or a proxy said that nothing is behind it."""
 
 
 class NodeRole(StrEnum):
@@ -42,11 +48,12 @@ async def _body(pool: HttpPool, path: str) -> bytes | None:
     try:
         reply = await pool.fetch("GET", path, timeout=_SECONDS)
     except UpstreamError:
-        raise NoAnswerError(f"no answer to GET {path}") from None
+        raise DownError(f"no answer to GET {path}") from None
     if reply.status in (404, 405, 501):
         return None
     if reply.status != 200:
-        raise NoAnswerError(f"HTTP {reply.status} for GET {path}")
+        kind = DownError if reply.status in (502, 503, 504) else NoAnswerError
+        raise kind(f"HTTP {reply.status} for GET {path}")
     return reply.body
 
 
@@ -67,15 +74,18 @@ async def read_models(pool: HttpPool) -> dict[str, Json] | None:
     return {e["id"]: e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)}
 
 
-async def read_workers(pool: HttpPool) -> list[str] | None:
-    """The URLs that a router lists, or None if the server has no such list."""
+async def read_workers(pool: HttpPool) -> dict[str, bool | None] | None:
+    """The URLs that a router lists, and whether it finds each healthy. None with no such list."""
     document = await _get(pool, "/workers")
     if document is None:
         return None
     workers = document.get("workers")
-    if not isinstance(workers, list):
-        return []
-    return [str(w.get("url") if isinstance(w, dict) else w) for w in workers]
+    health: dict[str, bool | None] = {}
+    for worker in workers if isinstance(workers, list) else []:
+        url = _RANK.sub("", str(worker.get("url") if isinstance(worker, dict) else worker))
+        healthy = dig(worker, "is_healthy")
+        health[url] = health.get(url) or (healthy if isinstance(healthy, bool) else None)
+    return health
 
 
 async def read_node(pool: HttpPool, models: dict[str, Json]) -> NodeInfo | None:

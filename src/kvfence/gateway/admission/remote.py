@@ -44,6 +44,10 @@ class _AbsentError(UncountableError):
     pass
 
 
+class CounterDownError(UncountableError):
+    """The server that counts is down or overloaded, so the same prompt may be counted later."""
+
+
 class NoRouteError(UncountableError):
     """The upstream has nothing that counts, as against something that failed to."""
 
@@ -73,7 +77,7 @@ class RemoteCounter:
         # A name that no node lists says nothing about which tokenizer is meant.
         if not pools and len({frozenset(node.models) for node in nodes.values()}) == 1:
             pools = list(nodes)
-        pools = pools or [self._pool]
+        pools = [pool for pool in pools if not self._known.is_down(pool)] or pools or [self._pool]
         self._turn += 1
         async with self._slots:
             try:
@@ -137,7 +141,9 @@ async def _try_route(
         long = await _ask(
             pool, path, ChatPrompt([{"role": "user", "content": _FILLER}]).body(model)
         )
-    except UncountableError:
+    except UncountableError as error:
+        if isinstance(error, CounterDownError):  # this raises unless only messages fail
+            await _ask(pool, path, _text_body(model, _FILLER))
         return _Tokenize(path)
     # These run their chat code here: tools count for nothing only if the template drops them.
     tools = bool(node and node.version and node.version >= _READS_TOOLS[node.engine])
@@ -154,9 +160,11 @@ async def _post(pool: HttpPool, path: str, body: Json) -> bytes:
             "POST", path, msgspec.json.encode(body), timeout=_SECONDS, limit=_REPLY_BYTES
         )
     except UpstreamError:
-        raise UncountableError("the upstream's tokenize route did not answer") from None
+        raise CounterDownError("the upstream's tokenize route did not answer") from None
     if reply.status != 200:
         kind = _AbsentError if reply.status in (400, 404, 405, 501) else UncountableError
+        if reply.status in (408, 429, 500, 502, 503, 504):
+            kind = CounterDownError
         raise kind(f"the upstream's tokenize route gave HTTP {reply.status}")
     return reply.body
 

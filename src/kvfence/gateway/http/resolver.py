@@ -15,6 +15,20 @@ async def look_up(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
+async def machines(host: str) -> list[str]:
+    """One address for each machine behind `host`: IPv4 if it has any, as one may have both."""
+    with suppress(ValueError):
+        return [str(ipaddress.ip_address(host))]
+    try:
+        async with asyncio.timeout(TTL_SECONDS):
+            found = await look_up(host)
+    except UnicodeError:
+        found = []
+    if not found:
+        raise socket.gaierror(0, "its name has no address")
+    return [address for address in found if ":" not in address] or found
+
+
 class Resolver:
     """A cache of one name. Only a first look-up is waited for; a failed one changes nothing."""
 
