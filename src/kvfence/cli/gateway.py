@@ -54,6 +54,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a configuration and a secret, and print each tenant's new key."""
+    from kvfence.gateway.forecast import forecast
     from kvfence.gateway.init import init as write
 
     path = config or context.obj
@@ -61,6 +62,10 @@ def init(
     for name, key in keys.items():
         typer.echo(f"{printable(name)}\t{key}")
     _say(f"wrote {path}. These keys are stored nowhere, so hand them out now.")
+    # The default address is only a placeholder, where anything may be listening.
+    source = context.get_parameter_source("upstream")
+    for line in forecast(upstream if source and source.name != "DEFAULT" else None, node or []):
+        _say(line)
 
 
 @gateway.command()

@@ -30,6 +30,10 @@ url = {url}
 # key_env = "ENGINE_API_KEY"  # the variable that holds the engine's own key
 # The longest prompt that every node can hold. Left out, it is learnt from the engine.
 {limit}
+# Images and other media can be refused until this gives the most tokens that one can take.
+# media_tokens = 4096
+# The hosts that a media URL may name. "*" is any public one.
+# media_hosts = ["*"]
 # Behind a router, list every prefill and decode node, so that their limits can be learnt.
 {nodes}
 
