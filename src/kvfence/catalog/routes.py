@@ -18,6 +18,7 @@ class Policy(StrEnum):
     COUNT = "count"
     PROMPT = "prompt"
     URL = "url"
+    MEDIA = "media"
     CHOICE = "choice"
     OBJECT = "object"
     LIST = "list"

@@ -7,6 +7,7 @@ from functools import partial
 from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool
+from kvfence.gateway.media_hosts import MediaHosts
 from kvfence.gateway.proof import ProofEvent, Prover, RouteState
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
@@ -23,6 +24,7 @@ class Backend:
         self.pool = HttpPool(upstream.url, key=key, ca_file=upstream.ca_file)
         self.admission = Admitter(upstream, self.pool, key)
         self.prover = Prover(upstream, self.pool, self.admission, partial(on_proof, self.name))
+        self.media_hosts = MediaHosts(upstream)
         self.private: frozenset[str] = frozenset()  # every tenant's adapters
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -54,6 +56,14 @@ class Backend:
     def cancels_safely(self) -> bool:
         """With no transfer, or a guard over it, an abort cannot cause a late write."""
         return self.upstream.topology != "disaggregated" or self.admission.single_node
+
+    def takes_media_ids(self, model: str) -> bool:
+        """In doubt, a server that takes `cache_salt` may be vLLM, and any other may refuse them."""
+        if self.upstream.media_ids is not None:
+            return self.upstream.media_ids
+        owner = self.admission.models.get(model, {}).get("owned_by")
+        salted = self.upstream.isolation == "salt"
+        return owner == "vllm" or (salted and owner not in ("sglang", "llamacpp"))
 
     def base_of(self, model: str | None, loras: tuple[str, ...]) -> str | None:
         """The base model behind a name, or None if this caller is not served it here."""

@@ -80,7 +80,8 @@ async def _choose(
         try:
             model = _model(backend, parsed, principal)
             marker = upstream.isolation == "marker"
-            binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name)
+            ids = bool(parsed.scoped) and backend.takes_media_ids(model)
+            binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name, ids)
             own = parsed
             if any(n in parsed.fields for n in extra_fields if n not in upstream.extra_fields):
                 own = stamp.parse(
@@ -101,6 +102,9 @@ async def _choose(
         waited, tokens = False, None
         rewriter: Rewriter | None = None
         try:
+            if bound.media_urls:
+                waited = True
+                await backend.media_hosts.check(bound.media_urls, principal.tenant)
             if not admission.fits_by_size(bound):
                 waited = True
                 FETCH_SCOPE.set(scope)

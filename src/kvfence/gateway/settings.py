@@ -47,6 +47,8 @@ class Upstream(_Section, frozen=True, kw_only=True):
     nodes: tuple[str, ...] = ()
     tokenizer: str | None = None  # a folder with tokenizer.json and the chat template
     media_tokens: Positive | None = None  # the most that one image or clip can take
+    media_hosts: tuple[Name, ...] = ("*",)  # that a media URL may name; "*" is any public one
+    media_ids: bool | None = None  # None: unless the upstream is known to take none
     isolation: Literal["salt", "marker"] = "salt"
     verify_salt: bool = True
     proof_seconds: Seconds = 600

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvfence.errors import InputError
 from kvfence.gateway.config.values import resolve_path
 from kvfence.gateway.jwt import is_name
+from kvfence.gateway.media_hosts import read_entries
 from kvfence.gateway.settings import ConfigFile, Upstream
 from kvfence.gateway.urls import parse_url
 
@@ -39,6 +40,13 @@ def resolve_upstreams(settings: ConfigFile, folder: Path) -> tuple[Upstream, ...
                 f'{at}.verify_salt: isolation = "marker" needs the proof, because the chat '
                 "template decides whether the marker comes first"
             )
+        try:
+            read_entries(upstream.media_hosts)
+        except ValueError:
+            raise InputError(
+                f'{at}.media_hosts: list names such as "cdn.example.com" or "*.example.com", '
+                'addresses, networks or "*", with no scheme or port'
+            ) from None
         if not upstream.routes:
             raise InputError(f"{at}.routes: it is empty; leave it out to serve every route")
         ca_file = resolve_path(f"{at}.ca_file", upstream.ca_file, folder)

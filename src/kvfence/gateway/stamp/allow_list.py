@@ -101,6 +101,9 @@ def _check(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
     elif rule is Policy.URL:
         if type(value) is not str or not _URL.match(value):
             raise refuse(path, "must be an http, https or data URL")
+        scoped.append((path, rule))
+    elif rule is Policy.MEDIA and type(value) is str:
+        scoped.append((path, rule))
     elif rule is Policy.PROMPT:
         if not _is_prompt_array(value):
             raise refuse(path, "must be a string, strings, token ids or arrays of token ids")

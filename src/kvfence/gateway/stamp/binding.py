@@ -10,12 +10,14 @@ from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.stamp.allow_list import Path, refuse
 from kvfence.gateway.stamp.ids import unseal
 from kvfence.gateway.stamp.marker import mark, marker_of
+from kvfence.gateway.stamp.media import identify, is_inline
 from kvfence.gateway.stamp.parsing import Parsed, parse
 from kvfence.gateway.stamp.rewriter import IdRewriter
 from kvfence.salt import keyed_digest, narrow_salt
 from kvfence.wire.messages import Route
 
 _encode = msgspec.json.Encoder().encode
+_MEDIA = (Policy.URL, Policy.MEDIA)
 
 
 class Binding(msgspec.Struct, frozen=True):
@@ -24,6 +26,7 @@ class Binding(msgspec.Struct, frozen=True):
     loras: Collection[str] = ()
     marker: bool = False
     place: str = ""  # the upstream's name
+    media_ids: bool = False  # whether the upstream takes a `uuid` on a media part
 
     def __post_init__(self) -> None:
         if not self.salt or not all(self.owner):
@@ -41,6 +44,7 @@ class Bound(msgspec.Struct, frozen=True):
     history_tokens: int | None = 0  # None: a follow-up of unknown size
     _reply: tuple[str | tuple[str, ...], str, str | None, str] | None = None
     salt: str = ""  # as the body has it; empty with a marker
+    media_urls: tuple[tuple[Path, str], ...] = ()  # those that the engine will fetch
 
     def rewriter(self, tokens: int = 0) -> IdRewriter | None:
         """`tokens` bounds the conversation with this reply in it; 0 if that is unknown."""
@@ -59,9 +63,11 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
     key = binding.owner[0] if binding.owner else salt
     previous = fields.get("previous_response_id")
     history: int | None = 0
+    urls: tuple[tuple[Path, str], ...] = ()
     if parsed.scoped:
         salt = _narrow(salt, fields.pop("cache_salt", ""), fields.pop("extra_key", ""))
         _scope(parsed, fields, salt, key, binding.loras)
+        urls = _media(parsed, fields, salt, binding.media_ids)
         if previous is not None:
             fields["previous_response_id"], history = unseal(previous, binding.owner, binding.place)
     shape = marker = ""
@@ -79,7 +85,7 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
         if route is Route.RESPONSES
         else None
     )
-    return Bound(route, fields, body, shape, history, reply, "" if marker else salt)
+    return Bound(route, fields, body, shape, history, reply, "" if marker else salt, urls)
 
 
 def stamp(route: Route | str, body: bytes, salt: str) -> bytes:
@@ -120,9 +126,31 @@ def _scope(
             for name in value if type(value) is list else [value]:
                 if type(name) is not str or name not in loras:
                     raise refuse(path, "must name adapters of this tenant", "lora_not_allowed")
+        elif rule in _MEDIA:
+            pass  # its part is now a copy, which `_media` may change
         elif rule is Policy.UUID:
             holder[path[-1]] = keyed_digest(salt.encode(), "kvfence/uuid/v1", value)
         else:
             # An item's id keeps its kind, as in `msg_` or `rs_`, which servers check.
             kind = value[: value.find("_", 0, 8) + 1] if rule is Policy.ITEM_ID else ""
             holder[path[-1]] = kind + keyed_digest(key.encode(), "kvfence/name/v1", value)[:32]
+
+
+def _media(
+    parsed: Parsed, fields: dict[str, Any], salt: str, ids: bool
+) -> tuple[tuple[Path, str], ...]:
+    """Give media parts their ids, and return the URLs that the engine will fetch."""
+    urls = []
+    for path, rule in parsed.scoped:
+        if rule in _MEDIA:
+            part = value = fields
+            for step in path:
+                value = value[step]  # type: ignore[index]
+                if type(step) is int:
+                    part = value
+            content = str(value)
+            if fetched := rule is Policy.URL and not is_inline(content):
+                urls.append((path, content))
+            if ids:
+                identify(part, content, salt, fetched=fetched)
+    return tuple(urls)
