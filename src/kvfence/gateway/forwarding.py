@@ -4,9 +4,10 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from kvfence.gateway import stamp
+from kvfence.gateway import intake, stamp
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
@@ -62,7 +63,7 @@ async def _choose(
 
     Nothing has been written until it is awaited, so failing over here sends nothing twice.
     """
-    tenants, limits = snapshot.tenants, snapshot.config.settings.limits
+    tenants, settings = snapshot.tenants, snapshot.config.settings
     handling = tenants.handling(principal, request.headers)
     entry["class"] = handling.name
     body = await request.read()
@@ -71,25 +72,30 @@ async def _choose(
     extra_fields = snapshot.fleet.extra_fields
     worst = parsed = None
     longest_unavailable = 0  # the limit of an upstream that has the model, and may be back
-    for backend in snapshot.fleet.candidates(principal.tenant, handling.dedicated):
+    closed: dict[Backend, str] = {}  # observe mode tries these last, though their route is closed
+    for backend in chain(snapshot.fleet.candidates(principal.tenant, handling.dedicated), closed):
         upstream, admission = backend.upstream, backend.admission
         if route not in upstream.routes:
             worst = worst or Refusal(404, "route_absent", "The gateway does not serve this route.")
             continue
-        parsed = parsed or stamp.parse(route, body, depth=limits.depth, extra_fields=extra_fields)
+        parsed = parsed or await intake.parse(
+            request, route, body, settings, extra_fields, principal.tenant
+        )
         try:
             model = _model(backend, parsed, principal)
             marker = upstream.isolation == "marker"
             ids = bool(parsed.scoped) and backend.takes_media_ids(model)
             binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name, ids)
             own = parsed
-            if any(n in parsed.fields for n in extra_fields if n not in upstream.extra_fields):
-                own = stamp.parse(
-                    route, body, depth=limits.depth, extra_fields=upstream.extra_fields
-                )
+            if extra_fields:
+                own = stamp.without_extras(parsed, set(extra_fields) - set(upstream.extra_fields))
             bound = stamp.bind(own, binding)
-            backend.require_open(model, route, bound.shape)
+            if backend not in closed:
+                backend.require_open(model, route, bound.shape)
         except Refusal as refusal:
+            if settings.observe and refusal.code in intake.OBSERVED:
+                closed[backend] = refusal.code
+                continue
             worst = _worse(worst, refusal)
             if refusal.status >= 500 and admission.models:
                 longest_unavailable = max(longest_unavailable, admission.limit or 0)
@@ -99,25 +105,26 @@ async def _choose(
             entry["model"] = model
         # Callers who share a cache need not share replies.
         scope = bound.salt or salt, principal.user, principal.group
-        waited, tokens = False, None
+        waited, tokens, excused = bound.objects > 0, None, None
         rewriter: Rewriter | None = None
         try:
             if bound.media_urls:
                 waited = True
                 await backend.media_hosts.check(bound.media_urls, principal.tenant)
-            if not admission.fits_by_size(bound):
+            if not await admission.fits(bound):
                 waited = True
                 FETCH_SCOPE.set(scope)
-                tokens = entry["input_tokens"] = await admission.admit(bound)
+                tokens, excused = await intake.admit(request, admission, bound, settings, entry)
             if route is Route.RESPONSES:
                 waited = True
                 FETCH_SCOPE.set(scope)
-                rewriter = bound.rewriter(await _conversation_tokens(backend, bound, tokens))
+                size = await _conversation_tokens(request, principal.tenant, backend, bound, tokens)
+                rewriter = bound.rewriter(size)
             if not backend.pool.has_idle(scope):
                 waited = True
                 if not await backend.pool.connect(scope):
                     raise _unanswered(HttpOutcome.UNREACHABLE)
-            if waited:  # an outage may have closed the route meanwhile
+            if waited and not settings.observe:  # an outage may have closed the route meanwhile
                 backend.require_open(model, route, bound.shape)
         except Refusal as refusal:
             limit = admission.limit or 0
@@ -127,20 +134,21 @@ async def _choose(
                 raise
             worst = _worse(worst, refusal)
             continue
+        intake.report(request, own, entry, closed.get(backend), excused)
         safe = None
         if not backend.cancels_safely:
             # Only a streamed token shows that a transfer is over, and only its own sequence's.
             one_stream = parsed.stream and parsed.sequences == 1
             safe = stamp.has_token(route) if one_stream else lambda _: False
         body = bound.body
-        if snapshot.config.settings.usage:
+        if settings.usage:
             body, rewriter = metered(route, body, rewriter, entry)
         return backend.pool.relay(
             request,
             route.path,
             stamp.upstream_headers(bound, request.headers),
             body,
-            idle_seconds=limits.upstream_idle_seconds,
+            idle_seconds=settings.limits.upstream_idle_seconds,
             scope=scope,
             rewrite=rewriter,
             safe_to_cancel=safe,
@@ -174,7 +182,9 @@ def _unanswered(outcome: HttpOutcome) -> Refusal:
     return Refusal(status, f"upstream_{outcome}", "The upstream did not answer.")
 
 
-async def _conversation_tokens(backend: Backend, bound: stamp.Bound, counted: int | None) -> int:
+async def _conversation_tokens(
+    request: HttpRequest, tenant: str, backend: Backend, bound: stamp.Bound, counted: int | None
+) -> int:
     """The most that a stored response can hold, or 0 if that is unknown.
 
     A stream gives its id before its usage. Size alone would overstate each turn by thousands.
@@ -186,5 +196,5 @@ async def _conversation_tokens(backend: Backend, bound: stamp.Bound, counted: in
     stored_stream = fields.get("stream") and fields.get("store") is not False
     if counted is None and stored_stream and not admission.single_node:
         with suppress(Refusal):
-            counted = await admission.admit(bound)
-    return (counted or admission.upper_bound(bound)) + reply
+            counted = await intake.count(request, admission, bound, tenant)
+    return (counted or await admission.size_of(bound)) + reply

@@ -10,7 +10,8 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from weakref import WeakValueDictionary
 
 from kvfence.gateway.settings import Upstream
-from kvfence.gateway.stamp.allow_list import Path, refuse
+from kvfence.gateway.stamp.allow_list import refuse
+from kvfence.gateway.stamp.findings import Path
 from kvfence.gateway.urls import parse_url
 
 Address = IPv4Address | IPv6Address

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -28,6 +29,8 @@ class Counts:
     def __init__(self) -> None:
         self.requests: Counter[tuple[str, str]] = Counter()
         self.proofs: Counter[tuple[str, str, str]] = Counter()
+        self.dropped_fields: Counter[tuple[str]] = Counter()
+        self.would_refuse: Counter[tuple[str, str]] = Counter()
         self.reloads: Counter[tuple[str]] = Counter()
         self.usage = UsageTotals()
         self.buckets: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(_BUCKETS) + 1))
@@ -38,6 +41,11 @@ class Counts:
         self.requests[route, decision] += 1
         self.buckets[route][bisect_left(_BUCKETS, seconds)] += 1
         self.seconds[route] += seconds
+
+    def fields(self, route: str, entry: dict[str, Any]) -> None:
+        """Count what a request's log entry says was dropped, or would have been refused."""
+        self.dropped_fields[route,] += "dropped" in entry
+        self.would_refuse.update({(route, each["code"]) for each in entry.get("would_refuse", ())})
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Metrics(Collector):
         for name, about, labels, values in (
             ("requests", "Requests, by decision", ["route", "decision"], counts.requests),
             ("proof_events", "Proofs' events", ["upstream", "route", "kind"], counts.proofs),
+            ("requests_with_dropped_fields", "Served without", ["route"], counts.dropped_fields),
+            ("would_refuse", "Served in observe mode", ["route", "code"], counts.would_refuse),
             ("reloads", "Reloads of the configuration", ["outcome"], counts.reloads),
             ("tenant_requests", "By tenant", ["tenant", "outcome"], counts.usage.requests),
             ("tenant_tokens", "As upstreams report them", ["tenant", "kind"], counts.usage.tokens),

@@ -70,6 +70,8 @@ class Pipeline:
             settings = self.snapshot.config.settings
             if settings.usage and route and "tenant" in entry:
                 self._counts.usage.add(entry, settings.usage_tenants)
+            if "dropped" in entry or "would_refuse" in entry:
+                self._counts.fields(route or "other", entry)
             self._log.write(entry)
 
     def _health(self, request: HttpRequest) -> None:

@@ -131,6 +131,8 @@ class ConfigFile(_Section, frozen=True, kw_only=True):
     usage_tenants: Annotated[int, Meta(ge=0, le=10**6)] = 1000  # with a metric label of their own
     scope: Sharing = Sharing.TENANT
     classes: dict[Name, Handling] = {}  # besides the four that are named for their handling
+    unknown_fields: Literal["drop", "refuse"] = "drop"
+    observe: bool = False  # serve what would be refused for a field, a length or a closed route
     upstream: tuple[Upstream, ...] = ()
     tenant: tuple[Tenant, ...] = ()
     jwt: Jwt | None = None

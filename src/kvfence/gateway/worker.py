@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from kvfence.errors import InputError
+from kvfence.gateway import intake
 from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.fleet import Fleet
@@ -56,6 +57,7 @@ class Worker:
                 backend.retire()
             self._jwks.cancel()
             watcher.cancel()
+            intake.close()
 
     async def reload(self) -> None:
         """Take up the file as it is now. If anything is wrong with it, nothing changes."""

@@ -1,8 +1,9 @@
 """One upstream's models and limit, and the decision on each prompt's length."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -12,6 +13,7 @@ from kvfence.gateway.admission.node import Json
 from kvfence.gateway.admission.node_limits import NodeLimits
 from kvfence.gateway.admission.prompts import ChatPrompt, Prompt, UncountableError, prompts_of
 from kvfence.gateway.admission.remote import SAMPLE, CounterDownError, NoRouteError, RemoteCounter
+from kvfence.gateway.fair_queue import FairQueue
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
@@ -25,10 +27,14 @@ _LONGEST_TOKEN = 64  # characters, on average over a prompt: real text has about
 _MOST_COUNTED = 2048  # prompts of one batch
 _COMPLETION_TOKENS = 16  # the default of max_tokens on completions
 _SUFFIX_MARKS = 16
+_MANY_OBJECTS = 512  # walking more would hold up the loop
+_T = TypeVar("_T")
 _SHOWN = ("id", "object", "created", "owned_by")  # others can hold the server's paths
 
 
 class Counter(Protocol):
+    at_once: int
+
     async def count(self, model: str | None, prompt: str | ChatPrompt) -> int: ...
 
 
@@ -37,6 +43,7 @@ class Admitter:
         self._upstream = upstream
         self._known = NodeLimits(upstream, pool, key)
         self._counter: Counter = RemoteCounter(pool, self._known)
+        self._queue = _queue_for(self._counter)
         self._unloaded = "the tokenizer is being loaded" if upstream.tokenizer else None
         self._templates: dict[str, int] = {}  # each model's allowance, once it is measured
         self._template = sizes.TEMPLATE
@@ -101,6 +108,7 @@ class Admitter:
         if self._unloaded and self._upstream.tokenizer:
             try:
                 self._counter = await asyncio.to_thread(_load, self._upstream.tokenizer)
+                self._queue = _queue_for(self._counter)
                 self._unloaded = None
             except InputError as error:
                 self._unloaded = str(error)
@@ -110,23 +118,39 @@ class Admitter:
 
     def upper_bound(self, bound: Bound) -> int:
         """The most tokens that any one prompt can have, or UNBOUNDED."""
+        return self._size(bound.decoded())
+
+    async def size_of(self, bound: Bound) -> int:
+        """`upper_bound`, off the loop if that takes long."""
+        return await _walk(self.upper_bound, bound)
+
+    async def fits(self, bound: Bound) -> bool:
+        """`fits_by_size`, likewise."""
+        if bound.objects <= _MANY_OBJECTS:
+            return self.fits_by_size(bound)
+        return await _walk(self.fits_by_size, bound)
+
+    def _size(self, bound: Bound) -> int:
         try:
-            prompts = prompts_of(bound.route, bound.fields)
-            size = max(sizes.of_prompt(prompt, self._template) for prompt in prompts)
+            prompts = _prompts(bound)
+            size = sizes.of_kept(bound.texts) if bound.texts else 0
+            size += max([sizes.of_prompt(prompt, self._template) for prompt in prompts])
             return size + self._extra_tokens(bound, prompts[0], lenient=False)
         except UncountableError:
             return UNBOUNDED
 
     def fits_by_size(self, bound: Bound) -> bool:
         limit = self._limit_for(bound)
-        return limit is not None and self.upper_bound(bound) <= limit
+        if limit is None:
+            return False
+        return self._size(bound) <= limit or bool(bound.texts and self.upper_bound(bound) <= limit)
 
-    async def admit(self, bound: Bound) -> int:
+    async def admit(self, bound: Bound, tenant: str = "") -> int:
         """The longest prompt's tokens, with any margin, or a Refusal."""
         if (limit := self.limit) is None or self._unloaded:
             raise Refusal(503, "not_ready", "The gateway cannot check a prompt's length yet.")
         try:
-            count = await self._count(bound, limit)
+            count = await self._count(bound, limit, tenant)
         except CounterDownError as error:
             message = "The prompt's length cannot be checked just now. Retry shortly."
             raise Refusal(503, "upstream_not_ready", message, detail=str(error)) from None
@@ -156,8 +180,24 @@ class Admitter:
         limit, total = self.limit, self._total
         return min(limit, total - _reply_tokens(bound)) if limit and total else limit
 
-    async def _count(self, bound: Bound, limit: int) -> int:
-        prompts = prompts_of(bound.route, bound.fields)
+    async def _count(self, bound: Bound, limit: int, tenant: str) -> int:
+        # A request that waits holds only its bytes, and none of the work below is done for it.
+        async with self._queue.turn(tenant):
+            longest, extra, unsure = await _walk(lambda b: self._sort(b.decoded(), limit), bound)
+            model = bound.fields.get("model")
+            model = self.adapters.get(model, model) if isinstance(model, str) else None
+            if unsure and longest + extra <= limit:
+                longest = max(longest, await self._count_one(model, unsure[0], limit - extra))
+        for prompt in unsure[1:]:  # a turn for each, so that a batch does not hold up others
+            if longest + extra > limit:
+                break
+            async with self._queue.turn(tenant):
+                longest = max(longest, await self._count_one(model, prompt, limit - extra))
+        return longest + extra
+
+    def _sort(self, bound: Bound, limit: int) -> tuple[int, int, list[str | ChatPrompt]]:
+        """The longest prompt that needs no count, the tokens outside the text, and the others."""
+        prompts = _prompts(bound)
         extra = self._extra_tokens(bound, prompts[0], lenient=self.single_node)
         longest = 0
         unsure: list[str | ChatPrompt] = []
@@ -174,13 +214,7 @@ class Admitter:
                 unsure.append(prompt)
         if len(unsure) > _MOST_COUNTED:
             raise UncountableError(f"the batch has over {_MOST_COUNTED} long prompts")
-        model = bound.fields.get("model")
-        model = self.adapters.get(model, model) if isinstance(model, str) else None
-        for prompt in unsure:  # one at a time, so that a batch does not hold up other callers
-            if longest + extra > limit:
-                break
-            longest = max(longest, await self._count_one(model, prompt, limit - extra))
-        return longest + extra
+        return longest, extra, unsure
 
     async def _count_one(self, model: str | None, prompt: str | ChatPrompt, room: int) -> int:
         margin = prompt.margin if isinstance(prompt, ChatPrompt) else 0
@@ -237,6 +271,19 @@ class Admitter:
                     model, ChatPrompt(SAMPLE.messages)
                 )
         self._template = max([sizes.TEMPLATE, *self._templates.values()])
+
+
+def _queue_for(counter: Counter) -> FairQueue:
+    """No tenant can take the last place."""
+    return FairQueue(counter.at_once, counter.at_once - 1)
+
+
+def _prompts(bound: Bound) -> list[Prompt]:
+    return [bound.longest_ids] if bound.longest_ids else prompts_of(bound.route, bound.fields)
+
+
+async def _walk(work: Callable[[Bound], _T], bound: Bound) -> _T:
+    return work(bound) if bound.objects <= _MANY_OBJECTS else await asyncio.to_thread(work, bound)
 
 
 def _load(folder: str) -> Counter:

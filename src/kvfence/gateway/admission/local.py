@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
@@ -15,14 +16,16 @@ from tokenizers import Tokenizer
 from kvfence.errors import InputError
 from kvfence.gateway.admission.node import Json
 from kvfence.gateway.admission.prompts import ChatPrompt, UncountableError, joined
+from kvfence.gateway.fair_queue import to_its_end
 
-_THREADS = 2
 _GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 _PER_PART = 4  # engines join parts with a space or a newline
 _PER_TOOL = 32  # and give a tool the members that it left out
 
 
 class LocalCounter:
+    at_once = 3
+
     def __init__(self, folder: str) -> None:
         try:
             # The file can ask for truncation, and a cut prompt would seem to fit.
@@ -42,10 +45,11 @@ class LocalCounter:
         except Exception as error:  # tokenizers raises nothing more specific
             cause = str(error).replace(f"{Path(folder)}/", "")
             raise InputError(f"the `tokenizer` folder cannot be loaded: {cause}") from None
-        self._threads = ThreadPoolExecutor(_THREADS, "kvfence-count")
+        self._threads = ThreadPoolExecutor(self.at_once, "kvfence-count")
 
     async def count(self, model: str | None, prompt: str | ChatPrompt) -> int:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._count, prompt)
+        loop = asyncio.get_running_loop()
+        return await to_its_end(loop.run_in_executor(self._threads, self._count, prompt))
 
     def _count(self, prompt: str | ChatPrompt) -> int:
         try:
@@ -67,7 +71,10 @@ class LocalCounter:
             template = self._templates.get("tool_use", template)
         if template is None or chat.options.get("chat_template"):
             raise UncountableError("the gateway's `tokenizer` does not have its chat template")
-        options = dict(chat.options)
+        # A dense body's schemas and arguments are still encoded.
+        given = chat.messages, chat.tools, chat.options
+        chat = ChatPrompt(*msgspec.json.decode(msgspec.json.encode(given)))
+        options = chat.options
         variables = options.pop("chat_template_kwargs", None) or {}
         text = template.render(
             {"add_generation_prompt": True, **self._marks, **options, **variables}

@@ -12,7 +12,6 @@ from kvfence.gateway.admission.node_limits import NodeLimits
 from kvfence.gateway.admission.prompts import ChatPrompt, UncountableError
 from kvfence.gateway.http import HttpPool, UpstreamError
 
-_AT_ONCE = 8
 _SECONDS = 20
 _ASK_AGAIN_SECONDS = 5
 _REPLY_BYTES = 64 << 20
@@ -62,10 +61,11 @@ class _Tokenize:
 
 
 class RemoteCounter:
+    at_once = 8
+
     def __init__(self, pool: HttpPool, known: NodeLimits) -> None:
         self._pool = pool
         self._known = known
-        self._slots = asyncio.Semaphore(_AT_ONCE)
         self._routes: dict[HttpPool, tuple[NodeInfo | None, _Tokenize]] = {}
         self._no_route_until: dict[HttpPool, float] = {}
         self._turn = 0
@@ -79,14 +79,13 @@ class RemoteCounter:
             pools = list(nodes)
         pools = [pool for pool in pools if not self._known.is_down(pool)] or pools or [self._pool]
         self._turn += 1
-        async with self._slots:
-            try:
-                return await self._count(pools[self._turn % len(pools)], model, prompt)
-            except UncountableError as error:
-                failure = error
+        turn = self._turn
+        try:
+            return await self._count(pools[turn % len(pools)], model, prompt)
+        except UncountableError:
             if len(pools) == 1:
-                raise failure
-            return await self._count(pools[(self._turn + 1) % len(pools)], model, prompt)
+                raise
+        return await self._count(pools[(turn + 1) % len(pools)], model, prompt)
 
     async def _count(self, pool: HttpPool, model: str | None, prompt: str | ChatPrompt) -> int:
         node = self._known.nodes.get(pool)

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from kvfence.gateway.admission.prompts import ChatPrompt, Prompt
+from kvfence.gateway.stamp.long_texts import LongTexts
 
 TEMPLATE = 2048  # a chat template's own text, with its hidden system prompt
 SPECIAL = 8  # around a plain prompt: the start and end marks, and a leading space
@@ -16,6 +17,7 @@ _WORST_CHARACTER = 49
 # A template may write JSON twice, as XML, or with 1e15 spelt out.
 _REWRITTEN = 5
 _SCANNED = 1 << 18  # past this many characters, assume the worst rather than look
+_MOST_ARRAYS = 1 << 13  # indenting deep ones takes a hundred times their bytes
 _ASCII = bytes(range(128))
 
 
@@ -32,10 +34,15 @@ def of_text(text: str) -> int:
     return size + _PER_EXTRA_BYTE * (len(text.encode(errors="surrogatepass")) - size)
 
 
+def of_kept(texts: LongTexts) -> int:
+    """For texts that were not decoded. A byte of JSON is at most a byte of text."""
+    return (1 + _PER_EXTRA_BYTE) * (texts.size + _REWRITTEN * texts.nested_size)
+
+
 def of_json(value: object) -> int:
     """For what a template serialises again, perhaps with an indent."""
     compact = msgspec.json.encode(value)
-    if len(compact) > _SCANNED:
+    if len(compact) > _SCANNED or compact.count(b"[") > _MOST_ARRAYS:
         return 2048 * len(compact)  # the deepest indent that the settings allow
     indent = len(msgspec.json.format(compact, indent=4)) - len(compact)
     wide = 0 if compact.isascii() else len(compact.translate(None, _ASCII))
@@ -65,6 +72,8 @@ def _of_chat(chat: ChatPrompt) -> int:
                     size += _REWRITTEN * of_text(value)  # some templates pass it through tojson
             elif name == "tool_calls" and isinstance(value, list):
                 size += of_tools(value)
+            elif name == "tool_calls" and isinstance(value, msgspec.Raw):
+                size += of_json(value) + _PER_TOOL * bytes(value).count(b"{")
             elif value is not None:
                 size += _of_parts(value) if message.get("role") != "tool" else of_json(value)
     return size

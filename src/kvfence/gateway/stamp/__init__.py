@@ -3,7 +3,7 @@
 from kvfence.gateway.stamp.binding import Binding, Bound, bind, split_adapter, stamp
 from kvfence.gateway.stamp.headers import upstream_headers
 from kvfence.gateway.stamp.marker import SHAPES
-from kvfence.gateway.stamp.parsing import Parsed, forwarded_headers, parse
+from kvfence.gateway.stamp.parsing import Parsed, forwarded_headers, parse, without_extras
 from kvfence.gateway.stamp.rewriter import IdRewriter
 from kvfence.gateway.stamp.streams import has_token
 
@@ -20,4 +20,5 @@ __all__ = [
     "split_adapter",
     "stamp",
     "upstream_headers",
+    "without_extras",
 ]

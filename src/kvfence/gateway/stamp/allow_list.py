@@ -7,9 +7,7 @@ from typing import Any
 
 from kvfence.catalog.routes import Field, Policy, field_table
 from kvfence.gateway.refusal import Refusal
-
-Path = tuple[str | int, ...]
-Scoped = list[tuple[Path, Policy]]  # values that `bind` must replace or verify
+from kvfence.gateway.stamp.findings import Findings, Path
 
 _MAX_COUNT = 2**31 - 1
 _MAX_NAME = 4096  # characters of a value that is hashed
@@ -18,6 +16,7 @@ _URL = re.compile(r"https?://|data:")
 _UNKNOWN = Field(Policy.REFUSE, reason="is not on the gateway's allow-list")
 _NAMES = frozenset({Policy.NARROW, Policy.DIGEST, Policy.UUID, Policy.ITEM_ID, Policy.RESPONSE_ID})
 _REMOVED_IF_NULL = _NAMES | {Policy.LORA, Policy.REFUSE, Policy.DROP}
+_OPTIONS = frozenset({Policy.REFUSE, Policy.CHOICE, Policy.FLAG, Policy.COUNT})
 _NESTED = frozenset({Policy.CONTENT, Policy.LIST, Policy.OBJECT})
 
 
@@ -30,7 +29,7 @@ def refuse(path: Path, problem: str, code: str = "invalid_field") -> Refusal:
 
 
 def screen(
-    value: Any, name: str, path: Path, scoped: Scoped, extra_fields: Collection[str] = ()
+    value: Any, name: str, path: Path, found: Findings, extra_fields: Collection[str] = ()
 ) -> None:
     """Check an object against table `name`, remove what is dropped, and note what is scoped."""
     if type(value) is not dict:
@@ -52,11 +51,22 @@ def screen(
             if field.rule in _REMOVED_IF_NULL:
                 removed.append(key)
         elif field.rule in _NESTED:
-            _descend(item, field, (*path, key), scoped)
+            _descend(item, field, (*path, key), found)
+        elif field is _UNKNOWN and _fold(key) not in _folded(name):
+            if key not in extra_fields:
+                unknown((*path, key), found)
+                removed.append(key)
         elif field.rule is Policy.DROP:
+            found.drop((*path, key))
             removed.append(key)
-        elif not (field is _UNKNOWN and key in extra_fields and _fold(key) not in _folded(name)):
-            _check(item, field, (*path, key), scoped)
+        else:
+            try:
+                _check(item, field, (*path, key), found)
+            except Refusal as refusal:
+                if not found.observe or field.rule not in _OPTIONS or key in required:
+                    raise
+                found.excuse((*path, key), refusal.code)
+                removed.append(key)
     for key in removed:
         del value[key]
     for key in required:
@@ -64,9 +74,19 @@ def screen(
             raise refuse((*path, key), "is required")
 
 
-def _descend(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
+def unknown(path: Path, found: Findings) -> None:
+    """Note a field that has no rule, which the caller then removes, or refuse it."""
+    if found.drop_unknown:
+        found.drop(path)
+    elif found.observe:
+        found.excuse(path, "field_not_allowed")
+    else:
+        raise refuse(path, f"is refused: it {_UNKNOWN.reason}", "field_not_allowed")
+
+
+def _descend(value: Any, field: Field, path: Path, found: Findings) -> None:
     if field.rule is Policy.OBJECT:
-        screen(value, field.table, path, scoped)
+        screen(value, field.table, path, found)
         return
     if type(value) is not list:
         either = "a string or " if field.rule is Policy.CONTENT else ""
@@ -79,10 +99,10 @@ def _descend(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
             and type(item.get(text)) is str
             and item.get(tag) in tags
         ):
-            screen(item, field.table, (*path, index), scoped)
+            screen(item, field.table, (*path, index), found)
 
 
-def _check(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
+def _check(value: Any, field: Field, path: Path, found: Findings) -> None:
     """Types are exact, because an engine takes "true" for true and "5" for 5."""
     rule = field.rule
     if rule is Policy.COUNT:
@@ -95,15 +115,15 @@ def _check(value: Any, field: Field, path: Path, scoped: Scoped) -> None:
     elif rule in _NAMES:
         if type(value) is not str or len(value) > _MAX_NAME:
             raise refuse(path, f"must be a string of at most {_MAX_NAME} characters")
-        scoped.append((path, rule))
+        found.scoped.append((path, rule))
     elif rule is Policy.LORA:
-        scoped.append((path, rule))
+        found.scoped.append((path, rule))
     elif rule is Policy.URL:
         if type(value) is not str or not _URL.match(value):
             raise refuse(path, "must be an http, https or data URL")
-        scoped.append((path, rule))
+        found.scoped.append((path, rule))
     elif rule is Policy.MEDIA and type(value) is str:
-        scoped.append((path, rule))
+        found.scoped.append((path, rule))
     elif rule is Policy.PROMPT:
         if not _is_prompt_array(value):
             raise refuse(path, "must be a string, strings, token ids or arrays of token ids")

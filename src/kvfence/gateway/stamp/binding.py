@@ -7,8 +7,10 @@ import msgspec
 
 from kvfence.catalog.routes import Policy
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.stamp.allow_list import Path, refuse
+from kvfence.gateway.stamp.allow_list import refuse
+from kvfence.gateway.stamp.findings import Path
 from kvfence.gateway.stamp.ids import unseal
+from kvfence.gateway.stamp.long_texts import LongTexts
 from kvfence.gateway.stamp.marker import mark, marker_of
 from kvfence.gateway.stamp.media import identify, is_inline
 from kvfence.gateway.stamp.parsing import Parsed, parse
@@ -45,6 +47,15 @@ class Bound(msgspec.Struct, frozen=True):
     _reply: tuple[str | tuple[str, ...], str, str | None, str] | None = None
     salt: str = ""  # as the body has it; empty with a marker
     media_urls: tuple[tuple[Path, str], ...] = ()  # those that the engine will fetch
+    texts: LongTexts | None = None  # these three are as in `Parsed`
+    objects: int = 0
+    longest_ids: int = 0
+
+    def decoded(self) -> "Bound":
+        """The same, with each long text in `fields` in place of its placeholder."""
+        if self.texts is None:
+            return self
+        return msgspec.structs.replace(self, fields=msgspec.json.decode(self.body), texts=None)
 
     def rewriter(self, tokens: int = 0) -> IdRewriter | None:
         """`tokens` bounds the conversation with this reply in it; 0 if that is unknown."""
@@ -64,7 +75,7 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
     previous = fields.get("previous_response_id")
     history: int | None = 0
     urls: tuple[tuple[Path, str], ...] = ()
-    if parsed.scoped:
+    if parsed.findings.scoped:
         salt = _narrow(salt, fields.pop("cache_salt", ""), fields.pop("extra_key", ""))
         _scope(parsed, fields, salt, key, binding.loras)
         urls = _media(parsed, fields, salt, binding.media_ids)
@@ -80,12 +91,15 @@ def bind(parsed: Parsed, binding: Binding) -> Bound:
         body = _encode(fields)
     except RecursionError:
         raise Refusal(400, "too_deep", "The body is nested too deeply.") from None
+    if parsed.texts:
+        body = parsed.texts.restore(body)
     reply = (
         (binding.owner or key, binding.place, previous, marker)
         if route is Route.RESPONSES
         else None
     )
-    return Bound(route, fields, body, shape, history, reply, "" if marker else salt, urls)
+    kept = parsed.texts, parsed.objects, parsed.longest_ids
+    return Bound(route, fields, body, shape, history, reply, "" if marker else salt, urls, *kept)
 
 
 def stamp(route: Route | str, body: bytes, salt: str) -> bytes:

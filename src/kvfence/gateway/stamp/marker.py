@@ -92,7 +92,7 @@ def _member(value: Any, name: str) -> Any:
 def _mark_prompt(prompt: str | list[Any], marker: str) -> str | list[str]:
     if isinstance(prompt, str):
         return marker + prompt
-    if not isinstance(prompt[0], str):
+    if not (isinstance(prompt, list) and isinstance(prompt[0], str)):
         raise refuse(("prompt",), "must be text, as a marker isolates this upstream", _CODE)
     return [marker + text for text in prompt]
 

@@ -5,14 +5,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from kvfence.catalog.routes import route_headers
+from kvfence.catalog.routes import field_table, route_headers
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.stamp.allow_list import Scoped, screen
+from kvfence.gateway.stamp.allow_list import screen, unknown
+from kvfence.gateway.stamp.findings import Findings, Scoped
+from kvfence.gateway.stamp.long_texts import LongTexts, worth_keeping
 from kvfence.wire.messages import Route
 
 _MAX_HEADER = 2048
-# A body is read on the event loop, and a small value takes twenty times its bytes in memory.
+# A small value takes twenty times its bytes in memory.
 MAX_VALUES = 2**18  # in a conversation
 MAX_PLAIN_VALUES = 2**22  # where token ids are taken
 MAX_BRACKETS = 2**20
@@ -29,28 +32,57 @@ class Parsed(msgspec.Struct, frozen=True):
     model: str | None
     stream: bool
     sequences: int  # its prompts times its choices
-    scoped: Scoped
+    findings: Findings
+    texts: LongTexts | None = None  # what the placeholders in `fields` stand for
+    objects: int = 0  # its messages, parts and tools, if it is dense
+    longest_ids: int = 0  # of its prompts, if they are token ids that are left encoded
+
+    @property
+    def scoped(self) -> Scoped:
+        return self.findings.scoped
 
 
 def parse(
-    route: Route, body: bytes, *, depth: int = 64, extra_fields: Collection[str] = ()
+    route: Route,
+    body: bytes,
+    *,
+    depth: int = 64,
+    extra_fields: Collection[str] = (),
+    drop_unknown: bool = False,
+    observe: bool = False,
+    keep_texts: bool = False,
 ) -> Parsed:
     """`extra_fields` pass at the top level, unless the catalog has a rule for such a name."""
-    scoped: Scoped = []
+    found = Findings(drop_unknown, observe)
+    texts = LongTexts() if keep_texts and worth_keeping(body) else None
     try:
         if len(body) > _UNCOUNTED_BYTES:
             _count_marks(body)
-        fields = _object(body)
+        fields = _object(body, texts)
         if _deeper(fields, depth, MAX_VALUES if route.converses else MAX_PLAIN_VALUES):
             raise _too_deep(depth)
-        screen(fields, route, (), scoped, extra_fields)
+        screen(fields, route, (), found, extra_fields)
     except RecursionError:
         raise _too_deep(depth) from None
     if (sequences := _sequences(route, fields)) > MAX_SEQUENCES:
         message = f"The request's prompts times its choices come to over {MAX_SEQUENCES:,}."
         raise Refusal(400, "too_many_sequences", message)
     stream = route.generates and fields.get("stream") is True
-    return Parsed(route, fields, fields.get("model"), stream, sequences, scoped)
+    return Parsed(route, fields, fields.get("model"), stream, sequences, found, texts)
+
+
+def without_extras(parsed: Parsed, names: Collection[str]) -> Parsed:
+    """`parsed` for an upstream that does not take `names`, which another's `extra_fields` hold."""
+    ruled = field_table(parsed.route).fields
+    gone = [name for name in names if name in parsed.fields and name not in ruled]
+    if not gone:
+        return parsed
+    old = parsed.findings
+    found = replace(old, dropped=list(old.dropped), would_refuse=list(old.would_refuse))
+    for name in gone:
+        unknown((name,), found)
+    fields = {name: value for name, value in parsed.fields.items() if name not in gone}
+    return replace(parsed, fields=fields, findings=found)
 
 
 def forwarded_headers(route: Route, headers: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -65,9 +97,9 @@ def forwarded_headers(route: Route, headers: Mapping[str, str]) -> list[tuple[st
     ]
 
 
-def _object(body: bytes) -> dict[str, Any]:
+def _object(body: bytes, texts: LongTexts | None) -> dict[str, Any]:
     try:
-        fields = _decode(body)
+        fields = texts.decode(body) if texts else _decode(body)
     except (msgspec.DecodeError, ValueError) as error:
         cause = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         raise Refusal(400, "invalid_json", f"The body is not valid JSON: {cause}.") from None
@@ -86,12 +118,12 @@ def _sequences(route: Route, fields: dict[str, Any]) -> int:
 def _count_marks(body: bytes) -> None:
     """Those inside strings count too: no prompt of a million tokens has so many."""
     if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
-        raise _too_many(f"{MAX_BRACKETS:,} opening brackets")
+        raise too_many(f"{MAX_BRACKETS:,} opening brackets")
     if body.count(b",") > MAX_PLAIN_VALUES:
-        raise _too_many(f"{MAX_PLAIN_VALUES:,} commas")
+        raise too_many(f"{MAX_PLAIN_VALUES:,} commas")
 
 
-def _too_many(what: str) -> Refusal:
+def too_many(what: str) -> Refusal:
     return Refusal(413, "too_many_values", f"The body has over {what}.")
 
 
@@ -104,7 +136,7 @@ def _deeper(value: Any, depth: int, most: int) -> bool:
             return False
         values += len(level)
         if values > most:
-            raise _too_many(f"{most:,} JSON values")
+            raise too_many(f"{most:,} JSON values")
     return not {dict, list}.isdisjoint(map(type, level))
 
 
