@@ -1,6 +1,8 @@
 """Limits learnt from mock nodes, and prompts counted against the simulator."""
 
 import json
+import socket
+import sys
 import unicodedata
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvfence.gateway.admission import Admitter, sizes
 from kvfence.gateway.admission.node_limits import same_host
-from kvfence.gateway.http import HttpPool
+from kvfence.gateway.http import HttpPool, resolver
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.sim import SimConfig, running
@@ -66,7 +68,7 @@ async def stack():
 def mock(stack):
     """Serves a dict of paths, which a test may change. A number is a status."""
 
-    async def start(routes):
+    async def start(routes, **where):
         async def answer(request):
             reply = routes.get(request.path, 404)
             if callable(reply):
@@ -77,7 +79,8 @@ def mock(stack):
 
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", answer)
-        return str((await stack.enter_async_context(Server(app))).make_url("")).rstrip("/")
+        server = await stack.enter_async_context(Server(app, **where))
+        return str(server.make_url("")).rstrip("/")
 
     return start
 
@@ -103,11 +106,11 @@ def sim(stack):
     return start
 
 
-async def refusal(admission, bound):
+async def refusal(admission, bound, status=400):
     assert not admission.fits_by_size(bound)
     with pytest.raises(Refusal) as caught:
         await admission.admit(bound)
-    assert caught.value.status == 400
+    assert caught.value.status == status
     return caught.value
 
 
@@ -176,6 +179,68 @@ async def test_pages_in_place_of_json_teach_no_limit_and_count_nothing(mock, lea
     pages = dict.fromkeys(("/v1/models", "/workers", "/server_info", "/tokenize"), b"<html>")
     admission = await learn(await mock(pages), max_input_tokens=9)
     assert (await refusal(admission, text("a" * 20))).code == "length_unknown"
+
+
+@pytest.fixture
+def dead():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(("healthy", "limit"), [(None, 505), (False, 505), (True, None)])
+async def test_a_dead_node_is_left_out_unless_the_router_uses_it(mock, learn, dead, healthy, limit):
+    urls = await mock(sglang("prefill", 506)), dead, await mock(sglang("decode", 2042))
+    workers = [{"url": url, "is_healthy": url != dead or healthy} for url in urls]
+    router = {} if healthy is None else {"/workers": {"workers": workers}}
+    admission = await learn(await mock(listing("local") | router), nodes=urls)
+    for _ in range(2):
+        assert (admission.limit, admission.silent_nodes) == (limit, 1)
+        assert bool(admission.not_ready) == (limit is None)
+        await admission.refresh()
+
+
+@pytest.mark.parametrize(("status", "limit"), [(503, 505), (401, None)])
+async def test_a_node_that_is_alive_but_unread_is_not_left_out(mock, learn, status, limit):
+    late = {"/v1/models": status}
+    urls = [await mock(node) for node in (sglang("prefill", 506), sglang("decode", 2042), late)]
+    admission = await learn(await mock(listing("local")), nodes=tuple(urls))
+    assert admission.limit is None
+    await admission.refresh()
+    assert admission.limit == limit
+    late |= sglang("prefill", 300)
+    await admission.refresh()
+    assert admission.limit == 299
+
+
+async def test_a_router_with_no_healthy_worker_is_down(mock, learn, dead):
+    worker = {"url": dead, "is_healthy": False}
+    router = await mock(listing("local") | {"/workers": {"workers": [worker]}})
+    admission = await learn(router, max_input_tokens=9)
+    assert admission.down
+    worker["is_healthy"] = True
+    await admission.refresh()
+    assert not admission.not_ready
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs several loopback addresses")
+async def test_a_name_stands_for_a_node_at_each_address(mock, learn, monkeypatch):
+    async def look_up(host):
+        if not found:
+            raise socket.gaierror
+        return found
+
+    monkeypatch.setattr(resolver, "look_up", look_up)
+    port = int((await mock(sglang("prefill", 506))).rpartition(":")[2])
+    await mock(sglang("decode", 2042), host="127.0.0.2", port=port)
+    await mock(sglang("prefill", 300), host="127.0.0.3", port=port)
+    found = ["127.0.0.1", "127.0.0.2"]
+    admission = await learn(await mock(listing("local")), nodes=(f"http://nodes.test:{port}",))
+    assert admission.limit == 505
+    for last, limit in [((1, 2, 3), 299), ((), 299), ((1, 2), 505), ((1,), None)]:
+        found = [f"127.0.0.{n}" for n in last]
+        await admission.refresh()
+        assert admission.limit == limit
 
 
 async def test_a_limit_falls_at_once_and_rises_only_when_every_node_answers(mock, learn):
@@ -294,7 +359,7 @@ async def test_a_tokenize_route_is_not_trusted_with_what_it_ignores(mock, learn)
     assert await admission.admit(chat("hello")) == 4
     await refusal(admission, chat("hello", tools=[TOOL]))
     routes["/v1/tokenize"] = 500
-    assert "HTTP 500" in (await refusal(admission, chat("hello"))).message
+    assert "HTTP 500" in (await refusal(admission, chat("hello"), 503)).detail
 
 
 async def test_media_and_unknown_history_need_a_setting_or_a_single_node(sim, mock, learn):
