@@ -21,6 +21,7 @@ spec:
             - name: KVFENCE_GUARD_KEY # the same on prefill and decode
               valueFrom:
                 secretKeyRef: {name: kvfence-guard, key: key}
+            - {name: KVFENCE_GUARD_SALT_HEADER, value: "0"} # "1" for chat behind the gateway and sglang-router
             - {name: KVFENCE_GUARD_REQUIRE_SALT, value: "0"} # "1" once the gateway salts all traffic
           startupProbe:
             # A probe may have one handler, so null removes any other.
