@@ -297,6 +297,16 @@ class TestWindowAndState:
         start(node, salt="mine", prefix=node.slots(author)[:32])
         assert node.refused == refused
 
+    def test_a_refused_requests_end_frees_no_page_behind_its_window_again(self, node):
+        """The engine asserts that its pool has no more free slots than slots."""
+        allocator, req = node.token_to_kv_pool_allocator, start(node)
+        window = allocator.swa_attn_allocator
+        window.free(allocator.full_to_swa_index_mapping[node.slots(req)[-2 * WINDOW :]])
+        assert step(node, req) == STALE
+        node.ownership.disown(req)
+        node.release(req)
+        assert window.available_size() == SLOTS
+
     def test_the_fused_allocation_takes_window_pages_too(self):
         node = guarded(hybrid(16))
         allocator = node.token_to_kv_pool_allocator

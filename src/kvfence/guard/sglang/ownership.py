@@ -150,6 +150,10 @@ class Ownership:
         if (row := self.expectations.rows.get(req)) is not None:
             for pages in self.pools.values():
                 pages.disown(pages.tags.stale_pages(row))
+            if window := self.pools.get(Kind.WINDOW):
+                # Those behind its window are not expected, but the engine has yet to free some.
+                mapped = self._written(req, 0)[Kind.WINDOW].cpu().numpy()
+                window.disown(mapped[window.tags.labels[mapped] == FREE])
 
     def _hook(self, monitor: Monitor, scheduler: Any, kind: Kind, pool: pools.Pool) -> Pages:
         tokens = scheduler.req_to_token_pool.req_to_token.shape[1]
