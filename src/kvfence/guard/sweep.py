@@ -71,17 +71,15 @@ class Sweep:
         `digests` are the pages' under `plan`, and save reading them whole again.
         """
         pages = checked(pages, len(self._watched))
-        old = self._watched.take(pages)
-        if (known := np.count_nonzero(old)) == len(pages):
+        new = ~self._watched[pages]
+        if not len(pages := pages[new]):
             return
-        new = ~old if known else slice(None)
-        pages = np.array(pages[new])  # kept, so not the caller's array
-        self._settle(0)
         reads = [(_SAMPLED, pages)] if self._bytes_a_step else []
         if digests is None:
             reads.append((_WHOLE, pages))
         else:
             self._expected[_WHOLE][pages] = digests[new]
+        self._settle(0)
         self._watches += 1
         self._baselines.append(_Baseline(self._watches, reads, self._start(reads, after)))
         self._watched[pages], self._since[pages] = True, self._watches
@@ -156,10 +154,8 @@ class Sweep:
         while baselines and (baselines[0].watch <= watches or baselines[0].pending.ready()):
             watch, reads, pending = baselines.popleft()
             for (kind, pages), digests in zip(reads, pending.result(), strict=True):
-                if watch < self._watches:  # or else none can have been watched again
-                    current = self._since.take(pages) == watch
-                    pages, digests = pages[current], digests[current]
-                self._expected[kind][pages] = digests
+                current = self._since[pages] == watch
+                self._expected[kind][pages[current]] = digests[current]
 
 
 def _samples(buffers: Sequence[Buffer]) -> list[Region]:

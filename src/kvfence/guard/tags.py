@@ -26,11 +26,6 @@ def scope_number(scope: Scope) -> int:
 _PUBLIC = scope_number(PUBLIC)
 
 
-def _rightful(kept: Ids) -> Ids:
-    """The pages in a part of a row, less gaps and stale ones. Most rows have neither."""
-    return (kept if kept.min(initial=1) > 0 else kept[kept > 0]).astype(np.int64)
-
-
 class Rows(dict[Hashable, int]):
     """Gives each request the number of a row of `PageTags`, and uses the rows again."""
 
@@ -89,18 +84,16 @@ class PageTags:
         """
         end = start + len(pages)
         self._make_room(0, end)
-        scope = int(self._scopes[row])
-        labels = (
-            np.arange(scope + start, scope + end) if self._ordered else np.full(end - start, scope)
-        )
-        labels[:public] += _PUBLIC - scope
-        before, kept = self.labels.take(pages), pages
+        labels = np.arange(start, end) if self._ordered else np.zeros(len(pages), np.int64)
+        labels[:public] += _PUBLIC
+        labels[public:] += self._scopes[row]
+        before = self.labels[pages]
         np.add.at(self._readers, pages, _ONE)
-        if not (labelled := before == labels).all():  # as they are once the cache has them
-            new = (before == FRESH) & (self._readers.take(pages) == 1)
-            new[:shared] = False
-            kept = self._admit(pages, labels, new | labelled | (before == UNKNOWN))
-        self._table[row, start:end], self._lengths[row] = kept, end
+        new = (before == FRESH) & (self._readers[pages] == 1)
+        new[:shared] = False
+        rightful = new | (before == labels) | (before == UNKNOWN)
+        self._table[row, start:end] = kept = self._admit(pages, labels, rightful)
+        self._lengths[row] = end
         if kept is not pages:
             self._stale(row)
 
@@ -135,7 +128,8 @@ class PageTags:
 
     def pages(self, row: int, end: int | None = None) -> Ids:
         """Those that are rightly the request's, before the place `end`."""
-        return _rightful(self._table[row, : self._lengths[row]][:end])
+        pages = self._table[row, : self._lengths[row]][:end]
+        return pages[pages > 0].astype(np.int64)
 
     def stale_pages(self, row: int, start: int = 0) -> Ids:
         pages = self._table[row, start : self._lengths[row]]
@@ -155,10 +149,10 @@ class PageTags:
         return np.where(rightful, pages, -pages)
 
     def _let_go(self, pages: Ids) -> None:
-        np.subtract.at(self._readers, _rightful(pages), _ONE)
+        np.subtract.at(self._readers, pages[pages > 0].astype(np.int64), _ONE)
 
     def _revoke(self, pages: Ids) -> None:
-        if np.count_nonzero(self._readers.take(pages)):
+        if np.count_nonzero(self._readers[pages]):
             rows, places = self._search(pages)
             self._table[rows, places] *= -1
             self._readers[pages] = 0
