@@ -21,6 +21,8 @@ import uvloop
 MODEL = "m"
 LIMIT = 10**8
 FLOOD_REPEATS = 1000
+SLOW_COUNT = "slow-to-count"  # a prompt with this word takes SLOW_SECONDS at /tokenize
+SLOW_SECONDS = 0.5
 
 _REPLY = {"id": "chatcmpl-1", "created": 1, "model": MODEL}
 _USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
@@ -31,7 +33,7 @@ _STREAM_HEAD = (
 )
 
 _waiting: dict[str, "_Connection"] = {}
-_counts = {"tokenize": 0}
+_counts = {"tokenize": 0, "slow counts": 0}
 
 
 def receipt(prompt: str) -> str:
@@ -80,6 +82,7 @@ class _Connection(asyncio.Protocol):
         self._write = cast(asyncio.Transport, transport).write
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._write = lambda _: None
         if _waiting.get(self._tag) is self:
             del _waiting[self._tag]
 
@@ -102,7 +105,12 @@ class _Connection(asyncio.Protocol):
             # Engines send every id, and reading past them is part of the cost.
             count = len(body) // 4
             ids = b"12345," * (count - 1) + b"1"
-            self._send(b'{"count":%d,"max_model_len":%d,"tokens":[%b]}' % (count, LIMIT, ids))
+            reply = b'{"count":%d,"max_model_len":%d,"tokens":[%b]}' % (count, LIMIT, ids)
+            if SLOW_COUNT.encode() in body[:1000]:
+                _counts["slow counts"] += 1
+                asyncio.get_running_loop().call_later(SLOW_SECONDS, self._send, reply)
+            else:
+                self._send(reply)
         elif path == "/v1/models":
             self._send(msgspec.json.encode(_MODELS))
         elif path == "/health":

@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.gateway import client, mock, peers
@@ -20,7 +20,7 @@ from lab.supervisor import Argv, Node, Supervisor
 START_SECONDS = 180
 
 _SETTINGS = {
-    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "PYTHONPATH": os.pathsep.join(str(Path(__file__).parents[2] / part) for part in ("", "src")),
     "TOKIO_WORKER_THREADS": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
@@ -48,6 +48,14 @@ class Proxy:
             for line in Path(f"/proc/{pid}/status").read_text().splitlines()
         )
         return sum(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+    def session_megabytes(self) -> float:
+        """With any process that it has started since it was ready."""
+        total = 0.0
+        for pid in _session(os.getsid(self.members[0])):
+            with contextlib.suppress(OSError):
+                total += replace(self, members=[pid]).megabytes()
+        return total
 
     def open_files(self) -> int:
         return sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in self.members)

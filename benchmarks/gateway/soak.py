@@ -1,4 +1,4 @@
-"""The gateway's memory under many streams and a long run: python -m benchmarks.gateway.soak"""
+"""The gateway under heavy tenants and a long run: python -m benchmarks.gateway.soak"""
 
 import argparse
 import asyncio
@@ -11,7 +11,7 @@ from collections import Counter
 import aiohttp
 import uvloop
 
-from benchmarks.gateway import rig
+from benchmarks.gateway import neighbours, rig
 from benchmarks.gateway.client import PATH, TENANTS, TIMEOUT, Client, Lost, Request, Wrong, key
 from benchmarks.gateway.rig import Proxy, Rig
 from lab.errors import LabError
@@ -189,18 +189,23 @@ async def _long_run(running: Rig, gateway: Proxy, total: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tenth of the load: a trial")
-    streams, requests = (200, 10_000) if parser.parse_args().quick else (2000, 100_000)
+    parser.add_argument("--neighbours", action="store_true", help="only the heavy tenants' loads")
+    options = parser.parse_args()
+    streams, requests, seconds = (200, 10_000, 2) if options.quick else (2000, 100_000, 10)
     # The gateway inherits this, and needs two sockets a stream.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < 3 * streams:
-        sys.exit(f"{streams:,} streams need {3 * streams:,} open files; the hard limit is {most:,}")
+    if most < (needed := max(3 * streams, neighbours.IDLE + 500)):
+        sys.exit(f"the loads need {needed:,} open files; the hard limit is {most:,}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    fair = uvloop.run(neighbours.compare(seconds))
+    if options.neighbours:
+        return int(not fair)
     with rig.started() as running:
         met = uvloop.run(_many_streams(running, running.kvfence(), streams))
     # A new gateway: a leak could hide in the memory that the streams left free.
     with rig.started() as running:
         flat = uvloop.run(_long_run(running, running.kvfence(), requests))
-    return int(not (met and flat))
+    return int(not (met and flat and fair))
 
 
 if __name__ == "__main__":
