@@ -19,7 +19,7 @@ from kvfence.gateway.admission import Admitter, sizes
 from kvfence.gateway.admission.node_limits import same_host
 from kvfence.gateway.http import HttpPool, resolver
 from kvfence.gateway.refusal import Refusal
-from kvfence.gateway.settings import Upstream
+from kvfence.gateway.settings import Model, Upstream
 from kvfence.sim import SimConfig, running
 from kvfence.wire.messages import Route
 from kvfence.wire.refusals import context_length_in
@@ -354,7 +354,7 @@ async def test_a_tokenize_route_is_not_trusted_with_what_it_ignores(mock, learn)
     routes = {"/v1/tokenize": lambda body: {"count": 1 + len(body.get("prompt", "").split())}}
     admission = await learn(await mock(routes), max_input_tokens=505)
     assert await admission.admit(text("a b")) == 3
-    assert "messages" in (await refusal(admission, chat("hello"))).message
+    assert "messages" in (await refusal(admission, chat("hello"))).detail
     routes["/v1/tokenize"] = lambda b: {"count": len(str(b.get("messages", b)).split())}
     assert await admission.admit(chat("hello")) == 4
     await refusal(admission, chat("hello", tools=[TOOL]))
@@ -365,7 +365,7 @@ async def test_a_tokenize_route_is_not_trusted_with_what_it_ignores(mock, learn)
 async def test_media_and_unknown_history_need_a_setting_or_a_single_node(sim, mock, learn):
     url = await sim(prefill_pool=505)
     follow_up = Bound(Route.RESPONSES, {"input": "hi"}, None)
-    assert "media_tokens" in (await refusal(await learn(url), chat([IMAGE]))).message
+    assert "media_tokens" in (await refusal(await learn(url), chat([IMAGE]))).detail
     assert "previous" in (await refusal(await learn(url), follow_up)).message
     assert await (await learn(url, media_tokens=300)).admit(chat([IMAGE])) == 304
     await refusal(await learn(url, media_tokens=300), chat([IMAGE, IMAGE]))
@@ -455,3 +455,33 @@ async def test_tools_that_a_known_engines_template_drops_cost_nothing(
     count = {"/tokenize": lambda b: {"count": len(str(b.get("messages", b)).split())}}
     admission = await learn(await mock(VLLM | count | {"/version": {"version": version}}))
     assert (await admission.admit(chat("hello", tools=[{"type": "function"}])) < 100) is trusted
+
+
+async def test_each_model_has_its_own_limit(mock, learn):
+    def cards(*names):
+        return {"/v1/models": {"data": [{"id": name, "owned_by": "sglang"} for name in names]}}
+
+    halves = [("small", "prefill", 101), ("small", "decode", 901), ("large", "prefill", 501)]
+    halves += [("large", "decode", 901), ("half", "decode", 901)]
+    nodes = [await mock(sglang(mode, size) | cards(name)) for name, mode, size in halves]
+    router = await mock(cards("small", "large", "half"))
+
+    async def limits(**settings):
+        admission = await learn(router, nodes=tuple(nodes), **settings)
+        return admission, [card["max_model_len"] for card in admission.models.values()]
+
+    admission, learnt = await limits()
+    assert learnt == [100, 500, 100]
+    for name, fits in ("large", True), ("large:adapter", True), ("small", False), (None, False):
+        bound = Bound(Route.COMPLETIONS, {"model": name, "prompt": [1] * 500})
+        assert admission.fits_by_size(bound) is fits
+    assert "is 100 tokens" in (await refusal(admission, bound)).message
+    own = Model(name="small", max_input_tokens=999), Model(name="large", max_input_tokens=300)
+    assert (await limits(max_input_tokens=50, model=own))[1] == [100, 300, 50]
+
+
+async def test_only_the_log_learns_what_the_operator_left_out(mock, learn):
+    admission = await learn(await mock(listing("router")), max_input_tokens=500)
+    for bound, setting in (text("a" * 600), "tokenizer"), (chat([IMAGE]), "media_tokens"):
+        refused = await refusal(admission, bound)
+        assert (setting in refused.message, setting in refused.detail) == (False, True)

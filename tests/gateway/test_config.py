@@ -142,6 +142,7 @@ def test_the_manual_has_every_setting_with_its_default():
     sections = {
         "Top level": settings.ConfigFile,
         "`[[upstream]]`": settings.Upstream,
+        "`[[upstream.model]]`": settings.Model,
         "`[[tenant]]`": settings.Tenant,
         "`[[tenant.key]]`": settings.Key,
         "`[jwt]`": settings.Jwt,

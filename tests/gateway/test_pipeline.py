@@ -97,7 +97,10 @@ async def test_with_no_limit_known_nothing_is_served(gateway):
     async with gateway(({}, UNPROVEN), middlewares=[router], ready=False) as g:
         await g.log("upstream")
         assert [(await g.get(g.url + path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
-        assert (await g.ask())[0] == 503
+        await until(lambda: g.worker.pipeline.snapshot.fleet.backends[0].admission.models)
+        status, reply = await g.ask()
+        assert (status, reply["error"]["message"]) == (403, "This model is not available.")
+        assert "max_input_tokens" in (await g.log("request"))[0]["detail"]
         assert not g.seen[0]
 
 

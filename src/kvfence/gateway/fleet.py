@@ -34,16 +34,21 @@ class Fleet:
     def models(self, principal: Principal, dedicated: bool) -> dict[str, dict[str, Any]]:
         """What this caller may ask for, each with the smallest limit of those that serve it."""
         listed: dict[str, dict[str, Any]] = {}
-        ready = (b for b in self.candidates(principal.tenant, dedicated) if b.admission.limit)
-        for backend in sorted(ready, key=lambda b: b.admission.limit or 0, reverse=True):
-            models = backend.admission.models
-            listed |= models
+        for backend in self.candidates(principal.tenant, dedicated):
+            models = dict(backend.admission.models) if backend.admission.limit else {}
             for name, base in backend.admission.adapters.items():
                 if name in principal.loras and base in models:
-                    listed[name] = models[base] | {"id": name, "parent": base}
+                    models[name] = models[base] | {"id": name, "parent": base}
+            for name, model in models.items():
+                if name not in listed or _length(model) < _length(listed[name]):
+                    listed[name] = model
         hidden = self._private.difference(principal.loras)
         return {
             name: model
             for name, model in listed.items()
             if name not in hidden and principal.may_use(name, model.get("parent"))
         }
+
+
+def _length(model: dict[str, Any]) -> float:
+    return float(model.get("max_model_len", "inf"))

@@ -19,6 +19,8 @@ from kvfence.gateway.tenants import Principal, Tenants
 from kvfence.gateway.usage import metered
 from kvfence.wire.messages import Route
 
+_FAILED = "The model did not answer."
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -44,7 +46,7 @@ async def forward(
         per_minute = snapshot.config.settings.limits.aborts_per_minute
         quotas.count_abort(principal.tenant, per_minute, time.monotonic())
     elif relayed.outcome is HttpOutcome.DENIED:
-        raise Refusal(502, "upstream_denied", "The upstream refused the gateway's own key.")
+        raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
     elif relayed.status is None:
         raise _unanswered(relayed.outcome)
     done = relayed.outcome is HttpOutcome.DONE
@@ -98,7 +100,9 @@ async def _choose(
                 continue
             worst = _worse(worst, refusal)
             if refusal.status >= 500 and admission.models:
-                longest_unavailable = max(longest_unavailable, admission.limit or 0)
+                longest_unavailable = max(
+                    longest_unavailable, admission.limit_of(parsed.model) or 0
+                )
             continue
         entry["upstream"] = backend.name
         if model in admission.models:  # any other name is the caller's own text
@@ -127,7 +131,7 @@ async def _choose(
             if waited and not settings.observe:  # an outage may have closed the route meanwhile
                 backend.require_open(model, route, bound.shape)
         except Refusal as refusal:
-            limit = admission.limit or 0
+            limit = admission.limit_of(parsed.model) or 0
             if refusal.status >= 500:
                 longest_unavailable = max(longest_unavailable, limit)
             elif refusal.code != "context_length_exceeded" or longest_unavailable <= limit:
@@ -153,7 +157,7 @@ async def _choose(
             rewrite=rewriter,
             safe_to_cancel=safe,
         )
-    message = f"No upstream takes your requests of the class {handling.name}."
+    message = f"Your requests of the class {handling.name} are not served here."
     try:
         raise worst or Refusal(403, "no_upstream_for_class", message)
     finally:
@@ -162,9 +166,15 @@ async def _choose(
 
 def _model(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
     model = backend.base_of(parsed.model, principal.loras)
-    if (why := backend.admission.not_ready) and (model or not backend.admission.models):
-        raise Refusal(503, "upstream_not_ready", f"The upstream is not ready: {why}")
-    if not (model and principal.may_use(parsed.model, model)):
+    admission = backend.admission
+    allowed = principal.may_use(parsed.model, model)
+    if (why := admission.not_ready) and ((allowed and model) or not admission.models):
+        detail = f"{backend.name}: {why}"
+        if admission.misconfigured:
+            raise Refusal(403, "model_unavailable", "This model is not available.", detail=detail)
+        message = "This model is not available at the moment. Retry shortly."
+        raise Refusal(503, "upstream_not_ready", message, detail=detail)
+    if not (model and allowed):
         raise Refusal(404, "model_not_found", "That model does not exist.", "model")
     return model
 
@@ -179,7 +189,7 @@ def _worse(before: Refusal | None, refusal: Refusal) -> Refusal:
 
 def _unanswered(outcome: HttpOutcome) -> Refusal:
     status = 504 if outcome is HttpOutcome.TIMEOUT else 502
-    return Refusal(status, f"upstream_{outcome}", "The upstream did not answer.")
+    return Refusal(status, f"upstream_{outcome}", _FAILED)
 
 
 async def _conversation_tokens(

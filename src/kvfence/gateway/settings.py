@@ -36,6 +36,11 @@ class Handling(StrEnum):
     REFUSE = "refuse"
 
 
+class Model(_Section, frozen=True, kw_only=True):
+    name: Name
+    max_input_tokens: Positive
+
+
 class Upstream(_Section, frozen=True, kw_only=True):
     url: str
     name: Name | None = None
@@ -44,6 +49,7 @@ class Upstream(_Section, frozen=True, kw_only=True):
     models: tuple[Name, ...] = ()  # empty: the base models that it lists
     routes: tuple[Route, ...] = tuple(Route)
     max_input_tokens: Positive | None = None
+    model: tuple[Model, ...] = ()  # those with a limit of their own
     nodes: tuple[str, ...] = ()
     tokenizer: str | None = None  # a folder with tokenizer.json and the chat template
     media_tokens: Positive | None = None  # the most that one image or clip can take

@@ -17,7 +17,7 @@ from kvfence.gateway.fair_queue import FairQueue
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
-from kvfence.gateway.stamp import Bound
+from kvfence.gateway.stamp import Bound, split_adapter
 from kvfence.wire.messages import Route
 
 REFRESH_SECONDS = 5.0
@@ -29,6 +29,7 @@ _COMPLETION_TOKENS = 16  # the default of max_tokens on completions
 _SUFFIX_MARKS = 16
 _MANY_OBJECTS = 512  # walking more would hold up the loop
 _T = TypeVar("_T")
+_LOADING = "the tokenizer is being loaded"
 _SHOWN = ("id", "object", "created", "owned_by")  # others can hold the server's paths
 
 
@@ -38,13 +39,18 @@ class Counter(Protocol):
     async def count(self, model: str | None, prompt: str | ChatPrompt) -> int: ...
 
 
+class _SetupError(UncountableError):
+    """The cause lies with the operator or the upstream, so the caller is not told it."""
+
+
 class Admitter:
     def __init__(self, upstream: Upstream, pool: HttpPool, key: str | None) -> None:
         self._upstream = upstream
         self._known = NodeLimits(upstream, pool, key)
         self._counter: Counter = RemoteCounter(pool, self._known)
         self._queue = _queue_for(self._counter)
-        self._unloaded = "the tokenizer is being loaded" if upstream.tokenizer else None
+        self._unloaded = _LOADING if upstream.tokenizer else None
+        self._own_limits = {model.name: model.max_input_tokens for model in upstream.model}
         self._templates: dict[str, int] = {}  # each model's allowance, once it is measured
         self._template = sizes.TEMPLATE
         self.models: dict[str, Json] = {}
@@ -58,6 +64,27 @@ class Admitter:
             return known.limit
         ceiling = known.ceiling
         return given if ceiling is None else min(given, ceiling)
+
+    def limit_of(self, model: object) -> int | None:
+        """The limit for the model that a request names. An adapter has its base model's."""
+        limit = self.limit
+        if limit is None or (len(self.models) < 2 and not self._own_limits):
+            return limit
+        if not isinstance(model, str):
+            if len(self.models) != 1:
+                return limit
+            (model,) = self.models
+        base = self.adapters.get(model) or split_adapter(model, self.models or self._own_limits)[0]
+        given = self._own_limits.get(base, self._upstream.max_input_tokens)
+        return min(n for n in (given, self._known.ceiling_of(base)) if n is not None)
+
+    @property
+    def misconfigured(self) -> bool:
+        """Whether it is not ready, and waiting alone will not change that."""
+        if self._known.down:
+            return False
+        unknown = self.limit is None and self._known.needs_setting
+        return unknown or self.limit == 0 or self._unloaded not in (None, _LOADING)
 
     @property
     def single_node(self) -> bool:
@@ -73,7 +100,7 @@ class Admitter:
 
     @property
     def not_ready(self) -> str | None:
-        """Tenants are told this, so it holds no address or path."""
+        """Why not, for the operator."""
         limit = self.limit
         if self._known.down:
             return "it does not answer"
@@ -147,7 +174,8 @@ class Admitter:
 
     async def admit(self, bound: Bound, tenant: str = "") -> int:
         """The longest prompt's tokens, with any margin, or a Refusal."""
-        if (limit := self.limit) is None or self._unloaded:
+        model = bound.fields.get("model")
+        if (limit := self.limit_of(model)) is None or self._unloaded:
             raise Refusal(503, "not_ready", "The gateway cannot check a prompt's length yet.")
         try:
             count = await self._count(bound, limit, tenant)
@@ -155,14 +183,16 @@ class Admitter:
             message = "The prompt's length cannot be checked just now. Retry shortly."
             raise Refusal(503, "upstream_not_ready", message, detail=str(error)) from None
         except UncountableError as error:
+            ours = isinstance(error, _SetupError)
             raise Refusal(
                 400,
                 "length_unknown",
                 f"The prompt may be over this model's limit of {limit} tokens, and cannot be "
-                f"counted: {error}.",
+                + ("counted. Shorten it, and send only text." if ours else f"counted: {error}."),
                 _param(bound.route),
+                detail=str(error) if ours else None,
             ) from None
-        limit = self.limit or 0  # it may have fallen meanwhile
+        limit = self.limit_of(model) or 0  # it may have fallen meanwhile
         if count > limit:
             raise _too_long(bound.route, limit, f"counts as {count} tokens")
         if (total := self._total) and count + (reply := _reply_tokens(bound)) > total:
@@ -177,7 +207,7 @@ class Admitter:
         return None if self._upstream.topology == "guarded" else self._known.total
 
     def _limit_for(self, bound: Bound) -> int | None:
-        limit, total = self.limit, self._total
+        limit, total = self.limit_of(bound.fields.get("model")), self._total
         return min(limit, total - _reply_tokens(bound)) if limit and total else limit
 
     async def _count(self, bound: Bound, limit: int, tenant: str) -> int:
@@ -220,12 +250,20 @@ class Admitter:
         margin = prompt.margin if isinstance(prompt, ChatPrompt) else 0
         try:
             return await self._counter.count(model, prompt) + margin
-        except NoRouteError:
+        except CounterDownError:
+            raise
+        except NoRouteError as error:
             # Under a small limit, the usual allowance for a template would leave room for no chat.
-            template = self._template if self._templates else sizes.small_template(self.limit or 0)
+            template = (
+                self._template
+                if self._templates
+                else sizes.small_template(self.limit_of(model) or 0)
+            )
             if (size := sizes.of_prompt(prompt, template)) <= room:
                 return size
-            raise
+            raise _SetupError(error) from None
+        except UncountableError as error:
+            raise _SetupError(error) from None
 
     def _extra_tokens(self, bound: Bound, prompt: Prompt, *, lenient: bool) -> int:
         """Tokens outside the text. `lenient` leaves those that are unknown to the engine."""
@@ -235,7 +273,7 @@ class Admitter:
         tokens = tokens or 0
         if isinstance(prompt, ChatPrompt):
             if prompt.media and self._upstream.media_tokens is None and not lenient:
-                raise UncountableError("it has media, and the gateway has no `media_tokens`")
+                raise _SetupError("it has media, and the gateway has no `media_tokens`")
             return tokens + prompt.media * (self._upstream.media_tokens or 0)
         suffix = bound.fields.get("suffix")
         if suffix and isinstance(suffix, str):
@@ -252,14 +290,15 @@ class Admitter:
             for name, entry in cards.items()
             if isinstance(entry.get("parent"), str) and entry["parent"] not in ("", name)
         }
-        limit = {} if self.limit is None else {"max_model_len": self.limit}
         self.models = {
             name: {"id": name, "object": "model", "created": 0, "owned_by": "kvfence"}
             | {k: v for k, v in listed.get(name, {}).items() if k in _SHOWN}
-            | limit
             for name in given or [name for name in listed if name not in parents]
         }
         self.adapters = {name: base for name, base in parents.items() if base in self.models}
+        for name, card in self.models.items():
+            if (limit := self.limit_of(name)) is not None:
+                card["max_model_len"] = limit
 
     async def _measure_templates(self) -> None:
         """Widen the allowance for a template whose hidden prompt is longer than usual."""

@@ -59,6 +59,7 @@ class NodeLimits:
         self.total: int | None = None  # for prompt and reply together, if the halves differ in it
         self.single_node = False
         self.problem = "the upstream has not been asked yet"
+        self.needs_setting = False  # it answers, but as nothing that has a limit to give
 
     @property
     def ceiling(self) -> int | None:
@@ -77,6 +78,15 @@ class NodeLimits:
 
     def is_down(self, pool: HttpPool) -> bool:
         return pool.down or self._misses[pool] >= _MISSES
+
+    def ceiling_of(self, model: str) -> int | None:
+        """Nodes of other models do not count, if this one has a whole deployment of its own."""
+        nodes = self.nodes.values()
+        own = [node for node in nodes if model in node.models or not node.models]
+        listed = any(model in node.models for node in own)
+        if not listed or len(own) == len(nodes) or _lacking({n.role for n in own}, len(own)):
+            return self.ceiling
+        return min(node.limit for node in own)
 
     async def refresh(self) -> None:
         if self._upstream.nodes:
@@ -120,6 +130,7 @@ class NodeLimits:
         self.nodes = {self._pool: node} if node else {}
         self.single_node = node is not None and node.role is NodeRole.SINGLE
         self.limit = node.limit if node and node.role in (NodeRole.SINGLE, NodeRole.BOTH) else None
+        self.needs_setting = self.limit is None and bool(node or self.listed)
         self.problem = (
             f"the URL is a lone {node.role} node"
             if node
@@ -133,6 +144,7 @@ class NodeLimits:
         self.single_node = False
         await self._ask({(url, None): "a worker" for url in near})
         self.limit, self.problem = None, "the URL is a router"
+        self.needs_setting = True
 
     async def _ask_given(self) -> None:
         given, was_silent = self._upstream.nodes, self.silent or self._no_healthy_worker
@@ -149,6 +161,7 @@ class NodeLimits:
             in_use = await self._workers_in_use()
         roles = {node.role for node in self.nodes.values()}
         lack = _lacking(roles, len(self.nodes))
+        self.needs_setting = bool(lack and not problems)
         # A node that has never answered is left out only while it can be taking no requests.
         alive = [why for pool, why in unseen.items() if not self.is_down(pool)]
         if unseen and in_use > len(self.nodes):

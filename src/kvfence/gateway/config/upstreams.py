@@ -47,6 +47,12 @@ def resolve_upstreams(settings: ConfigFile, folder: Path) -> tuple[Upstream, ...
                 f'{at}.media_hosts: list names such as "cdn.example.com" or "*.example.com", '
                 'addresses, networks or "*", with no scheme or port'
             ) from None
+        names = [model.name for model in upstream.model]
+        for model in names:
+            if names.count(model) > 1:
+                raise InputError(f"{at}.model: {model!r} is there twice")
+            if upstream.models and model not in upstream.models:
+                raise InputError(f"{at}.model: {model!r} is not in this upstream's `models`")
         if not upstream.routes:
             raise InputError(f"{at}.routes: it is empty; leave it out to serve every route")
         ca_file = resolve_path(f"{at}.ca_file", upstream.ca_file, folder)

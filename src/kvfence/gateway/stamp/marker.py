@@ -40,11 +40,11 @@ def marker_of(salt: str) -> str:
 def mark(route: Route, fields: _Object, marker: str) -> str:
     """Put the marker in `fields`, copying what is nested in it, and return the shape."""
     if route is Route.EMBEDDINGS:
-        message = "This upstream is isolated by a marker, which would change an embedding."
+        message = "Embeddings are not served for this model."
         raise Refusal(400, _CODE, message)
     for name in _ECHOES:
         if fields.get(name) is not None and fields[name] is not False:
-            raise refuse((name,), "would show the marker that isolates this upstream", _CODE)
+            raise refuse((name,), "is not supported for this model", _CODE)
     fields.pop("truncation", None)  # vLLM would cut from the front, where the marker is
     unproven = _unproven(route, fields)
     if route is Route.COMPLETIONS:
@@ -93,7 +93,7 @@ def _mark_prompt(prompt: str | list[Any], marker: str) -> str | list[str]:
     if isinstance(prompt, str):
         return marker + prompt
     if not (isinstance(prompt, list) and isinstance(prompt[0], str)):
-        raise refuse(("prompt",), "must be text, as a marker isolates this upstream", _CODE)
+        raise refuse(("prompt",), "must be text for this model", _CODE)
     return [marker + text for text in prompt]
 
 
