@@ -20,6 +20,7 @@ LARGE = 4_000_000
 AT_ONCE = 14
 STREAMS = 40
 IDLE = 4200
+OPEN_FILES = 4096  # the gateway's limit, which the idle connections alone would use up
 CHUNKED = 200
 COUNTED = 64
 CAP_MB = 600  # past this, the load is stopped and has failed
@@ -149,7 +150,9 @@ async def _chunked(run: _Run) -> None:
 async def _measure(load: _Load, seconds: float, counted: bool) -> _Run:
     with rig.started() as running:
         # Under this limit, size alone does not show that 20 KB fits.
-        gateway = running.kvfence(max_input_tokens=10_000 if counted else mock.LIMIT)
+        gateway = running.kvfence(
+            files=OPEN_FILES, max_input_tokens=10_000 if counted else mock.LIMIT
+        )
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, timeout=TIMEOUT) as session:
             run, idle = _Run(running, gateway, session, seconds), gateway.megabytes()

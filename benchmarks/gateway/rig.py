@@ -106,8 +106,8 @@ class Rig:
         with direct.open(f"{self._upstream}/health", timeout=30) as reply:
             return int(json.load(reply)[what])
 
-    def kvfence(self, name: str = "kvfence", **upstream: object) -> Proxy:
-        """`upstream` adds to the settings of its one upstream."""
+    def kvfence(self, name: str = "kvfence", files: int | None = None, **upstream: object) -> Proxy:
+        """`upstream` adds to the settings of its one upstream. `files` caps its open files."""
         (port,) = free_ports(1)
         upstream = {
             "url": self._upstream,
@@ -125,6 +125,8 @@ class Rig:
         config = self._folder / f"{port}.toml"
         config.write_text("\n".join(lines))
         argv: Argv = [sys.executable, "-m", "kvfence", "gateway", "--config", config]
+        if files:
+            argv = ["prlimit", f"--nofile={files}", *argv]
         return self._proxy(name, argv, port, "/readyz", salted=True)
 
     def router(self) -> Proxy:
