@@ -16,6 +16,7 @@ from kvfence.sim.api.base import MODEL_NAME
 from kvfence.wire.messages import Route
 from tests.gateway.rig import CHAT, COMPLETIONS, KEYS
 from tests.gateway.test_pipeline import PLAIN, PROMPT, gateway  # noqa: F401
+from tests.gateway.test_tenants import jwks
 
 # ruff: noqa: F811
 PARENT = f"00-{'a1' * 16}-{'b2' * 8}-01"
@@ -55,6 +56,25 @@ def test_retry_after_is_neither_early_nor_late(rate):
     with pytest.raises(Refusal):
         quotas.count_request("acme", rate, then - 0.01)
     quotas.count_request("acme", rate, then)
+
+
+async def test_keys_that_cannot_be_read_show_as_stale(gateway, tmp_path):
+    keys = tmp_path / "jwks"
+    keys.write_text(jwks("ES256"))
+    async with gateway(PLAIN, head='jwt = {issuer="i", audience="a", jwks_file="jwks"}') as g:
+
+        async def after_reading(text):
+            keys.write_text(text)
+            await g.worker.pipeline.snapshot.tenants._verifier.refresh()
+            _, metrics = await g.get(f"{g.metrics_url}/metrics")
+            return [float(value) for value in re.findall(r"(?m)^\w+_jwks_\w+ (.+)", metrics)]
+
+        await asyncio.sleep(0.3)
+        age, stale = await after_reading("<html>")
+        assert (age >= 0.25, stale) == (True, 1)
+        before = g.worker.pipeline.snapshot.tenants._verifier.read_at
+        assert (await after_reading(jwks("ES256")))[1] == 0
+        assert g.worker.pipeline.snapshot.tenants._verifier.read_at > before
 
 
 async def test_a_request_can_be_followed_through_the_log_and_a_trace(gateway):

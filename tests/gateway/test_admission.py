@@ -5,7 +5,7 @@ import socket
 import sys
 import unicodedata
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 import pytest
@@ -15,6 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kvfence.gateway import stamp
 from kvfence.gateway.admission import Admitter, sizes
 from kvfence.gateway.admission.node_limits import same_host
 from kvfence.gateway.http import HttpPool, resolver
@@ -28,11 +29,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 TOOL = {"type": "function", "function": {"name": "look", "description": "word " * 40}}
 
 
-@dataclass
-class Bound:
-    route: Route
-    fields: dict
-    history_tokens: int | None = 0
+Bound = partial(stamp.Bound, body=b"")
 
 
 def user(content):
@@ -301,7 +298,7 @@ async def test_what_must_answer_when_the_limit_is_configured(mock, learn):
         lambda n: text(["a", " a" * 400, " a" * n]),
         lambda n: chat(" a" * (n - 4)),
         lambda n: Bound(Route.EMBEDDINGS, {"input": " a" * n}),
-        lambda n: Bound(Route.COMPLETIONS, {"prompt": " a" * 300}, n - 300),
+        lambda n: Bound(Route.COMPLETIONS, {"prompt": " a" * 300}, history_tokens=n - 300),
     ],
 )
 async def test_the_limit_is_exact(sim, learn, build):
@@ -364,7 +361,7 @@ async def test_a_tokenize_route_is_not_trusted_with_what_it_ignores(mock, learn)
 
 async def test_media_and_unknown_history_need_a_setting_or_a_single_node(sim, mock, learn):
     url = await sim(prefill_pool=505)
-    follow_up = Bound(Route.RESPONSES, {"input": "hi"}, None)
+    follow_up = Bound(Route.RESPONSES, {"input": "hi"}, history_tokens=None)
     assert "media_tokens" in (await refusal(await learn(url), chat([IMAGE]))).detail
     assert "previous" in (await refusal(await learn(url), follow_up)).message
     assert await (await learn(url, media_tokens=300)).admit(chat([IMAGE])) == 304
