@@ -110,5 +110,7 @@ async def gateway(folder, *upstreams, head="", tenant="", middlewares=(), ready=
         await stack.enter_async_context(worker.serving(*sockets))
         http = await stack.enter_async_context(aiohttp.ClientSession())
         backends = worker.pipeline.snapshot.fleet.backends
-        await until(lambda: not ready or not any(backend.not_ready for backend in backends))
+        await until(
+            lambda: not ready or all(not b.not_ready and b.prover.settled for b in backends)
+        )
         yield Rig(*urls, worker, folder, http, sims, seen)

@@ -75,13 +75,13 @@ def prove(*workers, first=None, then=None, edit=None, turns=None, layers=(), **s
             upstream, pool = Upstream(url=url, name="u", **defaults | settings), HttpPool(url)
             stack.callback(pool.retire)
             admission = Admitter(upstream, pool, None)
-            rig.prover = Prover(upstream, pool, admission, rig.events.append, random=Random(1))
+            rig.prover = Prover(upstream, None, admission, rig.events.append, random=Random(1))
             tasks = [asyncio.create_task(part.run()) for part in (admission, rig.prover)]
             try:
                 assert bool(rig.closed()) == upstream.verify_salt
                 if first:
                     await first(rig)
-                await rig.until(lambda: rig.prover.settled)
+                await rig.until(lambda: rig.prover.settled and not admission.not_ready)
                 if then:
                     await then(rig)
             finally:
@@ -292,7 +292,7 @@ def test_a_template_that_moves_the_marker_to_the_last_turn_stays_closed(route):
 
 
 @pytest.mark.parametrize("down", ["GET", "POST"])
-def test_nothing_is_served_until_the_first_proofs_of_a_late_upstream_have_ended(down):
+def test_a_late_upstream_is_ready_only_once_all_of_its_models_routes_are_tried(down):
     up = asyncio.Event()
 
     @web.middleware
@@ -305,15 +305,12 @@ def test_nothing_is_served_until_the_first_proofs_of_a_late_upstream_have_ended(
         rigs.append(rig)
         await asyncio.sleep(30)
         up.set()
-        await rig.until(lambda: rig.prover.settled and rig.prover.any_open)
+        await rig.until(lambda: rig.prover.ready)
 
     def watch(body):
-        prover = rigs[0].prover
-        early.append(prover.any_open and prover.settled)
-        early.extend(prover.closed(MODEL_NAME, route, "") is None for route in routes)
+        seen.add((rigs[0].prover.ready, len(rigs[0].prover.opened)))
 
-    rigs, early, routes = [], [], (CHAT, COMPLETIONS)
-
+    rigs, seen, routes = [], set(), (CHAT, COMPLETIONS)
     rig = prove(sim(), first=first, layers=[late], edit=watch, routes=routes, proof_seconds=600)
     assert [rig.closed(route) for route in routes] == [None, None]
-    assert set(early) == {False}
+    assert seen == {(False, 0), (False, 1)}

@@ -23,20 +23,32 @@ class Backend:
         self.name = upstream.name or ""
         self.pool = HttpPool(upstream.url, key=key, ca_file=upstream.ca_file)
         self.admission = Admitter(upstream, self.pool, key)
-        self.prover = Prover(upstream, self.pool, self.admission, partial(on_proof, self.name))
         self.media_hosts = MediaHosts(upstream)
+        self.prover = Prover(upstream, key, self.admission, partial(on_proof, self.name))
         self.private: frozenset[str] = frozenset()  # every tenant's adapters
         self._tasks: list[asyncio.Task[None]] = []
+        self._proving: asyncio.Task[None] | None = None
+        self.pool.on_outage = lambda: self.prover.suspect_outage()
+        self.pool.on_new_peer = lambda: self.prover.new_peer(self.pool.addresses)
 
     def start(self) -> None:
-        self._tasks = self._tasks or [
-            asyncio.create_task(self.admission.run()),
-            asyncio.create_task(self.prover.run()),
-        ]
+        self.prepare()
+        self.prover.on_open = self.pool.renew
+        self._proving = self._proving or asyncio.create_task(self.prover.run())
+
+    def prepare(self) -> None:
+        """Start to learn the upstream's models and limit."""
+        self._tasks = self._tasks or [asyncio.create_task(self.admission.run())]
+
+    def take_proofs(self, old: "Backend") -> None:
+        """Carry on the proofs and the watch of the backend that this replaces."""
+        old.prover.on_event = self.prover.on_event
+        old.prover.configure(self.upstream, self.admission)
+        self.prover, self._proving, old._proving = old.prover, old._proving, None
 
     def retire(self) -> None:
         """Requests under way finish on the connections that they have."""
-        for task in self._tasks:
+        for task in filter(None, (*self._tasks, self._proving)):
             task.cancel()
         self.pool.retire()
 
@@ -44,10 +56,10 @@ class Backend:
     def not_ready(self) -> str | None:
         if why := self.admission.not_ready:
             return why
+        if self.prover.ready:
+            return None
         if not self.prover.settled:
             return "its salts are being proved"
-        if self.prover.any_open:
-            return None
         if self.admission.models:
             return "every route is closed"
         return "it lists no model, and none that a caller named is proven: set `models`"
@@ -86,11 +98,18 @@ class Backend:
         return adapter in self.private and adapter not in loras
 
     def require_open(self, model: str, route: Route, shape: str) -> None:
-        if why := self.prover.closed(model, route, shape):
-            # Only a route that may yet open is worth a client's retries.
-            match self.prover.state(model, route, shape):
-                case RouteState.ABSENT:
-                    raise Refusal(404, "route_absent", why)
-                case RouteState.LEAKING:
-                    raise Refusal(403, "route_closed", why)
-            raise Refusal(503, "route_unproven", why)
+        """Refuse a request on a closed route. The cause is the operator's to read, in the log."""
+        prover = self.prover
+        if not (why := prover.closed(model, route, shape)):
+            return
+        state, entry = prover.state(model, route, shape), prover.entry(model, route, shape)
+        if state is RouteState.ABSENT:
+            raise Refusal(404, "route_absent", f"This model is not served at {route.path}.")
+        # Only a route that may yet open by itself is worth a client's retries.
+        unprovable = (route, shape) not in prover.kinds
+        if unprovable or state is RouteState.LEAKING or (entry and entry.permanent):
+            kind = f" for requests of the kind {shape}" if shape else ""
+            message = f"This model is not available at {route.path}{kind}."
+            raise Refusal(403, "route_closed", message, detail=why)
+        message = f"This model is not available at {route.path} just now. Try again shortly."
+        raise Refusal(503, "route_unproven", message, detail=why)

@@ -19,6 +19,7 @@ from kvfence.errors import InputError
 from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.http.server import BACKLOG
+from kvfence.gateway.proof import Follower, Leader
 from kvfence.gateway.worker import Worker
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -43,11 +44,15 @@ def run(path: Path, announce: Callable[[str], None]) -> int:
     for each in filter(None, metrics):
         announce(f"metrics on {_url(each, False)}/metrics")
     if len(workers) == 1:
-        _work(path, config, 0, listener, metrics[0])
+        _work(path, config, 0, listener, metrics[0], Leader())
         return 0
     fork = multiprocessing.get_context("fork")
+    pairs = [socket.socketpair() for _ in workers[1:]]
+    sharing = [Leader([ours for ours, _ in pairs]), *(Follower(theirs) for _, theirs in pairs)]
     children = [
-        fork.Process(target=_work, args=(path, config, number, listener, metrics[number]))
+        fork.Process(
+            target=_work, args=(path, config, number, listener, metrics[number], sharing[number])
+        )
         for number in workers
     ]
     for child in children:
@@ -79,11 +84,16 @@ def _supervise(
 
 
 def _work(
-    path: Path, config: Config, number: int, listener: socket.socket, metrics: socket.socket | None
+    path: Path,
+    config: Config,
+    number: int,
+    listener: socket.socket,
+    metrics: socket.socket | None,
+    sharing: Leader | Follower,
 ) -> None:
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        worker, reloads = Worker(path, config, log), set()
+        worker, reloads = Worker(path, config, log, sharing), set()
 
         def reload() -> None:
             reloads.add(task := asyncio.create_task(worker.reload()))

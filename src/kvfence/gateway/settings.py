@@ -58,6 +58,7 @@ class Upstream(_Section, frozen=True, kw_only=True):
     isolation: Literal["salt", "marker"] = "salt"
     verify_salt: bool = True
     proof_seconds: Seconds = 600
+    watch_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1  # 0: do not look for a new engine
     topology: Literal["disaggregated", "single", "guarded"] = "disaggregated"
     dedicated_to: tuple[Name, ...] = ()  # tenants; it then takes no shared traffic
     extra_fields: tuple[Name, ...] = ()  # passed on besides the allow-list

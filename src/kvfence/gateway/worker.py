@@ -1,4 +1,4 @@
-"""One worker: it serves, reloads and stops. Workers share nothing but the listening socket."""
+"""One worker: it serves, reloads and stops. Workers share the listening socket and the proofs."""
 
 import asyncio
 import socket
@@ -10,22 +10,27 @@ from pathlib import Path
 from kvfence.errors import InputError
 from kvfence.gateway import intake
 from kvfence.gateway.access_log import AccessLog
+from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.fleet import Fleet
 from kvfence.gateway.forwarding import Snapshot
 from kvfence.gateway.http import HttpRequest, serve
 from kvfence.gateway.metrics import Counts, Gauges, Metrics
 from kvfence.gateway.pipeline import Pipeline
-from kvfence.gateway.proof import ProofEvent
+from kvfence.gateway.proof import Follower, Leader, ProofEvent
 from kvfence.gateway.settings import Limits
 from kvfence.gateway.tenants import Tenants
 
 _JWKS_SECONDS = 15
+_SUCCESSOR_SECONDS = 15
 _WATCH_SECONDS = 0.25
 
 
 class Worker:
-    def __init__(self, path: Path, config: Config, log: AccessLog) -> None:
+    def __init__(
+        self, path: Path, config: Config, log: AccessLog, sharing: Leader | Follower | None = None
+    ) -> None:
+        self._sharing = sharing or Leader()
         self._path = path
         self._log = log
         self._counts = Counts()
@@ -42,7 +47,8 @@ class Worker:
         snapshot = self.pipeline.snapshot
         self._jwks = asyncio.create_task(snapshot.tenants.run())
         watcher = asyncio.create_task(self._log_readiness())
-        snapshot.fleet.start()
+        sharing = asyncio.create_task(self._sharing.run())
+        self._start(snapshot.fleet)
         if tls := snapshot.config.ssl:
             tls.sni_callback = self._use_current_certificate
         servers = [await serve(self.pipeline.handle, listener, ssl=tls, limits=self._limits)]
@@ -58,10 +64,13 @@ class Worker:
             self._jwks.cancel()
             watcher.cancel()
             intake.close()
+            sharing.cancel()
 
     async def reload(self) -> None:
-        """Take up the file as it is now. If anything is wrong with it, nothing changes."""
+        """Take up the file as it is now. A bad one changes nothing. Either way, prove again."""
         async with self._reloading:
+            for backend in self.pipeline.snapshot.fleet.backends:
+                backend.prover.prove_again()
             try:
                 await self._reload()
             except Exception as error:
@@ -89,10 +98,15 @@ class Worker:
         if not tenants.ready:
             jwks.cancel()
             raise InputError(f"the JWKS could not be fetched: {tenants.problem}")
+        await _hand_over(old.fleet.backends, fleet.backends)
         self._jwks.cancel()
         self._jwks, self.pipeline.snapshot = jwks, Snapshot(config, tenants, fleet)
         for backend in set(old.fleet.backends) - set(fleet.backends):
             backend.retire()
+        self._start(fleet)
+
+    def _start(self, fleet: Fleet) -> None:
+        self._sharing.attach([backend.prover for backend in fleet.backends])
         fleet.start()
 
     def _limits(self) -> Limits:
@@ -133,8 +147,34 @@ class Worker:
         elif request.path == "/readyz":
             reasons = "".join(f"{why}\n" for why in self.pipeline.not_ready)
             request.respond(503 if reasons else 200, (reasons or "ok\n").encode(), (), "text/plain")
+        elif request.path == "/routes":
+            backends = self.pipeline.snapshot.fleet.backends
+            lines = "".join(f"{b.name} {line}\n" for b in backends for line in b.prover.report())
+            request.respond(200, lines.encode(), (), "text/plain")
         else:
             request.respond(404, b"try /metrics\n", (), "text/plain")
+
+
+async def _hand_over(before: list[Backend], after: list[Backend]) -> None:
+    """Give each changed upstream its old proofs, if none of the changes bears on them.
+
+    The old one serves until the new one knows its models and limit, so that there is no gap.
+    """
+    leaving = [backend for backend in before if backend not in after]
+    pairs = []
+    for new in (backend for backend in after if backend not in before):
+        alike = [old for old in leaving if old.prover.subject == new.prover.subject]
+        if alike:
+            leaving.remove(old := min(alike, key=lambda old: old.name != new.name))
+            pairs.append((old, new))
+            new.prepare()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SUCCESSOR_SECONDS):
+            for old, new in pairs:
+                while new.admission.not_ready and not old.admission.not_ready:  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+    for old, new in pairs:
+        new.take_proofs(old)
 
 
 def _fixed_part(config: Config) -> object:

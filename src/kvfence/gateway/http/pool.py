@@ -104,6 +104,10 @@ class HttpPool:
         self._timer: asyncio.TimerHandle | None = None
         self._period = 1.0
 
+    @property
+    def addresses(self) -> list[str]:
+        return self._resolver.known
+
     async def fetch(
         self,
         method: str,
@@ -165,6 +169,14 @@ class HttpPool:
             return False
         self._watch(math.inf)
         return True
+
+    def renew(self) -> None:
+        """Send no more on today's connections, which may lead to a replica that was taken out."""
+        self._resolver.expire()
+        for connection in self._pooled.open:
+            connection.last_use = True
+        for connection in list(self._pooled.idle):
+            connection.close()
 
     def retire(self) -> None:
         """Close idle connections now, and busy ones as their replies end."""

@@ -51,6 +51,16 @@ class Resolver:
             raise socket.gaierror(*self._error)
         return self._known
 
+    @property
+    def known(self) -> list[str]:
+        return self._known
+
+    def expire(self) -> None:
+        """Start a look-up now, unless the host is an address."""
+        if self._expires != float("inf"):
+            self._expires = 0.0
+            self.refresh()
+
     def refresh(self) -> None:
         """Start a look-up if one is due."""
         loop = asyncio.get_running_loop()

@@ -73,6 +73,7 @@ class UpstreamConnection(asyncio.Protocol):
     _transport: asyncio.Transport
     _request: UpstreamRequest | None = None
     _since: float | None = None  # when a sweep first saw the present silence
+    last_use = False
     _paused = False
     _whole = False
     _reusable = False
@@ -221,7 +222,7 @@ class UpstreamConnection(asyncio.Protocol):
     def _release(self) -> None:
         # An upstream that answered early would read the next request as this one's body.
         kept = self._reusable and self.scope is not None and not self._pooled.retired
-        if not kept or self._transport.get_write_buffer_size():
+        if not kept or self.last_use or self._transport.get_write_buffer_size():
             self.close()
             return
         self._detach()

@@ -24,19 +24,19 @@ _FIRST_MISSES = 8
 
 
 class RouteProof:
-    def __init__(
-        self, sender: ProofSender, model: str, route: Route, shape: str, random: Random
-    ) -> None:
-        self._sender = sender
+    _sender: ProofSender  # the present attempt's
+
+    def __init__(self, model: str, route: Route, shape: str, random: Random) -> None:
         self._random = random
         self._spec = PromptSpec(model, route, shape, places(shape)[0], LENGTHS[0])
         self._misses = _FIRST_MISSES
-        self._workers = 1
+        self.workers = 1
         self._bounds = FULL
         self._turn = 0
 
-    async def prove(self) -> SaltResult:
+    async def prove(self, sender: ProofSender, replicas: int) -> SaltResult:
         """A full test at the first length that hits, then a long prompt in each place."""
+        self._sender, self.workers = sender, max(self.workers, replicas)
         result, tried = SaltResult.NO_HIT, 0
         for words in LENGTHS:
             spec = await self._sender.fit(replace(self._spec, words=words), self._random)
@@ -55,8 +55,9 @@ class RouteProof:
                 break
         return result
 
-    async def recheck(self) -> SaltResult:
+    async def recheck(self, sender: ProofSender, replicas: int) -> SaltResult:
         """A spot check of one place, each in its turn."""
+        self._sender, self.workers = sender, max(self.workers, replicas)
         self._turn += 1
         choices = places(self._spec.shape)
         return await self._spot(choices[self._turn % len(choices)])
@@ -86,9 +87,9 @@ class RouteProof:
             return await send(spec, sent, salt if arm is Arm.SAME_SALT else fresh_salt())
 
         samples = Samples(spec.words, first)
-        misses = max(self._misses, self._workers + 1)
+        misses = max(self._misses, self.workers + 1)
         small_pool = self._sender.small_pool(spec)
-        test = SaltTest(ask, samples, bounds, self._random, misses, self._workers, small_pool)
+        test = SaltTest(ask, samples, bounds, self._random, misses, self.workers, small_pool)
         try:
             result = await test.run()
         finally:
@@ -99,5 +100,5 @@ class RouteProof:
             self._bounds = AFTER_LEAK
         # A spot check's misses may be evictions, which would make every later one dearer.
         if bounds.proves and result is SaltResult.SOUND and samples.counted(samples.same):
-            self._workers = samples.workers
+            self.workers = samples.workers
         return result

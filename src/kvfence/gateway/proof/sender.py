@@ -1,6 +1,5 @@
 """Sends a proof's requests by the way that tenants' requests take, and reads the replies."""
 
-import asyncio
 import secrets
 from dataclasses import dataclass, replace
 from random import Random
@@ -14,6 +13,7 @@ from kvfence.gateway.admission import Admitter
 from kvfence.gateway.http import HttpPool
 from kvfence.gateway.proof.prompts import PromptSpec
 from kvfence.gateway.proof.samples import Sample
+from kvfence.gateway.proof.turns import Turn
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.wire import usage
@@ -31,22 +31,36 @@ _SPARE_WORDS = 16  # markers and words differ a little in their tokens
 
 
 class ProofError(Exception):
-    """A request got no usable answer. Tenants see the message: it holds no upstream's words."""
+    """A request got no usable answer. The message is logged, so it holds no upstream's words."""
 
-    def __init__(self, message: str, ending: Ending = Ending.BROKEN) -> None:
+    def __init__(
+        self, message: str, ending: Ending = Ending.BROKEN, *, permanent: bool = False
+    ) -> None:
         super().__init__(message)
         self.ending = ending
+        self.permanent = permanent  # the same request would fail again
 
 
 def fresh_salt() -> str:
     return secrets.token_hex(32)
 
 
+def unpooled(upstream: Upstream, key: str | None) -> HttpPool:
+    """A pool that uses each connection once, since a balancer may pick a replica by connection."""
+    pool = HttpPool(upstream.url, key=key, ca_file=upstream.ca_file)
+    pool.retire()
+    return pool
+
+
 @dataclass
 class ProofSender:
+    """The sender of one attempt's requests."""
+
     upstream: Upstream
     pool: HttpPool
     admission: Admitter
+    turn: Turn
+    answered: int = 0
 
     def small_pool(self, spec: PromptSpec) -> bool:
         """A small limit is most often a small pool's."""
@@ -68,18 +82,20 @@ class ProofSender:
         raise ProofError("no test prompt fits the upstream's limit; give it a `tokenizer`")
 
     async def send(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> Sample:
-        route, clock = spec.route, asyncio.get_running_loop().time
+        route = spec.route
         bound = self._bind(spec, fields, salt)
         await self.admission.admit(bound)
         headers = stamp.upstream_headers(bound, {"anthropic-version": ANTHROPIC_VERSION})
-        start = clock()
-        fetched = await self.pool.fetch(
-            "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS
+        fetched, seconds = await self.turn.timed(
+            self.pool.fetch(
+                "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS
+            )
         )
-        seconds = clock() - start
         if fetched.status != 200:
             message = f"the upstream answered a test request with HTTP {fetched.status}"
-            raise ProofError(message, ending_of(fetched.status))
+            raise ProofError(
+                message, ending_of(fetched.status), permanent=fetched.status in (400, 413, 422)
+            )
         reply = Reply()
         try:
             document = decode(fetched.body)
@@ -90,6 +106,7 @@ class ProofSender:
             raise ProofError(f"a test request failed: {error}") from None
         usage.read_document(document, reply)
         usage.read_headers(CIMultiDictProxy(CIMultiDict(fetched.headers)), reply)
+        self.answered += 1
         return Sample(seconds, reply.cached_tokens, reply.prompt_tokens)
 
     def _bind(self, spec: PromptSpec, fields: dict[str, Any], salt: str) -> stamp.Bound:
@@ -100,7 +117,9 @@ class ProofSender:
         try:
             bound = stamp.bind(stamp.parse(spec.route, msgspec.json.encode(fields)), binding)
         except Refusal as refusal:
-            raise ProofError(f"the gateway refuses such requests ({refusal.code})") from None
+            raise ProofError(
+                f"the gateway refuses such requests ({refusal.code})", permanent=True
+            ) from None
         if bound.shape != spec.shape:
-            raise ProofError("there is no test request of this shape")
+            raise ProofError("there is no test request of this shape", permanent=True)
         return bound

@@ -1,4 +1,4 @@
-"""A route's proof states, the events that change them, and their messages."""
+"""A route's proof states, the events that change them, and the operator's messages."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -29,6 +29,7 @@ class Attempt(StrEnum):
     MISSED = "missed"  # the same salt did not hit, or not reliably
     SUSPECT = "suspect"
     ERROR = "error"
+    CLOSED = "closed"  # no attempt: an outage or a new engine ended the proof's validity
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ProofEvent:
     detail: str = ""  # in our own words: never a prompt, a salt or an upstream's text
 
 
-PENDING = "its isolation between tenants is not proven yet; try again shortly"
+PENDING = "its isolation between tenants is not proven yet"
 NO_PROOF = (
     "a marker isolates this upstream, and only requests with or without function tools and a"
     " system text can be proven; leave that part out, or use an upstream that honours salts"
