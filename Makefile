@@ -10,9 +10,10 @@ GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
 # Engines of the matrix, such as sglang-1.0.1. Empty runs all.
 ONLY ?=
 GUARD_PYTEST := $(VENV)/guard-pytest
+CLIENT_TOOLS := $(abspath $(VENV))/client-tools
 DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
 
-.PHONY: demo test test-guard test-deploy test-install lint verify demo-sglang test-engines matrix benchmark
+.PHONY: demo test test-guard test-fields test-clients test-deploy test-install lint verify demo-sglang test-engines matrix benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -27,6 +28,16 @@ test-guard: $(VENV)/.installed $(GUARD_PYTEST)/.installed
 	  PYTHONPATH=src:$(GUARD_PYTEST) "$$engine/bin/python" -m pytest -q -rs \
 	    --confcutdir tests/guard/tensors tests/guard/tensors </dev/null; \
 	done
+
+test-fields: $(VENV)/.installed
+	set -e; engines=$$($(BIN)/python -m lab install $(GUARD_ENGINES)); \
+	printf '%s\n' "$$engines" | while read -r engine; do \
+	  echo "$$engine"; \
+	  PYTHONPATH=src "$$engine/bin/python" tests/clients/request_models.py </dev/null; \
+	done
+
+test-clients: $(VENV)/.installed-dev $(CLIENT_TOOLS)/.installed
+	CLIENT_TOOLS=$(CLIENT_TOOLS) $(BIN)/python -m lab isolated -- $(BIN)/pytest -q -m client tests/clients
 
 test-deploy: $(VENV)/.installed-dev $(DEPLOY_TOOLS)/.installed
 	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest -q -rs tests/deploy
@@ -87,6 +98,16 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 $(GUARD_PYTEST)/.installed: constraints.txt | $(BIN)/python
 	rm -rf $(GUARD_PYTEST)
 	$(PIP) --target $(GUARD_PYTEST) pytest pytest-asyncio
+	touch $@
+
+# The newest releases, on purpose. Remove the folder to take newer ones.
+$(CLIENT_TOOLS)/.installed: | $(BIN)/python
+	@command -v npm >/dev/null || { echo "npm is missing: install Node.js" >&2; exit 1; }
+	rm -rf $(CLIENT_TOOLS)
+	npm install --prefix $(CLIENT_TOOLS) --ignore-scripts --no-audit --no-fund \
+	  @openai/codex @anthropic-ai/claude-code
+	$(PYTHON) -m venv $(CLIENT_TOOLS)/python
+	$(CLIENT_TOOLS)/python/bin/pip install --quiet openai anthropic openai-agents
 	touch $@
 
 # conda-forge's prometheus has no promtool, so Debian's is unpacked, which needs no root.

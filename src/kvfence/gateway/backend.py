@@ -1,6 +1,7 @@
 """One upstream, with what the gateway has learnt and proved about it."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
@@ -25,6 +26,7 @@ class Backend:
         self.admission = Admitter(upstream, self.pool, key)
         self.media_hosts = MediaHosts(upstream)
         self.prover = Prover(upstream, key, self.admission, partial(on_proof, self.name))
+        self.response_sizes: OrderedDict[str, int] = OrderedDict()  # of streams, by sealed id
         self.private: frozenset[str] = frozenset()  # every tenant's adapters
         self._tasks: list[asyncio.Task[None]] = []
         self._proving: asyncio.Task[None] | None = None

@@ -4,10 +4,11 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from kvfence.gateway import intake, stamp
+from kvfence.gateway import intake, stamp, stored
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
 from kvfence.gateway.fleet import Fleet
@@ -41,14 +42,24 @@ async def forward(
 ) -> None:
     # Two steps, so that every copy of the prompt is freed before a stream of minutes.
     relaying = await _choose(request, route, snapshot, principal, entry)
-    relayed = await relaying
+    conclude(await relaying, snapshot, principal, quotas, entry)
+
+
+def conclude(
+    relayed: Relayed,
+    snapshot: Snapshot,
+    principal: Principal,
+    quotas: Quotas,
+    entry: dict[str, Any],
+) -> None:
+    """Note how a relay ended, or refuse the request if the caller is still unanswered."""
     if relayed.left:
         per_minute = snapshot.config.settings.limits.aborts_per_minute
         quotas.count_abort(principal.tenant, per_minute, time.monotonic())
     elif relayed.outcome is HttpOutcome.DENIED:
         raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
     elif relayed.status is None:
-        raise _unanswered(relayed.outcome)
+        raise unanswered(relayed.outcome)
     done = relayed.outcome is HttpOutcome.DONE
     entry["decision"] = "forwarded" if done else f"forwarded_{relayed.outcome}"
     entry["status"] = relayed.status
@@ -84,7 +95,7 @@ async def _choose(
             request, route, body, settings, extra_fields, principal.tenant
         )
         try:
-            model = _model(backend, parsed, principal)
+            model = model_of(backend, parsed, principal)
             marker = upstream.isolation == "marker"
             ids = bool(parsed.scoped) and backend.takes_media_ids(model)
             binding = stamp.Binding(salt, owner, principal.loras, marker, backend.name, ids)
@@ -98,7 +109,7 @@ async def _choose(
             if settings.observe and refusal.code in intake.OBSERVED:
                 closed[backend] = refusal.code
                 continue
-            worst = _worse(worst, refusal)
+            worst = worse(worst, refusal)
             if refusal.status >= 500 and admission.models:
                 longest_unavailable = max(
                     longest_unavailable, admission.limit_of(parsed.model) or 0
@@ -115,6 +126,11 @@ async def _choose(
             if bound.media_urls:
                 waited = True
                 await backend.media_hosts.check(bound.media_urls, principal.tenant)
+            if bound.history_tokens != 0:
+                FETCH_SCOPE.set(scope)
+                bound = await stored.with_history(
+                    backend, bound, own.fields["previous_response_id"]
+                )
             if not await admission.fits(bound):
                 waited = True
                 FETCH_SCOPE.set(scope)
@@ -123,11 +139,13 @@ async def _choose(
                 waited = True
                 FETCH_SCOPE.set(scope)
                 size = await _conversation_tokens(request, principal.tenant, backend, bound, tokens)
-                rewriter = bound.rewriter(size)
+                rewriter = sealer = bound.rewriter(size)
+                if sealer and bound.fields.get("store") is not False:
+                    sealer.on_size = partial(stored.remember_size, backend)
             if not backend.pool.has_idle(scope):
                 waited = True
                 if not await backend.pool.connect(scope):
-                    raise _unanswered(HttpOutcome.UNREACHABLE)
+                    raise unanswered(HttpOutcome.UNREACHABLE)
             if waited and not settings.observe:  # an outage may have closed the route meanwhile
                 backend.require_open(model, route, bound.shape)
         except Refusal as refusal:
@@ -136,7 +154,7 @@ async def _choose(
                 longest_unavailable = max(longest_unavailable, limit)
             elif refusal.code != "context_length_exceeded" or longest_unavailable <= limit:
                 raise
-            worst = _worse(worst, refusal)
+            worst = worse(worst, refusal)
             continue
         intake.report(request, own, entry, closed.get(backend), excused)
         safe = None
@@ -164,7 +182,7 @@ async def _choose(
         del worst  # or it and this frame would hold the body until the next garbage collection
 
 
-def _model(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
+def model_of(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
     model = backend.base_of(parsed.model, principal.loras)
     admission = backend.admission
     allowed = principal.may_use(parsed.model, model)
@@ -179,7 +197,7 @@ def _model(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
     return model
 
 
-def _worse(before: Refusal | None, refusal: Refusal) -> Refusal:
+def worse(before: Refusal | None, refusal: Refusal) -> Refusal:
     """Worth a retry comes first, then the word of an upstream that has the model."""
     refusal.__traceback__ = refusal.__context__ = None  # they hold the body
     if before is None or before.status == 404 or before.status < 500 <= refusal.status:
@@ -187,7 +205,7 @@ def _worse(before: Refusal | None, refusal: Refusal) -> Refusal:
     return before
 
 
-def _unanswered(outcome: HttpOutcome) -> Refusal:
+def unanswered(outcome: HttpOutcome) -> Refusal:
     status = 504 if outcome is HttpOutcome.TIMEOUT else 502
     return Refusal(status, f"upstream_{outcome}", _FAILED)
 

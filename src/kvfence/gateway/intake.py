@@ -33,8 +33,10 @@ async def parse(
     settings: ConfigFile,
     extra_fields: Collection[str],
     tenant: str,
+    table: str = "",
 ) -> stamp.Parsed:
     options: dict[str, Any] = {
+        "table": table,
         "depth": settings.limits.depth,
         "extra_fields": extra_fields,
         "drop_unknown": settings.unknown_fields == "drop",

@@ -10,11 +10,13 @@ from urllib.parse import unquote
 import msgspec
 
 from kvfence.gateway.access_log import AccessLog, field_name
+from kvfence.gateway.auxiliary import AUXILIARY_ROUTES, forward_auxiliary
 from kvfence.gateway.forwarding import Snapshot, forward
 from kvfence.gateway.http import ClientLeft, HttpRequest
 from kvfence.gateway.metrics import Counts
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
+from kvfence.gateway.stored import STORED_PATH, serve_stored
 from kvfence.gateway.tenants import Principal
 from kvfence.gateway.tracing import request_ids, trace_id
 from kvfence.wire.messages import Route
@@ -57,7 +59,8 @@ class Pipeline:
         try:
             await self._decide(request, route, entry)
         except Refusal as refusal:
-            _refuse(request, route, refusal, entry)
+            other = AUXILIARY_ROUTES.get(request.path)
+            _refuse(request, other.like if other else route, refusal, entry)
         except ClientLeft:
             entry["decision"] = "client_left"
         except asyncio.CancelledError:
@@ -66,7 +69,7 @@ class Pipeline:
         finally:
             seconds = time.monotonic() - started
             entry["seconds"] = round(seconds, 4)
-            self._counts.request(route, entry["decision"], seconds)
+            self._counts.request(entry["route"], entry["decision"], seconds)
             settings = self.snapshot.config.settings
             if settings.usage and route and "tenant" in entry:
                 self._counts.usage.add(entry, settings.usage_tenants)
@@ -85,15 +88,20 @@ class Pipeline:
         self, request: HttpRequest, route: Route | None, entry: dict[str, Any]
     ) -> None:
         snapshot = self.snapshot
-        listing = request.path == _MODELS or request.path.startswith(f"{_MODELS}/")
-        if route is None and not listing:
-            raise Refusal(404, "route_unknown", "The gateway does not serve this route.")
+        listing = auxiliary = stored = None
+        if route is None:
+            if auxiliary := AUXILIARY_ROUTES.get(request.path):
+                entry["route"] = auxiliary.name
+            elif stored := STORED_PATH.fullmatch(request.path):
+                entry["route"] = "stored_response"
+            elif not (listing := f"{request.path}/".startswith(f"{_MODELS}/")):
+                raise Refusal(404, "route_unknown", "The gateway does not serve this route.")
         principal = snapshot.tenants.authenticate(request.headers, request.peer)
         entry["tenant"] = principal.tenant
         request.identify(principal.tenant)
-        if request.method != ("POST" if route else "GET"):
+        if request.method != ("GET" if listing else "POST") and not stored:
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
-        if route is None:
+        if listing:
             _list_models(request, snapshot, principal)
             entry["decision"], entry["status"] = "listed", 200
             return
@@ -105,7 +113,13 @@ class Pipeline:
         try:
             if rate := principal.requests_per_minute:
                 self.quotas.count_request(principal.tenant, rate, time.monotonic())
-            await forward(request, route, snapshot, principal, self.quotas, entry)
+            if route:
+                await forward(request, route, snapshot, principal, self.quotas, entry)
+            elif auxiliary:
+                await forward_auxiliary(request, auxiliary, snapshot, principal, self.quotas, entry)
+            elif stored:
+                owner = snapshot.tenants.owner(principal)
+                await serve_stored(request, stored, snapshot.fleet.backends, owner, entry)
         finally:
             request.on_growth = None
             self.quotas.leave(principal.tenant, request.counted)

@@ -61,6 +61,7 @@ class Upstream(_Section, frozen=True, kw_only=True):
     watch_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1  # 0: do not look for a new engine
     topology: Literal["disaggregated", "single", "guarded"] = "disaggregated"
     dedicated_to: tuple[Name, ...] = ()  # tenants; it then takes no shared traffic
+    unproven_routes: tuple[Literal["score", "rerank"], ...] = ()  # served on the operator's word
     extra_fields: tuple[Name, ...] = ()  # passed on besides the allow-list
 
 

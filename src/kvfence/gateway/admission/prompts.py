@@ -217,7 +217,10 @@ def _reasoning(chat: ChatPrompt, item: Json) -> str:
     if not packed:
         return text
     if not packed.startswith(_SGLANG_REASONING):
-        raise UncountableError("it has reasoning that another server has encrypted")
+        if not text:
+            raise UncountableError("it has reasoning that another server has encrypted")
+        chat.margin += len(packed)
+        return text
     unpacker, room = zlib.decompressobj(), _MOST_UNPACKED - chat.unpacked
     try:
         raw = unpacker.decompress(

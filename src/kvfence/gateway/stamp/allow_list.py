@@ -51,6 +51,8 @@ def screen(
             if field.rule in _REMOVED_IF_NULL:
                 removed.append(key)
         elif field.rule in _NESTED:
+            if type(item) is str and (member := field_table(field.table).shorthand):
+                item = value[key] = {member: item}
             _descend(item, field, (*path, key), found)
         elif field is _UNKNOWN and _fold(key) not in _folded(name):
             if key not in extra_fields:

@@ -51,6 +51,7 @@ def parse(
     drop_unknown: bool = False,
     observe: bool = False,
     keep_texts: bool = False,
+    table: str = "",  # in place of the route's own
 ) -> Parsed:
     """`extra_fields` pass at the top level, unless the catalog has a rule for such a name."""
     found = Findings(drop_unknown, observe)
@@ -61,7 +62,7 @@ def parse(
         fields = _object(body, texts)
         if _deeper(fields, depth, MAX_VALUES if route.converses else MAX_PLAIN_VALUES):
             raise _too_deep(depth)
-        screen(fields, route, (), found, extra_fields)
+        screen(fields, table or route, (), found, extra_fields)
     except RecursionError:
         raise _too_deep(depth) from None
     if (sequences := _sequences(route, fields)) > MAX_SEQUENCES:

@@ -1,5 +1,8 @@
 """Seal the ids in a reply of the responses route, and take the marker out of its echo."""
 
+import re
+from collections.abc import Callable
+
 import msgspec
 
 from kvfence.gateway.refusal import Refusal
@@ -11,12 +14,16 @@ MAX_HELD = 128 * 2**20  # one event, or one unstreamed reply, with its echo of t
 _Members = dict[str, msgspec.Raw]
 _members = msgspec.json.Decoder(_Members).decode
 _encode = msgspec.json.encode
+_ANY_MARKER = re.compile(rb"\[[0-9a-f]{24}\]\\n")
 _MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class _Usage(msgspec.Struct):
-    input_tokens: int
-    output_tokens: int
+    input_tokens: int = 0
+    output_tokens: int = -1
+    # SGLang's stored responses can have chat's names.
+    prompt_tokens: int = 0
+    completion_tokens: int = -1
 
 
 class IdRewriter:
@@ -30,6 +37,7 @@ class IdRewriter:
         self._tokens = tokens
         self._previous = previous
         self._marker = marker
+        self.on_size: Callable[[str, int], None] | None = None  # a stream's id and its tokens
         self._held = bytearray()
         self._whole: bool | None = None  # one JSON object, as even a stream's error is
 
@@ -59,7 +67,7 @@ class IdRewriter:
             response = _members(rest)
             if "id" not in response:
                 return rest
-            return self._response(response, _used(response) or self._tokens)
+            return self._response(response, used_tokens(response) or self._tokens)
         except _MALFORMED:
             return rest
 
@@ -71,8 +79,10 @@ class IdRewriter:
             if "response" not in event and "response_id" not in event:
                 return line
             if "response" in event:
-                response = self._response(_members(event["response"]), self._tokens)
-                event["response"] = msgspec.Raw(response)
+                response = _members(event["response"])
+                event["response"] = msgspec.Raw(self._response(response, self._tokens))
+                if self.on_size and "id" in response and (used := used_tokens(response)):
+                    self.on_size(msgspec.json.decode(response["id"], type=str), used)
             self._seal(event, "response_id", self._tokens)
         except _MALFORMED:
             return line
@@ -95,10 +105,33 @@ class IdRewriter:
             members[name] = msgspec.Raw(_encode(seal(found, self._key, self._place, tokens)))
 
 
-def _used(response: _Members) -> int:
+def rewrite_stored(
+    body: bytes, name: str, sealed: str, keys: tuple[str, ...], place: str, *, marked: bool
+) -> bytes:
+    """The upstream's stored response `name`, as the caller who knows it as `sealed` may see it."""
+    try:
+        response = _members(body)
+        if msgspec.json.decode(response.get("id", b"")) != name:
+            raise ValueError
+        previous = msgspec.json.decode(response.get("previous_response_id", b"null"))
+    except _MALFORMED:
+        raise Refusal(502, "upstream_broken", "The upstream did not answer.") from None
+    response["id"] = msgspec.Raw(_encode(sealed))
+    if isinstance(previous, str):
+        response["previous_response_id"] = msgspec.Raw(_encode(seal(previous, keys, place, 0)))
+    # The salt may have changed since, so the marker is known only by its form.
+    for field in response.keys() & {"instructions", "tools"} if marked else ():
+        echo = _ANY_MARKER.sub(b"", bytes(response[field]))
+        response[field] = msgspec.Raw(b"null" if echo == b'""' else echo)
+    return _encode(response)
+
+
+def used_tokens(response: _Members) -> int:
+    """The size of the conversation that ends with `response`, or 0 if it does not say."""
     try:
         usage = msgspec.json.decode(response.get("usage", b""), type=_Usage)
     except _MALFORMED:
         return 0
-    known = usage.input_tokens > 0 and usage.output_tokens >= 0
-    return usage.input_tokens + usage.output_tokens if known else 0
+    read = usage.input_tokens or usage.prompt_tokens
+    written = max(usage.output_tokens, usage.completion_tokens)
+    return read + written if read > 0 and written >= 0 else 0
