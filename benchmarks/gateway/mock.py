@@ -82,7 +82,7 @@ class _Connection(asyncio.Protocol):
         self._write = cast(asyncio.Transport, transport).write
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._write = lambda _: None
+        self._write = lambda data: None
         if _waiting.get(self._tag) is self:
             del _waiting[self._tag]
 

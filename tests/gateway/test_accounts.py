@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+from aiohttp import web
 
 from kvfence.gateway.access_log import field_name
 from kvfence.gateway.quotas import Quotas
@@ -89,6 +90,22 @@ async def test_a_request_can_be_followed_through_the_log_and_a_trace(gateway):
         assert (entries[0]["trace_id"], entries[1]["field"]) == ("a1" * 16, "bootstrap_host")
         ((headers, _),) = g.seen[0]
         assert (headers["traceparent"], headers["tracestate"]) == (PARENT, "a=1,b=2")
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+@pytest.mark.parametrize("status", [400, 500, 503])
+async def test_an_upstreams_own_fault_is_not_described(gateway, path, status):
+    @web.middleware
+    async def failing(request, handler):
+        if request.path != path:
+            return await handler(request)
+        return web.Response(status=status, text="prefill-3 died", headers={"retry-after": "7"})
+
+    async with gateway(PLAIN, middlewares=[failing]) as g, g.post(path) as reply:
+        assert (reply.status, reply.headers["retry-after"]) == (status, "7")
+        assert ("prefill-3" in await reply.text()) is (status == 400)
+        if status != 400:
+            assert ("type" in await reply.json()) is (path != CHAT)
 
 
 def test_a_bad_trace_context_is_left_out():

@@ -104,7 +104,7 @@ class UsageMeter:
         self._held[:] = chunk[cut:]
         if b'"usage"' not in lines:
             return lines
-        return b"".join(filter(self._passes, lines.splitlines(keepends=True)))
+        return b"".join(line for line in lines.splitlines(keepends=True) if self._passes(line))
 
     def _passes(self, line: bytes) -> bool:
         event = self._read(line[5:]) if line.startswith(b"data:") else None

@@ -7,6 +7,8 @@ from kvfence.gateway.http.events import LastEvent
 from kvfence.gateway.http.heads import header_line
 from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.http.upstream import HttpOutcome, UpstreamRequest
+from kvfence.gateway.refusal import Refusal
+from kvfence.wire.messages import Route
 
 PASSED_HEADERS = ("content-type", "cache-control", "retry-after")
 
@@ -14,6 +16,20 @@ PASSED_HEADERS = ("content-type", "cache-control", "retry-after")
 class Rewriter(Protocol):
     def feed(self, chunk: bytes, /) -> bytes: ...
     def end(self) -> bytes: ...
+
+
+class _Withheld:
+    """Our words in place of an upstream's 5xx, which can hold addresses and tracebacks."""
+
+    def __init__(self, status: int, path: str) -> None:
+        route = Route.MESSAGES if path.startswith(Route.MESSAGES.path) else None
+        self._body = Refusal(status, "upstream_error", "The model failed to answer.").body(route)
+
+    def feed(self, _: bytes, /) -> bytes:
+        return b""
+
+    def end(self) -> bytes:
+        return self._body
 
 
 class Relayed(NamedTuple):
@@ -52,6 +68,9 @@ class Relay(UpstreamRequest):
         if not request.started and self.status in (401, 403):  # its body may quote our key
             self.end(HttpOutcome.DENIED)
             return
+        if not request.started and self.status >= 500:
+            self._rewrite = _Withheld(self.status, request.path)
+            self.headers["content-type"] = "application/json"
         try:
             if self._awaited and piece and self._awaited(piece):
                 self._awaited = None
