@@ -106,7 +106,13 @@ class Rig:
         with direct.open(f"{self._upstream}/health", timeout=30) as reply:
             return int(json.load(reply)[what])
 
-    def kvfence(self, name: str = "kvfence", files: int | None = None, **upstream: object) -> Proxy:
+    def kvfence(
+        self,
+        name: str = "kvfence",
+        files: int | None = None,
+        scope: str = "tenant",
+        **upstream: object,
+    ) -> Proxy:
         """`upstream` adds to the settings of its one upstream. `files` caps its open files."""
         (port,) = free_ports(1)
         upstream = {
@@ -117,6 +123,7 @@ class Rig:
             **upstream,
         }
         lines = [f'listen = "{HOST}:{port}"', 'secret_env = "KVFENCE_SECRET"']
+        lines += [f'scope = "{scope}"']
         lines += ["[limits]", "aborts_per_minute = 1000000", "[[upstream]]"]
         lines += [f"{setting} = {json.dumps(value)}" for setting, value in upstream.items()]
         for tenant in range(client.TENANTS):

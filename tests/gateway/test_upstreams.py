@@ -25,7 +25,7 @@ class Engine:
     """Echoes each prompt, unless `answer` is replaced. It can die, and return on the same port."""
 
     def __init__(self, limit=ROOMY):
-        self.limit, self.port, self.prompts, self.peers = limit, 0, [], []
+        self.settings, self.port, self.prompts, self.peers = SETTINGS % limit, 0, [], []
         self.models = ok(b'{"data": [{"id": "m"}]}')
         self.counted = {}  # the bodies to count, by connection
         self.count = ok(b'{"count": 50}')
@@ -95,7 +95,7 @@ def gateway(tmp_path, monkeypatch):
             for engine in engines:
                 await engine.start()
                 stack.callback(engine.die)
-            urls = {f"http://127.0.0.1:{e.port}": SETTINGS % e.limit for e in engines}
+            urls = {f"http://127.0.0.1:{e.port}": e.settings for e in engines}
             path = tmp_path / "kvfence.toml"
             path.write_text(configuration(urls, f"[limits]\nshutdown_seconds = 0.01\n{limits}"))
             log = AccessLog(stack.enter_context((tmp_path / "log").open("w")).fileno())
@@ -107,7 +107,7 @@ def gateway(tmp_path, monkeypatch):
             stack.callback(lambda: [peer.writer.close() for peer in g.peers + metrics.peers])
             g.metrics, g.pipeline = metrics, worker.pipeline
             g.backends = worker.pipeline.snapshot.fleet.backends
-            await until(lambda: not any(backend.not_ready for backend in g.backends))
+            await until(lambda: not any(b.not_ready for b in g.backends if b.upstream.models))
             await stack.enter_async_context(asyncio.timeout(30))
             yield g
 
@@ -191,6 +191,14 @@ async def test_an_engine_that_dies_while_counting_is_never_a_400(gateway, count,
         engines[0].count = count
         status, _ = await g.ask("a " * 200)
     assert status == (200 if spare == 100 else 503)
+
+
+async def test_an_upstream_that_never_came_up_hides_no_permanent_refusal(gateway):
+    never = Engine()
+    never.settings, never.models = "", ok(b"", status=503)
+    async with gateway(never, Engine(limit=10)) as g:
+        assert await g.ask("a " * 200) == (400, "context_length_exceeded")
+        assert await g.ask("a", model="other") == (503, "upstream_not_ready")
 
 
 async def test_a_proxy_with_nothing_behind_it_is_not_ready(gateway):

@@ -19,7 +19,8 @@ async def _serve(port: int, upstream: str) -> None:
             call.respond(200, b"{}")
             return
         body, _ = stamped(await call.read())
-        await pool.relay(call, call.path, [], body, idle_seconds=limits.upstream_idle_seconds)
+        seconds = limits.upstream_idle_seconds
+        await pool.relay(call, call.path, [], body, idle_seconds=seconds, scope="one")
 
     await serve(handle, socket.create_server(("127.0.0.1", port)), ssl=None, limits=lambda: limits)
     await asyncio.Event().wait()

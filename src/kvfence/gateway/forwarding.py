@@ -83,7 +83,7 @@ async def _choose(
     entry["bytes"] = len(body)
     salt, owner = tenants.salt(principal, handling, time.time()), tenants.owner(principal)
     extra_fields = snapshot.fleet.extra_fields
-    worst = parsed = None
+    worst = unknown = parsed = None
     longest_unavailable = 0  # the limit of an upstream that has the model, and may be back
     closed: dict[Backend, str] = {}  # observe mode tries these last, though their route is closed
     for backend in chain(snapshot.fleet.candidates(principal.tenant, handling.dedicated), closed):
@@ -109,8 +109,11 @@ async def _choose(
             if settings.observe and refusal.code in intake.OBSERVED:
                 closed[backend] = refusal.code
                 continue
+            if refusal.status >= 500 and not admission.models:  # it may not have the model
+                unknown = worse(unknown, refusal)
+                continue
             worst = worse(worst, refusal)
-            if refusal.status >= 500 and admission.models:
+            if refusal.status >= 500:
                 longest_unavailable = max(
                     longest_unavailable, admission.limit_of(parsed.model) or 0
                 )
@@ -177,9 +180,11 @@ async def _choose(
         )
     message = f"Your requests of the class {handling.name} are not served here."
     try:
+        if unknown and (worst is None or worst.status == 404):
+            raise unknown
         raise worst or Refusal(403, "no_upstream_for_class", message)
     finally:
-        del worst  # or it and this frame would hold the body until the next garbage collection
+        del worst, unknown  # or the cycle with this frame would hold the body
 
 
 def model_of(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:

@@ -21,6 +21,7 @@ from kvfence.gateway.proof import Follower, Leader, ProofEvent
 from kvfence.gateway.settings import Limits
 from kvfence.gateway.tenants import Tenants
 
+_SCRAPERS = 32
 _JWKS_SECONDS = 15
 _SUCCESSOR_SECONDS = 15
 _WATCH_SECONDS = 0.25
@@ -53,7 +54,8 @@ class Worker:
             tls.sni_callback = self._use_current_certificate
         servers = [await serve(self.pipeline.handle, listener, ssl=tls, limits=self._limits)]
         if metrics:
-            servers.append(await serve(self._scrape, metrics, limits=self._limits))
+            few = Limits(connections=_SCRAPERS)  # they share the process's files with tenants
+            servers.append(await serve(self._scrape, metrics, limits=lambda: few))
         try:
             yield
         finally:

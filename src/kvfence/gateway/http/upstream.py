@@ -235,7 +235,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _settled(self) -> None:
         self._settling = False
-        if self._pooled.retired:
+        if self._pooled.retired or self.last_use:
             self.close()
         elif self in self._pooled.open:
             self._pooled.put(self)
