@@ -88,6 +88,11 @@ class Mock:
         self.stored = {}
         self.usage = 20  # of each response
 
+    def sent(self, path):
+        """The last body on `path` that has a salt. The gateway's own counts have none."""
+        bodies = [each.body for each in self.seen if each.path == path]
+        return [body for body in bodies if "cache_salt" in body][-1]
+
     async def handle(self, request):
         path = request.path
         if path == "/v1/models":

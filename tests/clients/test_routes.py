@@ -34,8 +34,7 @@ async def test_counting_needs_a_key_and_a_model_but_no_room(gateway, path, field
     body = {"model": MODEL, **fields}
     async with gateway(SMALL) as g:
         assert (await g.ask(path, body))[0] == 200
-        assert g.mock.seen[-1].path == path
-        assert body.items() <= g.mock.seen[-1].body.items()
+        assert body.items() <= g.mock.sent(path).items()
         assert (await g.ask(path, body, tenant="nobody"))[0] == 401
         assert (await g.ask(path, body, "PUT"))[0] == 405
         assert (await g.ask(path, body | {"model": "other"}))[0] == 404
@@ -100,10 +99,7 @@ async def test_only_its_owner_reaches_a_stored_response(gateway, method, tail):
         assert not [each for each in g.mock.seen if each.path.startswith(f"{RESPONSES}/")]
         status, reply = await g.ask(f"{RESPONSES}/{own}{tail}", None, method)
         assert (status, reply["id"]) == (200, own)
-        assert (g.mock.seen[-1].method, g.mock.seen[-1].path) == (
-            method,
-            f"{RESPONSES}/{raw}{tail}",
-        )
+        assert (method, f"{RESPONSES}/{raw}{tail}") in [(e.method, e.path) for e in g.mock.seen]
 
 
 async def test_a_stored_reply_with_another_id_is_withheld(gateway):

@@ -49,7 +49,7 @@ async def test_fields_that_no_engine_reads_or_that_rank_tenants_stop_here(gatewa
     body |= {"priority": -(10**6), "guided_json": {}, "client_metadata": {"a": "b"}}
     async with gateway() as g:
         assert (await g.ask(CHAT, body))[0] == 200
-        sent = g.mock.seen[-1].body
+        sent = g.mock.sent(CHAT)
     assert sent == {"model": MODEL, "messages": [USER], "cache_salt": sent["cache_salt"]}
 
 
@@ -77,7 +77,7 @@ async def test_these_go_upstream_unchanged(gateway, path, fields):
     async with gateway("verify_salt = false\nmax_input_tokens = 2000") as g:
         status, reply = await g.ask(path, {"model": MODEL, **fields})
         assert status == 200, reply
-        assert fields.items() <= g.mock.seen[-1].body.items()
+        assert fields.items() <= g.mock.sent(path).items()
 
 
 async def test_an_image_url_may_be_a_string_and_is_checked_like_any(gateway):
@@ -86,7 +86,7 @@ async def test_an_image_url_may_be_a_string_and_is_checked_like_any(gateway):
 
     async with gateway(f"{SETTINGS}\nmedia_tokens = 100") as g:
         assert (await g.ask(CHAT, body(IMAGE)))[0] == 200
-        assert g.mock.seen[-1].body["messages"][0]["content"][0]["image_url"] == {"url": IMAGE}
+        assert g.mock.sent(CHAT)["messages"][0]["content"][0]["image_url"] == {"url": IMAGE}
         for url in ("a.png", f"{g.upstream}/a.png"):
             assert (await g.ask(CHAT, body(url)))[0] == 400
 

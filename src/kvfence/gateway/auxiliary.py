@@ -99,7 +99,7 @@ async def forward_auxiliary(
         )
         conclude(relayed, snapshot, principal, quotas, entry)
         return
-    message = f"No upstream takes your requests of the class {handling.name}."
+    message = f"Your requests of the class {handling.name} are not served here."
     try:
         raise worst or Refusal(403, "no_upstream_for_class", message)
     finally:
@@ -152,7 +152,7 @@ async def _admit_pairs(
     size = margin
     for names in groups:
         size = max([await admission.size_of(batch(n, size)) for n in names], default=size)
-    if size <= (admission.limit or 0):
+    if size <= (admission.limit_of(fields.get("model")) or 0):
         return None
     tokens = margin
     for names in groups:

@@ -18,6 +18,7 @@ from kvfence.wire.messages import Route
 
 STORED_PATH = re.compile(r"/v1/responses/(?P<id>[^/]+)(?P<cancel>/cancel)?")
 
+_FAILED = "The model did not answer."
 _SECONDS = 30
 _REMEMBERED = 2**14  # sizes, for each upstream and worker
 
@@ -46,9 +47,9 @@ async def serve_stored(
         status, _, reply = await backend.pool.fetch(request.method, target, body, timeout=_SECONDS)
     except UpstreamError as error:
         status = 504 if error.outcome is HttpOutcome.TIMEOUT else 502
-        raise Refusal(status, f"upstream_{error.outcome}", "The upstream did not answer.") from None
+        raise Refusal(status, f"upstream_{error.outcome}", _FAILED) from None
     if status in (401, 403):
-        raise Refusal(502, "upstream_denied", "The upstream did not answer.")
+        raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
     if status == 404:
         raise _not_found()
     if status == 405:
@@ -74,7 +75,8 @@ async def with_history(backend: Backend, bound: stamp.Bound, sealed: str) -> sta
     that relayed the stream remembers the true size, and any other asks the upstream.
     """
     tokens, stated = backend.response_sizes.get(sealed), bound.history_tokens
-    if tokens is None and (stated is None or 2 * stated > (backend.admission.limit or 0)):
+    limit = backend.admission.limit_of(bound.fields.get("model")) or 0
+    if tokens is None and (stated is None or 2 * stated > limit):
         name = bound.fields["previous_response_id"]
         with suppress(UpstreamError, msgspec.DecodeError, ValueError, RecursionError):
             status, _, reply = await backend.pool.fetch("GET", _path(name), timeout=_SECONDS)

@@ -115,7 +115,7 @@ def rewrite_stored(
             raise ValueError
         previous = msgspec.json.decode(response.get("previous_response_id", b"null"))
     except _MALFORMED:
-        raise Refusal(502, "upstream_broken", "The upstream did not answer.") from None
+        raise Refusal(502, "upstream_broken", "The model did not answer.") from None
     response["id"] = msgspec.Raw(_encode(sealed))
     if isinstance(previous, str):
         response["previous_response_id"] = msgspec.Raw(_encode(seal(previous, keys, place, 0)))
