@@ -122,8 +122,8 @@ class Faults:
         result = original(scheduler, batch, *args, **kwargs)
         for req in filter(self._witness.is_decoding, batch.reqs if decoded else ()):
             with self._witness.between_steps(req):
-                self._harm(req)
                 self._wait(req)
+                self._harm(req)  # last, so that the request's next step follows at once
         return result
 
     def _attach(self, scheduler: Any) -> None:

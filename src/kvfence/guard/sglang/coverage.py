@@ -43,7 +43,11 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
     "disaggregation_decode_allocation_policy": ((None, "early"), ON_PAGES),
 }
 _VARIABLES = {"SGLANG_RUST_SERVER": _ALL}
-_SINCE_1_0 = {"tokenizer_worker_num": _ALL, "pp_size": ON_PAGES}
+_SINCE_1_0: dict[str, tuple[tuple[object, ...], frozenset[Check]]] = {
+    "tokenizer_worker_num": (_ONE, _ALL),
+    "pp_size": (_ONE, ON_PAGES),
+    "enable_hierarchical_cache": (_OFF, ON_PAGES),
+}
 
 
 def resolved(server_args: Any) -> Any:
@@ -89,8 +93,8 @@ def by_arguments(arguments: Any) -> dict[str, str]:
     ]
     causes += [
         (f"--{name.replace('_', '-')} is covered only from SGLang 1.0 on", stopped)
-        for name, stopped in _SINCE_1_0.items()
-        if getattr(arguments, name) > 1 and sglang.__version__.startswith("0.")
+        for name, (covered, stopped) in _SINCE_1_0.items()
+        if getattr(arguments, name, None) not in covered and sglang.__version__.startswith("0.")
     ]
     return merged(dict.fromkeys(stopped, why) for why, stopped in causes)
 

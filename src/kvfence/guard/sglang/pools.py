@@ -103,12 +103,10 @@ def _check_all_by_page(pool: Pool) -> None:
 
 def _check_release(scheduler: Any) -> None:
     plain = _name(scheduler.token_to_kv_pool_allocator) != _WINDOWED and not (
-        scheduler.draft_worker
-        or scheduler.enable_hierarchical_cache
-        or getattr(scheduler.req_to_token_pool, "mamba_allocator", None)
+        scheduler.draft_worker or getattr(scheduler.req_to_token_pool, "mamba_allocator", None)
     )
     if sglang.__version__.startswith("0.") and not plain:
-        raise GuardError("speculation, HiCache, window pools and recurrent state need SGLang 1.0")
+        raise GuardError("speculation, window pools and recurrent state need SGLang 1.0")
 
 
 def _check_modes(scheduler: Any) -> None:
