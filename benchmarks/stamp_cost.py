@@ -19,6 +19,30 @@ def chat(turns: int, words: int) -> dict[str, Any]:
     return {"model": "m", "messages": messages, "max_tokens": 16, "stream": True}
 
 
+def _filled(frame: bytes, unit: bytes) -> Callable[[int], bytes]:
+    return lambda size: frame % b",".join([unit] * (size // (len(unit) + 1)))
+
+
+_STOP = b'{"model":"m","prompt":"x","stop":[%b]}'
+_TURNS = b'{"model":"m","messages":[%b]}'
+_TOOLS = b'{"model":"m","messages":[],"tools":[{"function":{"name":"f","parameters":[%b]}}]}'
+# Bodies of about a given size that cost the most to parse.
+DENSE = {
+    "nested arrays": (Route.COMPLETIONS, _filled(_STOP, b"[" * 50 + b"]" * 50)),
+    "tiny objects": (Route.COMPLETIONS, _filled(_STOP, b'{"a":0}')),
+    "floats": (Route.COMPLETIONS, _filled(_STOP, b"1.5e-300")),
+    "long integers": (Route.COMPLETIONS, _filled(_STOP, b"9" * 4000)),
+    "token ids": (Route.COMPLETIONS, _filled(b'{"model":"m","prompt":[%b]}', b"7")),
+    "repeated keys": (Route.COMPLETIONS, _filled(b'{"model":"m","prompt":"x",%b}', b'"k":0')),
+    "tiny messages": (Route.CHAT, _filled(_TURNS, b'{"role":"user","content":""}')),
+    "tiny parts": (
+        Route.CHAT,
+        _filled(_TURNS % b'{"role":"user","content":[%b]}', b'{"type":"text","text":""}'),
+    ),
+    "a tool's schema": (Route.CHAT, _filled(_TOOLS, b'{"type":"string"}')),
+}
+
+
 def seconds(work: Callable[[], object], repeats: int) -> float:
     start = time.thread_time()
     for _ in range(repeats):

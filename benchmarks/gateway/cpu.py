@@ -31,11 +31,12 @@ class Case:
 SMALL = Case("2 KB", 2000)
 LARGE = Case("2 MB", 2_000_000)
 CHUNK = Case("chunk", 2000, pieces=200)
-CASES = (SMALL, LARGE, Case("2 MB UTF-8", LARGE.size, text=MIXED), CHUNK)
+WIDE = Case("2 MB UTF-8", LARGE.size, text=MIXED)
+CASES = (SMALL, LARGE, WIDE, CHUNK)
 EMPTY_STREAM = Case("empty stream", CHUNK.size, pieces=0)
 
 # The most that kvfence may cost, as a multiple of vllm-router.
-ROUTER_TARGETS = {SMALL: 2.0, CHUNK: 2.0, LARGE: 1.2}
+ROUTER_TARGETS = {SMALL: 1.25, LARGE: 1.0, WIDE: 1.0, CHUNK: 2.0}
 LITELLM_TARGET = 30
 
 Rounds = dict[Case, dict[str, list[float]]]  # CPU seconds, by proxy, in the order of the rounds
@@ -117,7 +118,7 @@ def _meets(found: Rounds, case: Case, over: str, under: str, bound: str, target:
     ratio = statistics.median(ratios)
     met = 0 < ratio <= target if bound == "at most" else ratio >= target
     print(
-        f"{case.name:<6}{over} / {under}: {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
+        f"{case.name:<12}{over} / {under}: {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
         f"against {bound} {target:g}: {'met' if met else 'MISSED'}"
     )
     return met
@@ -130,8 +131,10 @@ def _asks_upstream_to_count(meter: Meter, proxy: Proxy, case: Case) -> bool:
     return meter.rig.mock_count("tokenize") - before >= meter.concurrency
 
 
-def _compare(meter: Meter) -> bool:
-    proxies = [meter.rig.kvfence(), meter.rig.router(), meter.rig.litellm()]
+def _compare(meter: Meter, *, litellm: bool) -> bool:
+    proxies = [meter.rig.kvfence(), meter.rig.router()]
+    if litellm:
+        proxies.append(meter.rig.litellm())
     if any(_asks_upstream_to_count(meter, proxies[0], case) for case in (SMALL, LARGE)):
         sys.exit("kvfence counted tokens, though every body should fit by size alone")
     found = meter.table(proxies, CASES)
@@ -140,7 +143,9 @@ def _compare(meter: Meter) -> bool:
         _meets(found, case, "kvfence", "vllm-router", "at most", target)
         for case, target in ROUTER_TARGETS.items()
     ]
-    return _meets(found, SMALL, "LiteLLM", "kvfence", "at least", LITELLM_TARGET) and all(met)
+    if litellm:
+        met.append(_meets(found, SMALL, "LiteLLM", "kvfence", "at least", LITELLM_TARGET))
+    return all(met)
 
 
 def _counting(meter: Meter) -> None:
@@ -177,6 +182,7 @@ def main() -> int:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--stacks", action="store_true", help="compare bare HTTP stacks instead")
     mode.add_argument("--counting", action="store_true", help="only the cost of counting tokens")
+    mode.add_argument("--router", action="store_true", help="only the ratios to vllm-router")
     options = parser.parse_args()
     rounds, seconds = (1, 0.3) if options.quick else (5, 0.7)
     print(f"One worker, {options.concurrency} requests at a time, median of {rounds} round(s)")
@@ -185,7 +191,9 @@ def main() -> int:
         if options.stacks:
             _stacks(meter)
             return 0
-        met = options.counting or _compare(meter)
+        if options.router:
+            return int(not _compare(meter, litellm=False))
+        met = options.counting or _compare(meter, litellm=True)
         try:
             _counting(meter)
         except models.NoTrainedModel as missing:

@@ -1,7 +1,6 @@
 """The gateway's sockets, signals and worker processes."""
 
 import asyncio
-import gc
 import multiprocessing
 import os
 import resource
@@ -20,6 +19,7 @@ from kvfence.gateway.access_log import AccessLog
 from kvfence.gateway.config import Config, load
 from kvfence.gateway.http.server import BACKLOG
 from kvfence.gateway.proof import Follower, Leader
+from kvfence.gateway.tuning import tune_process
 from kvfence.gateway.worker import Worker
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -110,7 +110,7 @@ def _work(
             loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         async with worker.serving(listener, metrics):
-            gc.freeze()  # what start-up made need not be traced again
+            tune_process()
             await stop.wait()
 
     log = AccessLog(sys.stdout.fileno(), number)

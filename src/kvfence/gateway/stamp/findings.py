@@ -10,6 +10,7 @@ Path = tuple[str | int, ...]
 Scoped = list[tuple[Path, Policy]]  # values that `bind` must replace or verify
 
 MAX_NAMES = 8
+_MAX_TRIES = 1024  # naming a field costs more than dropping it
 _MAX_LENGTH = 120
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,39}", re.ASCII).fullmatch
 
@@ -20,9 +21,13 @@ class Findings(Struct):
     scoped: Scoped = []
     dropped: list[str] = []
     would_refuse: list[tuple[str, str]] = []  # a refusal's code, and the field
+    _tries: int = 0
 
     def drop(self, path: Path) -> None:
-        if len(self.dropped) < MAX_NAMES and (name := safe_name(path)) not in self.dropped:
+        self._tries += 1
+        if self._tries > _MAX_TRIES or len(self.dropped) >= MAX_NAMES:
+            return
+        if (name := safe_name(path)) not in self.dropped:
             self.dropped.append(name)
 
     def excuse(self, path: Path, code: str) -> None:
