@@ -12,13 +12,14 @@ from typing import Any
 
 SALT = "5a" * 32
 _USER = {"role": "user", "content": "hi"}
+_LONG = json.dumps("é\n" * 2**14, ensure_ascii=False).encode()
 _FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object"}}
 _IMAGE = {"type": "image_url", "image_url": {"url": "data:,x"}, "uuid": "u"}
 _SOURCE = {"type": "image", "source": {"type": "url", "url": "data:,x"}}
 SEEDS: dict[str, dict[str, Any]] = {
     "completions": {"model": "m", "prompt": ["a"], "cache_salt": "s", "n": 1, "stream": True},
     "chat": {
-        "messages": [{"role": "system", "content": "s"}, {"role": "user", "content": [_IMAGE]}],
+        "messages": [{"role": "system", "content": "hi"}, {"role": "user", "content": [_IMAGE]}],
         "tools": [{"type": "function", "function": _FUNCTION}],
         "tool_choice": {"type": "function", "function": {"name": "f"}},
         "chat_template_kwargs": {"enable_thinking": False},
@@ -30,7 +31,7 @@ SEEDS: dict[str, dict[str, Any]] = {
             {"role": "developer", "content": [{"type": "input_text", "text": "d"}]},
             {"type": "function_call_output", "id": "fc_1", "output": "o"},
         ],
-        "instructions": "i",
+        "instructions": "hi",
         "tools": [{"type": "function", **_FUNCTION}],
         "previous_response_id": None,
         "text": {"format": {"type": "text"}},
@@ -51,6 +52,34 @@ SEEDS: dict[str, dict[str, Any]] = {
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     assert len(dict(pairs)) == len(pairs)
     return dict(pairs)
+
+
+def check_paths(name: str, body: bytes, marker: bool) -> None:
+    """Fail unless the gateway's ways to parse `body` agree, and drop all that has no rule."""
+    from kvfence.gateway import stamp
+    from kvfence.gateway.refusal import Refusal
+    from kvfence.gateway.stamp.dense import pack
+    from kvfence.wire.messages import Route
+
+    route, binding = Route(name), stamp.Binding(SALT, ("key",), ("mine",), marker)
+
+    def sent(body: bytes, *, packed: bool = False, **options: Any) -> Any:
+        try:
+            parsed = stamp.parse(route, body, drop_unknown=True, **options)
+            return json.loads(stamp.bind(pack(parsed) if packed else parsed, binding).body)
+        except Refusal:
+            return None
+
+    plain = sent(body)
+    assert sent(body, packed=True) == plain
+    for fields in filter(None, (plain, sent(body, observe=True))):
+        assert marker or len(fields["cache_salt"]) == len(SALT)
+        stamp.parse(route, json.dumps(fields).encode())  # it refuses what should have been removed
+    long = body.replace(b'"hi"', _LONG, 2)
+    if long != body and (whole := sent(long)) != (kept := sent(long, keep_texts=True)):
+        # A number out of range goes unread in a member that a repeated key replaces.
+        assert whole is None
+        assert sent(json.dumps(json.loads(long)).encode()) == kept
 
 
 def check(name: str, body: bytes, marker: bool) -> bool:
@@ -108,7 +137,9 @@ def main() -> None:
 
     def one(data: bytes) -> None:
         if data:
-            check(routes[data[0] // 2 % len(routes)], data[1:], bool(data[0] % 2))
+            case = routes[data[0] // 2 % len(routes)], data[1:], bool(data[0] % 2)
+            check(*case)
+            check_paths(*case)
 
     with tempfile.TemporaryDirectory() as folder:
         corpus, words = Path(folder, "corpus"), Path(folder, "words")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.fuzz_stamp import SEEDS, check
+from benchmarks.fuzz_stamp import SEEDS, check, check_paths
 from kvfence.catalog.routes import field_table
 
 SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -52,6 +52,7 @@ def test_repeated_and_escaped_fields_never_move_the_salt(route, additions, marke
         key = "".join(f"\\u{ord(c):04x}" for c in name) if escaped else name
         body += f',"{key}":{json.dumps(value)}'
     check(route, f"{body}}}".encode(), marker)
+    check_paths(route, f"{body}}}".encode(), marker)
 
 
 @SEEDED
@@ -60,6 +61,7 @@ def test_damaged_bytes_are_refused_or_salted(route, start, cut, noise, marker):
     body = json.dumps(SEEDS[route]).encode()
     start %= len(body)
     check(route, body[:start] + noise + body[start + cut :], marker)
+    check_paths(route, body[:start] + noise + body[start + cut :], marker)
 
 
 def test_any_member_in_any_place_is_refused_or_salted():

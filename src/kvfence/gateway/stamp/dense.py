@@ -19,7 +19,7 @@ _ALWAYS_CHEAP = 2**12
 _WINDOWS, _WINDOW = 128, 64
 # Rough nanoseconds to decode, screen, size and encode what each mark opens. Python takes
 # quadratic time over a long integer, and an escaped quotation mark is only text.
-_COSTS = ((b'"', 500), (b'\\"', -500), (b"{", 200), (b"[", 200), (b",", 80), (b"0" * 16, 1500))
+_COSTS = ((b'"', 500), (b'\\"', -500), (b"{", 200), (b"[", 200), (b",", 100), (b"0" * 16, 1500))
 _DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _ALLOWED, _ALLOWED_PER_BYTE, _MOST_ALLOWED = 1_000_000, 4, 32_000_000
 _DECODED_BYTES = 2**16  # of passed values, in all
