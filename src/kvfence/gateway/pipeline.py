@@ -68,7 +68,7 @@ class Pipeline:
             raise
         finally:
             seconds = time.monotonic() - started
-            entry["seconds"] = round(seconds, 4)
+            entry["seconds"] = int(seconds * 10_000 + 0.5) / 10_000  # `round` goes through text
             self._counts.request(entry["route"], entry["decision"], seconds)
             settings = self.snapshot.config.settings
             if settings.usage and route and "tenant" in entry:

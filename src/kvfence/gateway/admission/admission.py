@@ -11,7 +11,13 @@ from kvfence.errors import InputError
 from kvfence.gateway.admission import sizes
 from kvfence.gateway.admission.node import Json
 from kvfence.gateway.admission.node_limits import NodeLimits
-from kvfence.gateway.admission.prompts import ChatPrompt, Prompt, UncountableError, prompts_of
+from kvfence.gateway.admission.prompts import (
+    ChatPrompt,
+    Prompt,
+    UncountableError,
+    is_only_messages,
+    prompts_of,
+)
 from kvfence.gateway.admission.remote import SAMPLE, CounterDownError, NoRouteError, RemoteCounter
 from kvfence.gateway.fair_queue import FairQueue
 from kvfence.gateway.http import HttpPool
@@ -62,7 +68,7 @@ class Admitter:
         known, given = self._known, self._upstream.max_input_tokens
         if given is None:
             return known.limit
-        ceiling = known.ceiling
+        ceiling = known.ceiling if known.nodes else known.limit
         return given if ceiling is None else min(given, ceiling)
 
     def limit_of(self, model: object) -> int | None:
@@ -158,9 +164,12 @@ class Admitter:
         return await _walk(self.fits_by_size, bound)
 
     def _size(self, bound: Bound) -> int:
+        size = sizes.of_kept(bound.texts) if bound.texts else 0
+        usual = bound.history_tokens == 0 and is_only_messages(bound.route, bound.fields)
+        if usual and (turns := sizes.of_plain_turns(bound.fields["messages"])):
+            return size + self._template + turns
         try:
             prompts = _prompts(bound)
-            size = sizes.of_kept(bound.texts) if bound.texts else 0
             size += max([sizes.of_prompt(prompt, self._template) for prompt in prompts])
             return size + self._extra_tokens(bound, prompts[0], lenient=False)
         except UncountableError:

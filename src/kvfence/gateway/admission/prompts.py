@@ -78,6 +78,11 @@ def prompts_of(route: Route, fields: Json) -> list[Prompt]:
         raise UncountableError("it is not in the form that this route takes") from None
 
 
+def is_only_messages(route: Route, fields: Json) -> bool:
+    """Whether this is a chat whose other fields cannot change its prompt."""
+    return route is Route.CHAT and "tools" not in fields and _INERT.issuperset(fields)
+
+
 def _plain(prompt: object) -> list[Prompt]:
     if isinstance(prompt, str):
         return [prompt]

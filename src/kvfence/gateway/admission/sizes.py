@@ -18,6 +18,7 @@ _WORST_CHARACTER = 49
 _REWRITTEN = 5
 _SCANNED = 1 << 18  # past this many characters, assume the worst rather than look
 _MOST_ARRAYS = 1 << 13  # indenting deep ones takes a hundred times their bytes
+_PLAIN_ROLES = ("user", "assistant", "system")
 _ASCII = bytes(range(128))
 
 
@@ -59,6 +60,17 @@ def of_prompt(prompt: Prompt, template: int) -> int:
     if isinstance(prompt, ChatPrompt):
         return template + prompt.margin + _of_chat(prompt)
     return prompt
+
+
+def of_plain_turns(messages: list[Any]) -> int | None:
+    """The usual conversation, with no `ChatPrompt` to build. None if it has more than texts."""
+    size = 0
+    for message in messages:
+        role, text = message.get("role"), message.get("content")
+        if len(message) != 2 or type(text) is not str or role not in _PLAIN_ROLES:
+            return None
+        size += _PER_MESSAGE + len(role) + (len(text) if text.isascii() else of_text(text))
+    return size
 
 
 def _of_chat(chat: ChatPrompt) -> int:

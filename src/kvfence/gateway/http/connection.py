@@ -10,7 +10,7 @@ from typing import cast
 import httptools
 
 from kvfence.gateway.http import sockets
-from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header, header_line
+from kvfence.gateway.http.heads import HEAD_BYTES, HEADER_COUNT, add_header, header_key, header_line
 from kvfence.gateway.http.request import HttpRequest
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Limits
@@ -131,13 +131,16 @@ class ClientConnection(asyncio.Protocol):
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._headers is None:  # a trailer must not pass for a header
+        if (headers := self._headers) is None:  # a trailer must not pass for a header
             return
         self._head_bytes += len(name) + len(value)
         self._header_count += 1
         if self._header_count > HEADER_COUNT:
             raise _oversized()
-        add_header(self._headers, name, value)
+        if (key := header_key(name)) in headers:
+            add_header(headers, name, value)
+        else:
+            headers[key] = value.rstrip().decode("latin-1")
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers or {}

@@ -16,6 +16,7 @@ _TARGET = re.compile(r"/[\x21-\x7e]*").fullmatch
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
+@lru_cache(maxsize=256)
 def header_line(name: str, value: str) -> bytes:
     """Raises ValueError, quoting neither argument, rather than let text start a new line."""
     if not (_NAME(name) and _VALUE(value)):
@@ -35,6 +36,11 @@ def status_line(status: int) -> bytes:
     return f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode()
 
 
+@lru_cache(maxsize=256)
+def header_key(name: bytes) -> str:
+    return name.lower().decode("latin-1")
+
+
 def add_header(headers: dict[str, str], name: bytes, value: bytes) -> None:
-    key, text = name.lower().decode("latin-1"), value.rstrip().decode("latin-1")
+    key, text = header_key(name), value.rstrip().decode("latin-1")
     headers[key] = f"{headers[key]},{text}" if key in headers else text

@@ -53,7 +53,7 @@ class UpstreamRequest(ABC):
 
     def begin(self, connection: UpstreamConnection) -> asyncio.Future[None]:
         self.connection = connection
-        self._ended = asyncio.get_running_loop().create_future()
+        self._ended = connection.loop.create_future()
         return self._ended
 
     def end(self, outcome: HttpOutcome, why: str = "") -> None:
@@ -84,6 +84,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def __init__(self, pooled: Connections[UpstreamConnection], scope: Hashable) -> None:
         self.scope = scope
+        self.loop = asyncio.get_running_loop()  # each such look-up is a system call
         self._pooled = pooled
         self._parts: list[bytes] = []
         self.on_body = self._parts.append  # the parser's busiest callback needs no Python frame
@@ -229,7 +230,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.set_paused(False)
         if self._streamed:
             self._settling = True
-            asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._settled)
+            self.loop.call_later(SETTLE_SECONDS, self._settled)
         else:
             self._pooled.put(self)
 
