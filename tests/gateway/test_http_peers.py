@@ -10,8 +10,19 @@ import pytest
 
 from kvfence.gateway.http import HttpOutcome, HttpPool, UpstreamError, pooled, resolver
 from kvfence.gateway.http.pool import FETCH_SCOPE
+from kvfence.gateway.http.upstream import SETTLE_SECONDS
 from tests.gateway.certificates import certify
-from tests.gateway.sockets import ok, on_each_loop, post, serving, until, upstream
+from tests.gateway.sockets import (
+    CHUNKED,
+    LAST,
+    chunk,
+    ok,
+    on_each_loop,
+    post,
+    serving,
+    until,
+    upstream,
+)
 
 
 @pytest.fixture
@@ -110,6 +121,23 @@ async def test_losing_every_connection_at_once_is_an_outage(open_, closed, outag
             peer.writer.close()
         await asyncio.sleep(0.1)
         assert (bool(outages), pool.down) == (outage, False)
+
+
+@pytest.mark.parametrize("renew", [False, True])
+@on_each_loop
+async def test_a_streamed_replys_connection_is_reused_once_it_has_settled(renew):
+    async def stream(peer):
+        while await peer.message():
+            peer.send(CHUNKED + chunk(b"a") + LAST)
+
+    async with upstream(stream) as (url, _):
+        pool = HttpPool(url)
+        await get(pool, "scope")
+        assert not pool.has_idle("scope")
+        if renew:
+            pool.renew()
+        await asyncio.sleep(2 * SETTLE_SECONDS)
+        assert pool.has_idle("scope") is not renew
 
 
 @on_each_loop

@@ -153,7 +153,7 @@ class NodeLimits:
         await asyncio.gather(*map(self._look_up, given))
         names: dict[Node, str] = {}
         for index, url in enumerate(given):
-            for address in self._addresses.get(url) or [None]:
+            for address in self._addresses.get(url) or (None,):
                 names[url, address] = f"`nodes[{index}]`"
         problems = await self._ask(names)
         unseen = {pool: why for pool, why in problems.items() if pool not in self.nodes}

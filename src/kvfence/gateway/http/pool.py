@@ -1,16 +1,14 @@
 """Keep-alive connections to one upstream."""
 
 import asyncio
-import errno
 import math
-import os
-import ssl
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from kvfence.errors import InputError
+from kvfence.gateway.http.dialer import OUR_SHORTAGES, Dialer, reason
 from kvfence.gateway.http.heads import Headers, header_line, request_line
 from kvfence.gateway.http.pooled import Connections
 from kvfence.gateway.http.relay import Relay, Relayed, Rewriter
@@ -26,10 +24,7 @@ from kvfence.gateway.urls import parse_url
 # Whose prompt the present task works on. Its fetches, such as token counts, keep to that scope.
 FETCH_SCOPE: ContextVar[Hashable] = ContextVar("FETCH_SCOPE", default="the gateway")
 
-CONNECT_SECONDS = 4  # at each address
 RECONNECT_SECONDS = 0.5
-_SKIP_SECONDS = 5  # an address that failed, while others answer
-_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # Framing, encoding and credentials are the pool's to set, whatever a caller passes.
 _OURS = frozenset(
@@ -86,21 +81,18 @@ class HttpPool:
     ) -> None:
         self.on_outage, self.on_new_peer = on_outage, on_new_peer
         parts = parse_url("an upstream's URL", url)
-        self._host, self._port = str(parts.raw_host), parts.port or 0
         self._base = parts.raw_path.rstrip("/").removesuffix("/v1")
         self._lines = header_line("host", parts.raw_authority)
         try:
             self._lines += header_line("authorization", f"Bearer {key}") if key else b""
         except ValueError:
             raise InputError("an upstream's key has a character that no header can hold") from None
-        self._ssl = _verifying(ca_file) if parts.scheme == "https" else None
         self.down = False  # the last connect failed; it is tried again until one succeeds
         self._changes = 0  # outages and new peers so far
-        self._turn = 0
-        self._failed_at: dict[str, float] = {}
         self._pooled: Connections[UpstreamConnection] = Connections(self._all_lost)
         self._check: asyncio.Task[None] | None = None
-        self._resolver = Resolver(address or self._host, self._new_peer)
+        self._resolver = Resolver(address or str(parts.raw_host), self._new_peer)
+        self._dialer = Dialer(parts, self._resolver, ca_file)
         self._timer: asyncio.TimerHandle | None = None
         self._period = 1.0
 
@@ -219,7 +211,7 @@ class HttpPool:
             try:
                 fresh = await self._open(scope)
             except OSError as error:
-                request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {_reason(error)}")
+                request.end(HttpOutcome.UNREACHABLE, f"cannot be reached: {reason(error)}")
                 return
             if request.left:
                 fresh.close()
@@ -236,43 +228,15 @@ class HttpPool:
 
     async def _open(self, scope: Hashable) -> UpstreamConnection:
         try:
-            *first, last = self._in_turn(await self._resolver.addresses())
-            for address in first:
-                with suppress(OSError):
-                    return await self._open_at(address, scope)
-            return await self._open_at(last, scope)
+            connection, back = await self._dialer.dial(
+                lambda: UpstreamConnection(self._pooled, scope)
+            )
         except OSError as error:
-            if error.errno not in _OUR_SHORTAGES and not (self.down or self._pooled.retired):
+            if error.errno not in OUR_SHORTAGES and not (self.down or self._pooled.retired):
                 self.down = True
                 self._outage()
             raise
-
-    def _in_turn(self, addresses: list[str]) -> list[str]:
-        """Each comes first in its turn, unless it failed just now."""
-        self._turn = turn = (self._turn + 1) % len(addresses)
-        ordered = addresses[turn:] + addresses[:turn]
-        if self._failed_at:
-            self._failed_at = {a: at for a, at in self._failed_at.items() if a in addresses}
-            recent = asyncio.get_running_loop().time() - _SKIP_SECONDS
-            ordered.sort(key=lambda address: self._failed_at.get(address, recent) > recent)
-        return ordered
-
-    async def _open_at(self, address: str, scope: Hashable) -> UpstreamConnection:
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                _, connection = await loop.create_connection(
-                    lambda: UpstreamConnection(self._pooled, scope),
-                    address,
-                    self._port,
-                    ssl=self._ssl,
-                    server_hostname=self._host if self._ssl else None,
-                )
-        except OSError as error:
-            if error.errno not in _OUR_SHORTAGES:
-                self._failed_at[address] = loop.time()
-            raise
-        if self._failed_at.pop(address, None) is not None and not self.down:
+        if back and not self.down:
             self._new_peer()
         self.down = False
         return connection
@@ -320,20 +284,3 @@ class HttpPool:
         now = loop.time()
         for connection in list(self._pooled.open):
             connection.sweep(now)
-
-
-def _verifying(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read certificates from ca_file {ca_file!r}") from error
-
-
-def _reason(error: OSError) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message})"
-    if isinstance(error, ssl.SSLError):
-        return "the TLS handshake failed"
-    if error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return error.strerror or "no connection was made"
