@@ -67,6 +67,14 @@ async def test_the_process_keeps_every_guarantee_and_outlives_a_crash(parser):
         await parser.parse("acme", route, build(1_500_000))
 
 
+async def test_a_dense_body_is_packed_by_its_own_routes_table(parser):
+    fields = {"query": "q", "items": [[1] * 100] * 300, "temperature": [[]] * 30_000}
+    parsed = await parser.parse("acme", Route.CHAT, json.dumps(fields).encode(), table="score")
+    assert parsed.fields["items"] == fields["items"]
+    assert not isinstance(parsed.fields["temperature"], list)
+    assert parsed.objects > 300
+
+
 async def test_encoded_token_ids_and_schemas_still_count(tmp_path):
     async with gateway(tmp_path, PLAIN) as rig:
         assert (await rig.ask(prompt=[[1] * 100] * 300 + [[1] * 506]))[0] == 400
@@ -105,6 +113,13 @@ def test_a_long_text_is_checked_like_any_other(bad):
     body = json.dumps({"prompt": LONG + "@"}, ensure_ascii=False).encode().replace(b"@", bad)
     with pytest.raises(Refusal, match="not valid JSON"):
         stamp.parse(Route.COMPLETIONS, body, keep_texts=True)
+
+
+@pytest.mark.parametrize("role", ["user", "assistant", "system", "tool"])
+def test_the_quick_size_of_plain_turns_is_the_usual_one(role):
+    fields = {"messages": [{"role": role, "content": text} for text in ("hi", "dépôt")]}
+    usual = None if role == "tool" else sizes.of_prompt(*prompts_of(Route.CHAT, fields), 0)
+    assert sizes.of_plain_turns(fields["messages"]) == usual
 
 
 async def test_a_long_text_counts_towards_the_limit(tmp_path):

@@ -133,7 +133,7 @@ async def _admit_pairs(
 
     Returns the code of a refusal that observe mode sets aside.
     """
-    admission, fields = backend.admission, msgspec.json.decode(bound.body)
+    admission, fields = backend.admission, bound.decoded().fields
 
     def batch(name: str, before: int) -> stamp.Bound:
         value = fields[name]

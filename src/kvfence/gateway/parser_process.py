@@ -86,7 +86,7 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
 
 def _answer(route: Route, body: bytes, options: dict[str, Any]) -> object:
     try:
-        return dense.pack(parse(route, body, **options))
+        return dense.pack(parse(route, body, **options), options.get("table"))
     except Refusal as refusal:
         return refusal.status, refusal.code, refusal.message, refusal.param
 

@@ -93,7 +93,7 @@ class Tenants:
             return self._from_proxy(proxy, headers)
         credential = _credential(headers)
         # The look-up's time depends on the hash, which tells nothing about a key.
-        digest = sha256(credential.encode(errors="surrogatepass")).hexdigest()
+        digest = _digest(credential)
         if principal := self._keys.get(digest):
             return principal
         if self._verifier is not None and credential.count(".") == 2:
@@ -205,6 +205,11 @@ def _choose(claims: JwtClaims, chosen: str | None) -> str:
 def _owner_keys(both: tuple[bytes, ...], *principal: str) -> tuple[str, ...]:
     # Apart from the salt, which the upstream sees.
     return tuple(derive_salt(secret, "owner", *principal) for secret in both)
+
+
+@lru_cache(maxsize=256)
+def _digest(credential: str) -> str:
+    return sha256(credential.encode(errors="surrogatepass")).hexdigest()
 
 
 def _credential(headers: Mapping[str, str]) -> str:

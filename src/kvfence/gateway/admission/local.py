@@ -19,6 +19,7 @@ from kvfence.gateway.admission.prompts import ChatPrompt, UncountableError, join
 from kvfence.gateway.fair_queue import to_its_end
 
 _GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+_MOST_VALUES = 2**16  # decoding keeps the interpreter's lock
 _PER_PART = 4  # engines join parts with a space or a newline
 _PER_TOOL = 32  # and give a tool the members that it left out
 
@@ -102,6 +103,8 @@ def _plain(message: Json) -> Json:
 def _parsed(call: Json) -> Json:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
+        if sum(map(arguments.count, "[{,")) > _MOST_VALUES:
+            raise UncountableError("a tool call's arguments hold too many values")
         arguments = json.loads(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 

@@ -23,6 +23,7 @@ _COSTS = ((b'"', 500), (b'\\"', -500), (b"{", 200), (b"[", 200), (b",", 100), (b
 _DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _ALLOWED, _ALLOWED_PER_BYTE, _MOST_ALLOWED = 1_000_000, 4, 32_000_000
 _DECODED_BYTES = 2**16  # of passed values, in all
+_IDS_PER_OBJECT = 16
 _SMALL_VALUE = 64
 _TOKEN_IDS = {Route.COMPLETIONS: "prompt", Route.EMBEDDINGS: "input"}
 
@@ -42,10 +43,10 @@ def is_dense(body: bytes) -> bool:
     return cost > min(_ALLOWED + _ALLOWED_PER_BYTE * size, _MOST_ALLOWED)
 
 
-def pack(parsed: Parsed) -> Parsed:
+def pack(parsed: Parsed, table: str | None = None) -> Parsed:
     """Encode in place what is only passed on, so that its values are never objects again."""
     fields, longest = parsed.fields, 0
-    objects = list(_objects(fields, parsed.route))
+    objects = list(_objects(fields, table or parsed.route))
     if len(objects) > MAX_OBJECTS:
         raise too_many(f"{MAX_OBJECTS:,} messages, parts and tools")
     if len(parsed.scoped) > MAX_SCOPED:
@@ -66,8 +67,20 @@ def pack(parsed: Parsed) -> Parsed:
     for encoded, holder, key in sorted(passed, key=lambda each: len(each[0])):
         if (room := room - len(encoded)) < 0:
             holder[key] = Raw(encoded)
-    batch = len(prompt) if type(prompt) is list and not longest else 0
+    rules = field_table(table or parsed.route).fields
+    batch = sum(
+        _prompts(fields[k]) for k in fields if k in rules and rules[k].rule is Policy.PROMPT
+    )
     return replace(parsed, objects=len(objects) + batch, longest_ids=longest)
+
+
+def _prompts(value: Any) -> int:
+    """What a batch that stays decoded costs, in objects."""
+    if type(value) is not list:
+        return 0
+    if type(value[0]) is int:
+        return len(value) // _IDS_PER_OBJECT
+    return len(value) + sum(map(_prompts, value))
 
 
 def _objects(value: Any, name: str) -> Iterator[tuple[dict[str, Any], str]]:
