@@ -36,9 +36,8 @@ def gateway_text():
     counts = Counts()
     counts.request("chat", "forwarded", 1)
     prover = SimpleNamespace(states=lambda: [("model", "chat", "text", RouteState.OPEN)])
-    backend = SimpleNamespace(
-        name="router", not_ready="", admission=SimpleNamespace(limit=1), prover=prover
-    )
+    admission = SimpleNamespace(limit=1, down=False, silent_nodes=0)
+    backend = SimpleNamespace(name="router", not_ready="", admission=admission, prover=prover)
     tenants = SimpleNamespace(keys_age=1, problem=None)
     return Metrics(counts, lambda: Gauges([backend], True, 0, 0, tenants)).render().decode()
 

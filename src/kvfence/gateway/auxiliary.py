@@ -16,6 +16,7 @@ from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import ConfigFile, Upstream
 from kvfence.gateway.stamp.parsing import MAX_SEQUENCES
 from kvfence.gateway.tenants import Principal
+from kvfence.gateway.usage import UsageMeter
 from kvfence.wire.messages import Route
 
 _QUERIES = ("query", "queries", "text_1", "data_1")
@@ -88,6 +89,9 @@ async def forward_auxiliary(
         intake.report(request, parsed, entry, excused)
         if backend.upstream.isolation == "marker":
             bound = _unsalted(bound)
+        meter = None
+        if settings.usage and route.runs_model:
+            meter = UsageMeter(entry, None, hide=False)
         relayed = await backend.pool.relay(
             request,
             request.path,
@@ -95,6 +99,7 @@ async def forward_auxiliary(
             bound.body,
             idle_seconds=settings.limits.upstream_idle_seconds,
             scope=scope,
+            rewrite=meter,
             safe_to_cancel=None if backend.cancels_safely else lambda _: not route.runs_model,
         )
         conclude(relayed, snapshot, principal, quotas, entry)

@@ -71,7 +71,7 @@ class Pipeline:
             entry["seconds"] = int(seconds * 10_000 + 0.5) / 10_000  # `round` goes through text
             self._counts.request(entry["route"], entry["decision"], seconds)
             settings = self.snapshot.config.settings
-            if settings.usage and route and "tenant" in entry:
+            if settings.usage and "tenant" in entry and (route or "usage" in entry):
                 self._counts.usage.add(entry, settings.usage_tenants)
             if "dropped" in entry or "would_refuse" in entry:
                 self._counts.fields(route or "other", entry)

@@ -18,8 +18,8 @@ from kvfence.wire.messages import Route
 
 STORED_PATH = re.compile(r"/v1/responses/(?P<id>[^/]+)(?P<cancel>/cancel)?")
 
-_FAILED = "The model did not answer."
 _SECONDS = 30
+_FAILED = "The model did not answer."
 _REMEMBERED = 2**14  # sizes, for each upstream and worker
 
 
@@ -50,6 +50,8 @@ async def serve_stored(
         raise Refusal(status, f"upstream_{error.outcome}", _FAILED) from None
     if status in (401, 403):
         raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
+    if status >= 500:
+        raise Refusal(status, "upstream_error", _FAILED)
     if status == 404:
         raise _not_found()
     if status == 405:
