@@ -47,8 +47,12 @@ async def _latencies(port: int, route: Route, bodies: list[bytes]) -> list[float
         return found
 
 
+def _text(size: int) -> bytes:
+    return Request.make(size).body
+
+
 def main() -> int:
-    plain = (Route.CHAT, lambda size: Request.make(size).body)
+    plain = (Route.CHAT, _text)
     means = {}
     print(f"{'ms, beside':<18}{'median':>8}{'mean':>8}{'longest':>9}{'worker MB':>11}")
     with rig.started() as running:

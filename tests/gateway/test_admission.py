@@ -394,6 +394,18 @@ async def test_a_local_tokenizer_counts_and_never_truncates(mock, learn, tmp_pat
     await refusal(admission, text("a " * 51))
 
 
+async def test_a_local_tokenizer_does_not_decode_a_swarm_of_arguments(mock, learn, tmp_path):
+    folder = write_tokenizer(tmp_path, TURNS)
+    admission = await learn(await mock({}), max_input_tokens=10**5, tokenizer=folder)
+
+    def called(values):
+        call = {"function": {"name": "f", "arguments": str([[]] * values)}}
+        return Bound(Route.CHAT, {"messages": [*user("hi"), user("a")[0] | {"tool_calls": [call]}]})
+
+    assert await admission.admit(called(10)) > 0
+    assert (await refusal(admission, called(10**5))).code == "length_unknown"
+
+
 async def test_a_long_hidden_prompt_is_allowed_for(mock, learn, tmp_path):
     folder = write_tokenizer(tmp_path, "rule " * 3000 + TURNS)
     admission = await learn(await mock(listing("x")), max_input_tokens=2900, tokenizer=folder)

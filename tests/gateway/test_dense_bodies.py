@@ -62,6 +62,9 @@ async def test_the_process_keeps_every_guarantee_and_outlives_a_crash(parser):
         with pytest.raises(Refusal) as caught:
             await parser.parse("acme", Route.COMPLETIONS, swarm % bad)
         assert caught.value.code == code
+    route, build = DENSE["nested arrays"]
+    with pytest.raises(Refusal, match="opening brackets"):
+        await parser.parse("acme", route, build(4_000_000))
     route, build = DENSE["tiny messages"]
     with pytest.raises(Refusal, match="messages, parts and tools"):
         await parser.parse("acme", route, build(1_500_000))

@@ -14,6 +14,7 @@ from typing import Any
 from kvfence.gateway.fair_queue import FairQueue, to_its_end
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.stamp import Parsed, dense, parse
+from kvfence.gateway.stamp.parsing import count_marks
 from kvfence.wire.messages import Route
 
 _IDLE_SECONDS = 60
@@ -86,6 +87,7 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
 
 def _answer(route: Route, body: bytes, options: dict[str, Any]) -> object:
     try:
+        count_marks(body)  # this bounds the memory that decoding takes
         return dense.pack(parse(route, body, **options), options.get("table"))
     except Refusal as refusal:
         return refusal.status, refusal.code, refusal.message, refusal.param

@@ -61,7 +61,7 @@ class LongTexts:
                 fields[key] = f"{self._mark}{len(self._texts)}{self._mark}"
                 self._texts.append(view[1:-1])
                 self.size += len(view)
-                role = memoryview(members.get("role", Raw()))
+                role = bytes(memoryview(members.get("role", Raw()))[:16])
                 if level and role not in (b'"user"', b'"system"', b'"assistant"'):
                     self.nested_size += len(view)
             elif opening == b"[" and key in _HOLDERS and level < _LEVELS:

@@ -58,7 +58,7 @@ def parse(
     texts = LongTexts() if keep_texts and worth_keeping(body) else None
     try:
         if len(body) > _UNCOUNTED_BYTES:
-            _count_marks(body)
+            count_marks(body)
         fields = _object(body, texts)
         if _deeper(fields, depth, MAX_VALUES if route.converses else MAX_PLAIN_VALUES):
             raise _too_deep(depth)
@@ -116,7 +116,7 @@ def _sequences(route: Route, fields: dict[str, Any]) -> int:
     return batch * max(n if type(n) is int else 1, best_of if type(best_of) is int else 1, 1)
 
 
-def _count_marks(body: bytes) -> None:
+def count_marks(body: bytes) -> None:
     """Those inside strings count too: no prompt of a million tokens has so many."""
     if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
         raise too_many(f"{MAX_BRACKETS:,} opening brackets")
