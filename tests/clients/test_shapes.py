@@ -59,6 +59,7 @@ async def test_fields_that_no_engine_reads_or_that_rank_tenants_stop_here(gatewa
         (CHAT, {"messages": [USER], "chat_template_kwargs": {"thinking_budget": 9}}),
         (CHAT, {"messages": said({"type": "tool_reference", "name": "f"})}),
         (RESPONSES, {"input": "hi", "truncation": "auto"}),
+        (RESPONSES, {"input": "hi", "tools": [{"type": "tool_search", "execution": "client"}]}),
         (
             RESPONSES,
             {"input": [reasoning("other", summary=[{"type": "summary_text", "text": "s"}])]},
@@ -78,6 +79,14 @@ async def test_these_go_upstream_unchanged(gateway, path, fields):
         status, reply = await g.ask(path, {"model": MODEL, **fields})
         assert status == 200, reply
         assert fields.items() <= g.mock.sent(path).items()
+
+
+@pytest.mark.parametrize("how", [{}, {"execution": "server"}])
+async def test_a_tool_search_that_the_server_would_run_is_refused(gateway, how):
+    body = {"model": MODEL, "input": "hi", "tools": [{"type": "tool_search", **how}]}
+    async with gateway() as g:
+        status, reply = await g.ask(RESPONSES, body)
+    assert (status, reply["error"]["param"]) == (400, "tools[0].execution")
 
 
 async def test_an_image_url_may_be_a_string_and_is_checked_like_any(gateway):

@@ -205,11 +205,13 @@ def _add_tools(chat: ChatPrompt, tools: list[Any], schema: str, prefix: int = 0)
             chat.margin += size + _PER_TOOL
             _add_tools(chat, _list(tool.get("tools")), schema, prefix + size)
             continue
-        if not kind.startswith(("function", "custom", *_CLIENT_TOOLS)):
+        if kind not in ("function", "custom", "tool_search") and not kind.startswith(_CLIENT_TOOLS):
             raise UncountableError("it has a tool that the server describes itself")
         if kind.startswith(_CLIENT_TOOLS):
             chat.margin += _PER_CLIENT_TOOL
         own = {k: v for k, v in tool.items() if k not in ("type", "cache_control", schema)}
+        if kind == "tool_search":
+            own["name"] = kind
         function = tool.get("function") or {**own, "parameters": tool.get(schema) or {}}
         chat.tools.append({"type": "function", "function": function})
         chat.margin += _PER_TOOL + prefix

@@ -133,7 +133,7 @@ def _mark_tool(tool: _Object, marker: str) -> _Object:
         if key in tool:
             inner = {key: _mark_tool(tool[key], marker)}
             return {"type": key} | inner | tool | inner
-    if not _TOOL_NAME.fullmatch(tool["name"]):
+    if not _TOOL_NAME.fullmatch(tool.get("name", "")):
         raise refuse(("tools",), "needs names of 1 to 128 letters, digits, `_`, `.` or `-`", _CODE)
     marked = {"description": marker + (tool.get("description") or "")}
     return {"name": tool["name"]} | marked | tool | marked
