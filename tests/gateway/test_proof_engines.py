@@ -205,6 +205,7 @@ def test_a_nodes_return_closes_the_route_and_its_death_does_not():
         ("/server_info", lambda n: {"version": f"1.0.{n}"}, True),
         ("/server_info", lambda n: {"disable_radix_cache": bool(n)}, True),
         ("/server_info", lambda n: {"version": "1", "internal_states": [n], "load": n}, False),
+        ("/server_info", lambda n: {"version": "1", "requests_started": n}, False),
         ("/v1/models", lambda n: models(MODEL_NAME, *["new"] * n), True),
         ("/v1/models", lambda n: models(MODEL_NAME, created=n), True),
         ("/v1/models", lambda _: models(MODEL_NAME, created=int(_now())), False),
@@ -296,6 +297,29 @@ def test_errors_that_a_caller_provokes_close_nothing():
             backend.pool.on_outage()
             await asyncio.sleep(0.3)
         assert (site.count(Attempt.CLOSED), state(backend)) == (0, RouteState.OPEN)
+
+    run(scenario)
+
+
+def test_a_connection_that_timed_out_while_the_gateway_was_busy_closes_nothing():
+    uses, stalls = Counter(), []
+
+    @web.middleware
+    async def stall(request, handler):
+        reply = await handler(request)
+        uses[request.transport] += 1
+        if request.path == "/v1/models" and uses[request.transport] == 5 and len(stalls) < 3:
+            stalls.append(True)
+            await reply.prepare(request)
+            await reply.write_eof()
+            asyncio.get_running_loop()._clock.now += 6
+            request.transport.close()
+        return reply
+
+    async def scenario(site):
+        backend = site.backend((await site.engine(SOUND, stall))[0])
+        await asyncio.sleep(60)
+        assert (len(stalls), site.count(Attempt.CLOSED), state(backend)) == (3, 0, RouteState.OPEN)
 
     run(scenario)
 

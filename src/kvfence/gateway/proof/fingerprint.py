@@ -8,8 +8,11 @@ import msgspec
 MODELS, INFO, WORKERS, METRICS = "/v1/models", "/server_info", "/workers", "/metrics"
 ABSENT = b"absent"
 # Other numbers, lists and tables hold load and loaded adapters, which callers change.
-_SETTING = re.compile(r"start|boot|seed|^pid$|^max_|^context_|^(page|tp|dp|pp)_size$|_id$|^launch")
-_CLOCK = re.compile(r"uptime|timestamp|^now$|^time$|^date$|^last_|^current_|request_id")
+_SETTING = re.compile(
+    r"start(up|ed)?_(time|at)|^started$|boot|seed|^pid$|_id$|^launch"
+    r"|^max_|^context_|^(page|tp|dp|pp)_size$"
+)
+_CLOCK = re.compile(r"uptime|^timestamp|^now$|^time$|^date$|^last_|^current_|request_id")
 _START_TIME = re.compile(rb"^process_start_time_seconds\b.* (\S+)$", re.MULTILINE)
 
 

@@ -88,8 +88,9 @@ class Server:
             replies, idle = 0, 0.0
             try:
                 while idle < _MOST_IDLE_SECONDS:  # past that, we were late and it may time out
+                    since = clock()  # the reply may lie unread while this process is busy
                     await connection.ask(self.head("/v1/models"))
-                    replies, since = replies + 1, clock()
+                    replies += 1
                     if not connection.reusable:
                         break
                     await asyncio.wait([connection.lost], timeout=PING_SECONDS)
