@@ -10,6 +10,7 @@ import pytest
 
 from kvfence.gateway.stamp.headers import SALT_HEADER
 from lab import plugins, sglang
+from lab.tiny.tokenizer import TOKENS
 from lab.workload import WORDS
 from tests.cli.conftest import kvfence  # noqa: F401
 from tests.engines.setups import running
@@ -29,9 +30,9 @@ SHAPES = {
     },
 }
 # Random weights would fill the reply with the whitespace that a schema allows.
+NO_WHITESPACE = {str(TOKENS.index(chr(0x100 + ord(blank)))): -100 for blank in " \t\n\r"}
 FLAGS = (
     "--tool-call-parser=qwen",
-    "--constrained-json-disable-any-whitespace",
     "--log-requests",
     "--log-requests-level=1",
 )
@@ -49,7 +50,12 @@ def client(url, key="none"):
 def chat(url, tenant, prompt, **fields):
     turn = [{"role": "user", "content": prompt}]
     return client(url, KEYS[tenant]).chat.completions.create(
-        model=TINY, messages=turn, max_tokens=60 if fields else 1, temperature=0, **fields
+        model=TINY,
+        messages=turn,
+        max_tokens=90 if fields else 1,
+        temperature=0,
+        logit_bias=NO_WHITESPACE,
+        **fields,
     )
 
 
