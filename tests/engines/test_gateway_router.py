@@ -165,6 +165,7 @@ class TestWithoutTheCheck:
         assert "chat" not in expected_open(cluster, kvfence, tmp_path)
         with (
             gateway(tmp_path, cluster, ["chat", "completions"]) as url,
-            pytest.raises(openai.PermissionDeniedError, match="route_closed"),
+            pytest.raises(openai.PermissionDeniedError) as refusal,
         ):
             chat(url, "acme", new_prompt())
+        assert refusal.value.code == "route_closed"
