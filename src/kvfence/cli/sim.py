@@ -93,6 +93,19 @@ def sim(
     store_only_greedy: Annotated[
         bool, Option(help="Store only replies made at temperature 0.")
     ] = False,
+    error_rate: Annotated[
+        float, Option(metavar="P", help="Share of requests that get a passing error or are cut.")
+    ] = 0.0,
+    close_after_stream: Annotated[
+        bool, Option(help="Close the connection after each stream, without saying so.")
+    ] = False,
+    reasoning_tokens: Annotated[
+        int, Option(metavar="N", help="A model that reasons for N tokens before it answers.")
+    ] = 0,
+    own_models: Annotated[bool, Option(help="Give each account a model of its own.")] = False,
+    tokens_per_minute: Annotated[
+        int | None, Option(metavar="N", help="Prompt tokens that an account may send a minute.")
+    ] = None,
 ) -> None:
     """Serve a simulator of a disaggregated engine, sound or with the faults that you choose."""
     # Imported here so that --help does not load aiohttp.

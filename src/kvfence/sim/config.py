@@ -58,6 +58,11 @@ class SimConfig:
     multimodal: bool = False
     restamp_replies: bool = False
     store_only_greedy: bool = False
+    error_rate: float = 0.0
+    close_after_stream: bool = False
+    reasoning_tokens: int = 0
+    own_models: bool = False
+    tokens_per_minute: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "faults", parse_names(Fault, self.faults))
@@ -65,6 +70,7 @@ class SimConfig:
         object.__setattr__(self, "routes", parse_names(Route, self.routes))
         self._check_numbers()
         self._check_faults()
+        self._check_service()
         if not all(key and key == key.strip() for key in self.keys):
             raise ValueError("an API key must not be empty, or begin or end with white space")
         if not all(self.organisations.values()):
@@ -103,6 +109,16 @@ class SimConfig:
             return self.decode_seconds_per_token
         # A late write does harm only if it lands while its victim is decoding.
         return 0.002 if Fault.LATE_WRITE in self.faults else 0.0
+
+    def _check_service(self) -> None:
+        if not 0 <= self.error_rate <= 1:
+            raise ValueError(f"error_rate must be from 0 to 1, not {self.error_rate!r}")
+        if self.reasoning_tokens < 0:
+            raise ValueError(f"reasoning_tokens must not be negative, not {self.reasoning_tokens}")
+        if self.tokens_per_minute is not None and self.tokens_per_minute < 1:
+            raise ValueError(f"tokens_per_minute must be 1 or more, not {self.tokens_per_minute}")
+        if self.own_models and not self.keys:
+            raise ValueError("own_models needs accounts: give their keys")
 
     def _check_numbers(self) -> None:
         for name in (*_SIZES, "attention_window", "forget_above", "smallest_prefix"):

@@ -19,6 +19,7 @@ class SimDecode:
     def __init__(self, config: SimConfig, tokenizer: Tokenizer) -> None:
         self._step_seconds = config.decode_step_seconds
         self._seed = config.seed
+        self._reasoning_tokens = config.reasoning_tokens
         self._tokenizer = tokenizer
         self._model = CopyingModel(config, tokenizer)
         self.pool = PagePool(config.decode_capacity, config.page_size)
@@ -31,9 +32,18 @@ class SimDecode:
         if sequence.temperature:
             seed = f"{self._seed}:{sequence.serial}"
             sampler = Sampler(self._tokenizer, sequence.temperature, seed)
+        # Reasoning is bland prose. It stays out of the pages, or the model would copy from it.
+        reasoning = min(self._reasoning_tokens, sequence.max_tokens)
+        prose = self._model.generate(b"") if reasoning else iter(())
+        while sequence.completion_tokens < reasoning:
+            step = islice(prose, min(step_size, reasoning - sequence.completion_tokens))
+            pieces = list(map(self._tokenizer.decode, step))
+            sequence.completion_tokens += len(pieces)
+            yield pieces
+            await asyncio.sleep(self._step_seconds)
         context = b""
         while True:
-            length = sequence.prompt_tokens + sequence.completion_tokens
+            length = sequence.prompt_tokens + sequence.completion_tokens - reasoning
             # Every step reads the pages, so a write that lands in mid-reply changes the rest.
             if (current := self.pool.read(pages, length)) != context:
                 context, tokens = current, self._model.generate(current)

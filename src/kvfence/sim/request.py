@@ -25,10 +25,18 @@ class Route(StrEnum):
 class RequestError(Exception):
     """The request is refused, with a message for its sender."""
 
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        retry_after: int | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.retry_after = retry_after
 
 
 def too_long(problem: str) -> RequestError:

@@ -17,8 +17,10 @@ from kvfence.sim.api.openai import render_error, render_models
 from kvfence.sim.config import SimConfig
 from kvfence.sim.engine import Engine
 from kvfence.sim.request import RequestError, Route, Sequence
+from kvfence.sim.service import LateError, Service
 
 ENGINE = web.AppKey("engine", Engine)
+SERVICE = web.AppKey("service", Service)
 MAX_BODY_BYTES = 64 << 20
 _ANTHROPIC_PATHS = (Route.MESSAGES.path, "/v1/models")
 
@@ -46,6 +48,7 @@ def _create_app(config: SimConfig) -> web.Application:
         handler_args={"handler_cancellation": True},  # or a client that leaves goes unnoticed
     )
     app[ENGINE] = Engine(config)
+    app[SERVICE] = Service(config)
     app.router.add_get("/health", _health)
     app.router.add_get("/v1/models", _models)
     if config.tokenize:
@@ -90,8 +93,12 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
         refusal = RequestError(error.text or error.reason, status=error.status)
     except web.RequestPayloadError:
         refusal = RequestError("The request body could not be read.")
-    render = messages.render_error if request.path == Route.MESSAGES.path else render_error
-    return web.json_response(body=render(refusal), status=refusal.status)
+    headers = {"Retry-After": str(refusal.retry_after)} if refusal.retry_after else None
+    return web.json_response(body=_render(request, refusal), status=refusal.status, headers=headers)
+
+
+def _render(request: web.Request, error: RequestError) -> bytes:
+    return (messages.render_error if request.path == Route.MESSAGES.path else render_error)(error)
 
 
 def _authenticate(request: web.Request) -> str:
@@ -112,8 +119,8 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _models(request: web.Request) -> web.Response:
-    _authenticate(request)
-    return web.json_response(body=render_models(request.app[ENGINE].config))
+    name = request.app[SERVICE].model(_authenticate(request))
+    return web.json_response(body=render_models(request.app[ENGINE].config, name))
 
 
 async def _server_info(request: web.Request) -> web.Response:
@@ -145,24 +152,45 @@ async def _generate(kind: type[Api], request: web.Request) -> web.StreamResponse
     body = await request.read()
     clock = asyncio.get_running_loop().time
     started = clock()
-    api = kind(body, engine.config)
+    api, service = kind(body, engine.config), request.app[SERVICE]
+    service.check_model(api.model, account)
+    late_error = service.draw_error()
+    if engine.config.tokens_per_minute:
+        service.charge(account, engine.frontend.measure(api.request, account), started)
     sequence = engine.admit(replace(api.request, headers=request.headers, body=body), account)
     if isinstance(api, TextApi) and api.stream:
         try:
-            return await _stream(request, api, sequence)
+            return await _stream(request, api, sequence, late_error)
         finally:
             engine.handover.leave(sequence)  # the client can leave before the first step
     text = "".join([piece async for step in engine.generate(sequence) for piece in step])
+    if late_error:
+        if late_error is LateError.DISCONNECT:
+            _disconnect(request)
+        raise _lost()
     response = web.json_response(body=api.reply(text, sequence))
     if engine.config.server_time_header:
         response.headers["openai-processing-ms"] = str(round(1000 * (clock() - started)))
     return response
 
 
-async def _stream(request: web.Request, api: TextApi, sequence: Sequence) -> web.StreamResponse:
+def _lost() -> RequestError:
+    return RequestError("The reply was lost. Please try again.", status=500)
+
+
+def _disconnect(request: web.Request) -> None:
+    if request.transport:
+        request.transport.close()
+
+
+async def _stream(
+    request: web.Request, api: TextApi, sequence: Sequence, late_error: LateError | None
+) -> web.StreamResponse:
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     )
+    if closes := request.app[ENGINE].config.close_after_stream:
+        response.headers["Connection"] = "keep-alive"
     with suppress(ConnectionError):  # the client left, and closing the generator aborts
         await response.prepare(request)
         reply: list[str] = []
@@ -173,5 +201,12 @@ async def _stream(request: web.Request, api: TextApi, sequence: Sequence) -> web
                 events = b"".join(api.event(piece, sequence) for piece in pieces if piece)
                 reply += pieces
                 await response.write(opening + events)
-        await response.write_eof(api.closing_events("".join(reply), sequence))
+        if late_error is LateError.MESSAGE:
+            await response.write_eof(b"event: error\ndata: %b\n\n" % _render(request, _lost()))
+        elif late_error:
+            _disconnect(request)
+        else:
+            await response.write_eof(api.closing_events("".join(reply), sequence))
+        if closes:
+            _disconnect(request)
     return response

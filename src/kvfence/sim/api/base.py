@@ -37,6 +37,7 @@ class Api(ABC):
     """One exchange in one API's terms."""
 
     request: SimRequest
+    model: str | None
 
     @abstractmethod
     def __init__(self, body: bytes, config: SimConfig) -> None:
@@ -52,6 +53,7 @@ class TextApi(Api):
 
     def __init__(self, body: bytes, config: SimConfig) -> None:
         fields, self.request = self._parse(body)
+        self.model = fields.model
         self.stream = bool(fields.stream)
         self._report_cached = config.report_cached_tokens
         self._created = int(time.time())
@@ -77,13 +79,6 @@ def parse(body: bytes, shape: type[_Body]) -> _Body:
         return msgspec.json.decode(body, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(f"Invalid request body: {error}") from None
-
-
-def check_model(model: str | None) -> None:
-    if model not in (None, MODEL_NAME):
-        raise RequestError(
-            f"That model does not exist: use `{MODEL_NAME}`.", status=404, param="model"
-        )
 
 
 def as_text(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvfence.sim.api.base import MODEL_NAME, Api, check_model, parse
+from kvfence.sim.api.base import MODEL_NAME, Api, parse
 from kvfence.sim.config import SimConfig
 from kvfence.sim.request import Route, Sequence, SimRequest
 
@@ -22,7 +22,7 @@ class _Body(msgspec.Struct):
 class EmbeddingsApi(Api):
     def __init__(self, body: bytes, config: SimConfig) -> None:
         fields = parse(body, _Body)
-        check_model(fields.model)
+        self.model = fields.model
         prompt = fields.input if isinstance(fields.input, str) else fields.input[0]
         self.request = SimRequest(Route.EMBEDDINGS, prompt, cache_salt=fields.cache_salt)
         self._packed = fields.encoding_format == "base64"

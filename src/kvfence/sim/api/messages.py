@@ -13,7 +13,6 @@ from kvfence.sim.api.base import (
     TextBody,
     TokenLimit,
     as_text,
-    check_model,
     named_event,
     parse,
     preamble,
@@ -68,7 +67,6 @@ def _join(content: str | list[_Text]) -> str:
 class MessagesApi(TextApi):
     def _parse(self, body: bytes) -> tuple[TextBody, SimRequest]:
         fields = parse(body, _Body)
-        check_model(fields.model)
         return fields, fields.to_request(
             Route.MESSAGES,
             tuple(turn for message in fields.messages for turn in message.turns()),

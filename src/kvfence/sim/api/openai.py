@@ -1,6 +1,6 @@
 """POST /v1/completions, which chat builds on, and OpenAI's model list and errors."""
 
-from http import HTTPStatus
+from http.client import responses
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,7 +13,6 @@ from kvfence.sim.api.base import (
     TextApi,
     TextBody,
     TokenLimit,
-    check_model,
     parse,
 )
 from kvfence.sim.config import SimConfig
@@ -45,7 +44,6 @@ class CompletionsApi(TextApi):
         return fields, self._request(fields, Route.COMPLETIONS, prompt)
 
     def _request(self, fields: Body, route: Route, prompt: Prompt) -> SimRequest:
-        check_model(fields.model)
         self._include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
         stop = (fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or ())
         return fields.to_request(route, prompt, fields.max_tokens, stop=stop)
@@ -96,14 +94,14 @@ def _choice(content: Json, finish_reason: str | None) -> Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def render_models(config: SimConfig) -> bytes:
-    model: Json = {"id": MODEL_NAME, "object": "model", "created": 0, "owned_by": "kvfence"}
+def render_models(config: SimConfig, name: str) -> bytes:
+    model: Json = {"id": name, "object": "model", "created": 0, "owned_by": "kvfence"}
     if config.advertise_context:
         model["max_model_len"] = config.context_length
     return msgspec.json.encode({"object": "list", "data": [model]})
 
 
 def render_error(error: RequestError) -> bytes:
-    kind = HTTPStatus(error.status).phrase.replace(" ", "") + "Error"
+    kind = responses.get(error.status, "Overloaded").replace(" ", "") + "Error"
     fields = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
     return msgspec.json.encode({"error": fields})

@@ -11,7 +11,6 @@ from kvfence.sim.api.base import (
     TextApi,
     TextBody,
     TokenLimit,
-    check_model,
     named_event,
     parse,
     preamble,
@@ -72,7 +71,6 @@ class ResponsesApi(TextApi):
     def _parse(self, body: bytes) -> tuple[TextBody, SimRequest]:
         self._numbers = count()
         self._fields = fields = parse(body, _Body)
-        check_model(fields.model)
         items = fields.input
         if isinstance(items, str):
             items = [_Item(role="user", content=items)]
