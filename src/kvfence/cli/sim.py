@@ -90,6 +90,9 @@ def sim(
     ] = False,
     multimodal: Annotated[bool, Option(help="Take images on chat.")] = False,
     restamp_replies: Annotated[bool, Option(help="Give a replayed reply a fresh id.")] = False,
+    tier_delay: Annotated[
+        float, Option(metavar="SECONDS", help="Time until a late tier or a late reply is written.")
+    ] = 2.0,
     store_only_greedy: Annotated[
         bool, Option(help="Store only replies made at temperature 0.")
     ] = False,

@@ -58,6 +58,7 @@ class SimConfig:
     multimodal: bool = False
     restamp_replies: bool = False
     store_only_greedy: bool = False
+    tier_delay: float = 2.0
     error_rate: float = 0.0
     close_after_stream: bool = False
     reasoning_tokens: int = 0
@@ -128,7 +129,7 @@ class SimConfig:
             if not (isinstance(size, int) and least <= size <= MAX_TOKENS):
                 allowed = f"from {least} to {MAX_TOKENS:,} tokens"
                 raise ValueError(f"{name} must be {allowed}, not {size!r}")
-        for name in ("prefill_seconds_per_token", "decode_seconds_per_token"):
+        for name in ("prefill_seconds_per_token", "decode_seconds_per_token", "tier_delay"):
             seconds = getattr(self, name)
             if seconds is not None and not 0 <= seconds < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {seconds!r}")

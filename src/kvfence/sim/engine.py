@@ -41,7 +41,7 @@ class Engine:
         self.decode = SimDecode(config, self.tokenizer)
         self.handover = Handover(config, self.prefill, self.decode.pool)
         self.frontend = Frontend(config, self.tokenizer)
-        replays = config.faults & {Fault.STORED_REPLIES, Fault.SEMANTIC_REPLIES}
+        replays = config.faults & {Fault.STORED_REPLIES, Fault.SEMANTIC_REPLIES, Fault.LATE_REPLIES}
         self._replies = ResponseCache(config) if replays else None
 
     def admit(self, request: SimRequest, account: str = "") -> Sequence:

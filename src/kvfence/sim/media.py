@@ -12,7 +12,9 @@ from kvfence.sim.store import Store
 class Media:
     def __init__(self, config: SimConfig) -> None:
         shared = Fault.MEDIA_UUID in config.faults
-        self._enabled = config.multimodal or shared
+        trusted = Fault.TRUSTED_UUID in config.faults
+        self._enabled = config.multimodal or shared or trusted
+        self._first = Store[str](shared=True) if trusted else None
         self._images = Store[str](shared=shared)
 
     def resolve(self, message: ChatMessage, caller: CacheScope) -> ChatMessage:
@@ -28,6 +30,9 @@ class Media:
         if image.data is not None:
             digest = sha256(image.data).hexdigest()
             words = "".join(f" image{digest[i : i + 8]}" for i in range(0, 32, 8))
+            if image.uuid and self._first:
+                words = self._first.get(caller, image.uuid) or words
+                self._first.put(caller, image.uuid, words)
             if image.uuid:
                 self._images.put(caller, image.uuid, words)
             return words

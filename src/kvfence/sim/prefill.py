@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvfence.protocol.messages import Ticket, Write
 from kvfence.sim.config import SimConfig
 from kvfence.sim.faults import Fault
+from kvfence.sim.late_tier import LateTier
 from kvfence.sim.pool import PagePool, Pages, to_runs
 from kvfence.sim.prefix_cache import PrefixCache
 from kvfence.sim.request import CacheScope, Sequence
@@ -33,6 +34,8 @@ class SimPrefill:
         self.placeholder = tokenizer.add_control_token("placeholder")
         self.pool = PagePool(config.prefill_capacity, config.page_size)
         self.cache = PrefixCache(self.pool)
+        late = config.faults & {Fault.LATE_TIER, Fault.HIDDEN_LATE_TIER}
+        self._tier = LateTier(config.tier_delay, config.page_size) if late else None
 
     async def start(self, sequence: Sequence, prompt: bytes) -> Pages:
         """Wait for source pages for `prompt`, which is what the rank took the request to be."""
@@ -41,6 +44,10 @@ class SimPrefill:
         if Fault.HIDDEN_HITS in self._config.faults:
             hits = (self._match(scope, prompt) for scope in self.cache.scopes)
             cached = max(hits, key=len, default=b"")
+        if self._tier:
+            cached = max(cached, self._tier.match(prompt), key=len)
+            if Fault.LATE_TIER in self._config.faults:
+                sequence.cached_tokens = count(cached)
         computed = prompt[len(cached) :]
         pages = await self.pool.allocate(count(prompt), self.cache.evict)
         self.pool.write(pages, cached + computed)
@@ -61,6 +68,8 @@ class SimPrefill:
         """Cache the source pages, unless the request ended before its compute began."""
         pinned = self._pinned.pop(ticket)
         if pinned.sent:
+            if self._tier:
+                self._tier.insert(pinned.prompt)
             self.cache.insert(pinned.scope, pinned.prompt, pinned.pages)
         else:
             self.pool.free(pinned.pages)

@@ -1,5 +1,6 @@
-"""A cache of whole replies, keyed on the prompt alone: `stored-replies` and `semantic-replies`."""
+"""A cache of whole replies, keyed on the prompt alone, for the faults that store replies."""
 
+import asyncio
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, replace
@@ -31,7 +32,14 @@ class ResponseCache:
             return
         tokens = _distinct(sequence.prompt) if self._semantic else frozenset()
         entry = _Entry(replace(sequence, prompt=b"", conversation=None), pieces, tokens)
-        self._entries[sha256(sequence.prompt).digest()] = entry
+        key = sha256(sequence.prompt).digest()
+        if Fault.LATE_REPLIES in self._config.faults:
+            asyncio.get_running_loop().call_later(self._config.tier_delay, self._write, key, entry)
+        else:
+            self._write(key, entry)
+
+    def _write(self, key: bytes, entry: _Entry) -> None:
+        self._entries[key] = entry
         if len(self._entries) > _CAPACITY:
             self._entries.popitem(last=False)
 
