@@ -25,6 +25,7 @@ class AuditOptions:
     budget: int | None = None
     alpha: float = DEFAULT_ALPHA
     races: int = 12
+    timing_pairs: int = 250  # each route's reserve, for comparisons that noise leaves undecided
     salted: bool = False
     disruptive: bool = False
     stream: bool = True
@@ -39,6 +40,7 @@ class AuditOptions:
             ("--timeout", self.timeout, 0.001, 86_400),
             ("--budget", self.budget, 1, 10**15),
             ("--alpha", self.alpha, 1e-30, 0.1),
+            ("--timing-pairs", self.timing_pairs, 0, 100_000),
             ("--races", self.races, 1, 10_000),
         ):
             if value is not None and not least <= value <= most:

@@ -19,6 +19,9 @@ def audit(
     races: Annotated[
         int, Option(metavar="N", help="Cancellations that abort-race tries on each route.")
     ] = 12,
+    timing_pairs: Annotated[
+        int, Option(metavar="N", help="Extra timed pairs on each route, for when noise is high.")
+    ] = 250,
     budget: Annotated[
         int | None, Option(metavar="TOKENS", help="Stop rather than spend more tokens than this.")
     ] = None,
@@ -47,6 +50,7 @@ def audit(
     require_writable(history, output, inputs=(target.config,))
     options = target.options(
         races=races,
+        timing_pairs=timing_pairs,
         budget=budget,
         disruptive=disruptive,
         keep_replies=keep_replies,

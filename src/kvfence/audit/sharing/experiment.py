@@ -7,6 +7,7 @@ from kvfence.audit.latency import latency
 from kvfence.audit.records import Exchange, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
+from kvfence.audit.sharing.pair_limits import PairReserve
 from kvfence.audit.sharing.trial import Trial, clock_tests, looks_hit, plainly_quicker, whole_trials
 from kvfence.audit.sharing.trial_counts import STRICT, STRONG, TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import PLAIN, TrialSender, TrialSize, Variation
@@ -46,6 +47,7 @@ class CacheExperiment:
         self._since_change: list[Trial] = []
         self._prefix_hits: list[bool] = []
         self._cheapest: int | None = None
+        self._reserve = PairReserve(runner.options.timing_pairs)
 
     async def calibrate(self) -> None:
         """Find the cheapest setting at which an account is seen to hit its own cache."""
@@ -74,7 +76,7 @@ class CacheExperiment:
         while not (counts.shared_by or counts.isolated) and failures < _FAILURES:
             # A failure needs no control, so none is sent while one seems to be coming.
             own = len(counts.own) < len(counts.cross) and not counts.suspicious
-            if counts.exhausted and not own:
+            if not (own or self._reserve.take(counts)):
                 break
             number = len(counts.own if own else counts.cross)
             # Both directions, since one account's scope can lie inside the other's.
@@ -134,7 +136,8 @@ class CacheExperiment:
                 return
         if any(map(looks_hit, TrialCounts(self.runner.history, self.profile.route, case).cross)):
             self.setting = replace(before, words=max(words, before.words))
-            await self.compare(case, one, other)
+            if not (await self.compare(case, one, other)).shared_by:
+                self.setting = before
 
     async def _own_trial(self) -> Trial | None:
         account = self.runner.options.accounts[0]

@@ -11,8 +11,7 @@ from kvfence.stats.hits import FAINT, counts_show_sharing, is_hit
 from kvfence.wire.messages import Route
 
 CLOCKS = 2  # the client's and the server's
-MAX_PAIRS = 250
-FUTILE_ROUNDS = 40  # the limit while no hit of either kind has been seen
+FUTILE_ROUNDS = 40  # after these, a comparison goes on only if it is getting somewhere
 STRONG = 20.0  # the likelihood ratio at which a timing looks real
 
 
@@ -115,7 +114,7 @@ class TrialCounts:
         clocks, bounds = self.clocks.values(), self.case.bounds
         if self.shared_by or self.hits or len(self.own) < len(self.cross):
             return False
-        if any(clock.cross.evidence >= FAINT for clock in clocks):
+        if self.trending:
             return False
         counts_agree = self._evidence_of_counts() >= 1 / bounds.false_pass
         if sensitive := self.sensitive_clocks:
@@ -125,10 +124,16 @@ class TrialCounts:
         return counts_agree and blind and len(self.own) >= bounds.blind_rounds
 
     @property
-    def exhausted(self) -> bool:
-        trending = any(clock.cross.evidence >= STRONG for clock in self.clocks.values())
-        hopeful = not self.hits and (self.own_hits or self.sensitive_clocks)
-        return len(self.cross) >= (MAX_PAIRS if trending or hopeful else FUTILE_ROUNDS)
+    def trending(self) -> bool:
+        """Whether timing leans towards sharing, enough to bar a pass."""
+        return any(clock.cross.evidence >= FAINT for clock in self.clocks.values())
+
+    @property
+    def nearing_pass(self) -> bool:
+        """Whether the bets on isolation have gained anything. If not, the noise is too great."""
+        if sensitive := self.sensitive_clocks:
+            return all(self.clocks[name].half.evidence > 1 for name in sensitive)
+        return bool(self.own_hits)
 
     @property
     def evidence(self) -> TrialEvidence:
