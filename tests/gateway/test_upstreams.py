@@ -255,6 +255,18 @@ async def test_chunked_requests_count_the_bytes_that_have_come(gateway):
         assert await g.send(large) == (200, "a" * 99)
 
 
+async def test_a_chunked_body_that_began_with_its_head_is_counted_to_its_end(gateway):
+    start = head(lines="transfer-encoding: chunked\r\n\r\n") + chunk(b" ")
+    async with gateway(Engine(), limits="bytes_in_flight = 100000") as g:
+        first, second = [await g.connect(start) for _ in range(2)]
+        await until(lambda: g.pipeline.quotas.active == {"acme": 2})
+        second.send(chunk(fields("a" * 200_000)) + LAST)
+        status, body = await second.reply()
+        assert (status, b"too_many_bytes" in body) == (429, True)
+        first.send(chunk(fields("a")) + LAST)
+        assert await first.reply() == (200, b'"a"')
+
+
 @pytest.mark.parametrize("framing", ["length", "chunks", "apart"])
 async def test_an_offer_of_http_2_is_answered_in_http_1(gateway, framing):
     offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"

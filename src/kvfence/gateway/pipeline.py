@@ -108,7 +108,7 @@ class Pipeline:
         limits = snapshot.config.settings.limits
         size = request.counted
         self.quotas.enter(principal.tenant, size, principal.concurrency, limits, time.monotonic())
-        if not size or "content-encoding" in request.headers:
+        if request.length is None or "content-encoding" in request.headers:
             request.on_growth = partial(self.quotas.grow, principal.tenant, limits)
         try:
             if rate := principal.requests_per_minute:
