@@ -18,6 +18,7 @@ TOP = 'secret_env = "KVFENCE_SECRET"\n'
 UP = '[[upstream]]\nurl = "http://127.0.0.1:30000"\n'
 ACME = f'[[tenant]]\nid = "acme"\nkey_sha256 = ["{HASH}"]\n'
 GOOD = TOP + UP + ACME
+MARKED_SCORES = 'isolation = "marker"\nunproven_routes = ["score"]\n'
 JWT = '[jwt]\nissuer = "i"\naudience = "a"\n'
 MANUAL = (Path(__file__).parents[2] / "docs/reference/gateway-settings.md").read_text()
 
@@ -75,6 +76,7 @@ MISTAKES = [
     (GOOD.replace("30000", "99999"), "url: write an http"),
     (GOOD + UP + 'nodes = ["http://prefill..test"]', "nodes[0]: write an http"),
     (GOOD + UP + 'isolation = "marker"\nverify_salt = false', "upstream[1].verify_salt"),
+    (GOOD + UP + MARKED_SCORES, "upstream[1].unproven_routes"),
     (GOOD + UP + "routes = []", "routes"),
     (GOOD + UP + 'ca_file = "junk"', "ca_file"),
     (GOOD + UP + 'key_env = "NOT_SET"', "key_env"),
@@ -193,3 +195,8 @@ def test_init_leaves_nothing_after_a_mistake(tmp_path, names, limit):
     with pytest.raises(InputError):
         init(tmp_path / "g.toml", "http://127.0.0.1:1", names, limit, ())
     assert not list(tmp_path.iterdir())
+
+
+def test_one_tenants_own_upstream_may_score_with_no_marker(load):
+    config = load(GOOD + UP + MARKED_SCORES + 'dedicated_to = ["acme"]')
+    assert config.settings.upstream[1].unproven_routes == ("score",)

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.fuzz_stamp import SEEDS
 from kvfence.gateway import stamp
 from kvfence.gateway.refusal import Refusal
+from kvfence.gateway.stamp import dense
 from kvfence.gateway.stamp.marker import marker_of
 from kvfence.wire.messages import Route
 
@@ -66,6 +67,14 @@ def test_the_marker_precedes_parameters_in_any_tool_that_may_come_first():
     assert second == tool("b")
     chosen = bind(Route.CHAT, messages=[USER], tools=tools, tool_choice=tool("b")).fields["tools"]
     assert chosen[1]["function"]["description"] == MARK
+
+
+def test_a_chosen_tool_is_marked_in_a_dense_body():
+    choice = tool("b") | {"padding": [[]] * 30_000}
+    fields = {"messages": [USER], "tools": [tool("a"), tool("b")], "tool_choice": choice}
+    packed = dense.pack(stamp.parse(Route.CHAT, json.dumps(fields).encode()))
+    sent = json.loads(stamp.bind(packed, BINDING).body)
+    assert [each["function"].get("description") for each in sent["tools"]] == [MARK, MARK]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,12 @@ def resolve_upstreams(settings: ConfigFile, folder: Path) -> tuple[Upstream, ...
                 f'{at}.verify_salt: isolation = "marker" needs the proof, because the chat '
                 "template decides whether the marker comes first"
             )
+        shared = len(upstream.dedicated_to) != 1
+        if upstream.isolation == "marker" and upstream.unproven_routes and shared:
+            raise InputError(
+                f'{at}.unproven_routes: with isolation = "marker" they get no salt and no marker, '
+                "so tenants would share their cache. Use an upstream `dedicated_to` one tenant"
+            )
         try:
             read_entries(upstream.media_hosts)
         except ValueError:

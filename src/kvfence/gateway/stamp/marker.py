@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec import Raw
+
 from kvfence.catalog.routes import field_table
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.stamp.allow_list import refuse
@@ -53,13 +55,18 @@ def mark(route: Route, fields: _Object, marker: str) -> str:
     system = _mark_system(route, fields, marker)
     if tools := fields.get("tools"):
         # An engine may show the model only the chosen tool, or only those that are not deferred.
-        choice = fields.get("tool_choice")
-        chosen = isinstance(choice, dict) and choice.get("type") not in ("auto", "any", "none")
+        chosen = _may_name_a_tool(fields.get("tool_choice"))
         first = tools[0].get("function", tools[0])
         count = len(tools) if chosen or "defer_loading" in tools[0] | first else 1
         fields["tools"] = [_mark_tool(tool, marker) for tool in tools[:count]] + tools[count:]
         return unproven or ("tools+system" if system else "tools")
     return unproven or ("system" if system else "plain")
+
+
+def _may_name_a_tool(choice: Any) -> bool:
+    if isinstance(choice, Raw):  # a dense body leaves it encoded
+        return True
+    return isinstance(choice, dict) and choice.get("type") not in ("auto", "any", "none")
 
 
 def _unproven(route: Route, fields: _Object) -> str | None:
