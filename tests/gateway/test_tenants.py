@@ -221,6 +221,7 @@ def test_a_token_for_another_purpose_is_refused(make):
     kinds = ("logout+jwt", "application/SecEvent+JWT", "dpop+jwt", "id_token+jwt", "new", 1)
     others = [*map(typed, kinds), token(typ="ID"), token(typ="Refresh"), token(token_use="id")]
     others += [token(token_type="refresh_token"), token(events={"logout": {}})]
+    others += [token(token_use=["id"])]
     assert {refusal(who, tenants, each) for each in others} == {(401, "invalid_token")}
     access = [*map(typed, ("jwt", "at+jwt", "application/AT+JWT", None)), token(typ="Bearer")]
     access += [token(token_use="access"), token(type="employee")]
@@ -245,6 +246,13 @@ def test_a_tenant_comes_from_an_integer_or_an_array_and_is_never_guessed(make):
     assert refusal(who, tenants, both) == (403, "ambiguous_tenant")
     for wrong in ("b",), ("a,7",), ("",), ("b", token()):
         assert refusal(choose, *wrong) == (403, "unknown_tenant")
+
+
+def test_a_user_comes_from_an_integer_subject(make):
+    tenants = make()
+    assert who(tenants, token(sub=42, jti=7)).user == "42"
+    for subject in True, 1.5, ["a", "b"], {}:
+        assert refusal(who, tenants, token(sub=subject)) == (401, "invalid_token")
 
 
 def test_tenants_of_a_token_or_proxy_have_models_and_a_rate(make):

@@ -118,13 +118,16 @@ def _find(claims: object, path: str) -> object:
     return _ABSENT
 
 
+def _members(claim: object) -> list[object]:
+    return claim if isinstance(claim, list) else [claim]
+
+
 def _names(claims: dict[str, Any], path: str | None) -> frozenset[str]:
     """The names in a claim, which is one or an array of them. An integer is read as its digits."""
     value = _ABSENT if path is None else _find(claims, path)
     if value is _ABSENT:
         return frozenset()
-    given = value if isinstance(value, list) else [value]
-    names = [str(name) if type(name) is int else name for name in given]
+    names = [str(name) if type(name) is int else name for name in _members(value)]
     if not all(map(is_name, names)):
         raise _invalid(f"its {path} claim must hold integers, or 1 to 256 printable characters")
     return frozenset(map(str, names))
@@ -146,7 +149,8 @@ def _is_for_access(header: dict[str, Any], claims: dict[str, Any], extra: frozen
     kind = header.get("typ", "jwt")
     if not isinstance(kind, str) or _media_type(kind) not in _ACCESS_TYPES | extra:
         return False
-    stated = {_media_type(v) for name in _PURPOSE_CLAIMS if isinstance(v := claims.get(name), str)}
+    values = (v for name in _PURPOSE_CLAIMS for v in _members(claims.get(name)))
+    stated = {_media_type(value) for value in values if isinstance(value, str)}
     # Logout and security event tokens need no type, but must have `events`.
     return not any(map(_OTHER_PURPOSE, stated - extra)) and type(claims.get("events")) is not dict
 
@@ -184,7 +188,12 @@ class Verifier:
                 issuer=[settings.issuer],
                 audience=settings.audience,
                 leeway=SKEW_SECONDS,
-                options={"require": ["iss", "aud", "exp"]},
+                # PyJWT would refuse an integer in `sub` or `jti`.
+                options={
+                    "require": ["iss", "aud", "exp"],
+                    "verify_sub": False,
+                    "verify_jti": False,
+                },
             )
             expires = float(claims["exp"])
         except jwt.ExpiredSignatureError:
