@@ -1,6 +1,7 @@
 """How a pool finds its upstream and notices changes in it. Every name is a stub's."""
 
 import asyncio
+import errno
 import resource
 import socket
 import ssl
@@ -195,3 +196,20 @@ async def test_unfinished_handshakes_count_against_the_cap(tmp_path):
         assert all([await peer.closed() for peer in silent[:22]])
         peer = await front.connect(post(), ssl=ssl.create_default_context(cafile=pem))
         assert await peer.reply() == (200, b"a")
+
+
+@pytest.mark.parametrize(
+    ("number", "outage"),
+    [(errno.EADDRNOTAVAIL, False), (errno.EMFILE, False), (errno.ECONNREFUSED, True)],
+)
+async def test_our_own_shortage_is_no_outage(monkeypatch, number, outage):
+    async def fail(*_, **__):
+        raise OSError(number, "no connection")
+
+    signs = []
+    async with upstream(answer) as (url, _):
+        pool = HttpPool(url, on_outage=lambda: signs.append("outage"))
+        monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", fail)
+        assert not await pool.connect("acme")
+        pool.retire()
+    assert (pool.down, bool(signs)) == (outage, outage)

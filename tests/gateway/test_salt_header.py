@@ -28,7 +28,9 @@ async def test_the_proof_and_tenants_send_the_bodys_salt_and_never_the_callers(g
         sent = [headers.getall(SALT_HEADER) for headers, _ in g.seen[0]]
         assert sent == [[body["cache_salt"]] for _, body in g.seen[0]]
         salts = {salt for (salt,) in sent[proofs:]}
-        assert proofs and len(salts) == 3 and "chosen" not in salts
+        assert proofs
+        assert len(salts) == 3
+        assert "chosen" not in salts
         await g.log("request", 3)
     assert not any(salt in (tmp_path / "log").read_text() for salt in salts)
 

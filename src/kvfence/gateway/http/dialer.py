@@ -14,8 +14,8 @@ from kvfence.gateway.http.resolver import Resolver
 from kvfence.gateway.http.upstream import UpstreamConnection
 
 CONNECT_SECONDS = 4  # at each address
-# These say nothing about the upstream.
-OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+# Of files, memory and ports. Callers can cause them, and they say nothing about the upstream.
+OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 _SKIP_SECONDS = 5  # an address that failed, while others answer
 
 Factory = Callable[[], UpstreamConnection]

@@ -1,7 +1,6 @@
 """The watch's own connections to a server. No caller's request is sent on them."""
 
 import asyncio
-import errno
 import random
 import ssl
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import cast
 
 import httptools
 
+from kvfence.gateway.http.dialer import OUR_SHORTAGES
 from kvfence.gateway.http.heads import header_line, request_line
 from kvfence.gateway.urls import parse_url
 
@@ -17,13 +17,11 @@ PING_SECONDS = 1.5  # servers close an idle connection after 2 s or more
 _MOST_IDLE_SECONDS = 3
 _CONNECT_SECONDS = 5
 _MOST_BYTES = 16 * 2**20
-# This machine's own shortages, which callers can cause, say nothing of the server.
-_LOCAL = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
 
 
 def is_outage(error: OSError) -> bool:
     """Whether the server is gone. A slow one may only be busy."""
-    return not isinstance(error, TimeoutError) and error.errno not in _LOCAL
+    return not isinstance(error, TimeoutError) and error.errno not in OUR_SHORTAGES
 
 
 class Server:
