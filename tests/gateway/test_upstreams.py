@@ -353,6 +353,16 @@ async def test_a_stream_keeps_no_copy_of_its_prompt(gateway):
     assert held < size
 
 
+async def test_an_upstream_that_never_listed_a_model_turns_no_refusal_into_a_retry(gateway):
+    silent = Engine()
+    silent.settings, silent.models = "verify_salt = false", ok(b"", status=503)
+    async with gateway(Engine(), silent) as g:
+        await until(lambda: g.backends[1].admission.down)
+        for model, expected in ("m", (403, "route_closed")), ("x", (503, "upstream_not_ready")):
+            body = json.dumps({"model": model, "query": "a", "items": ["b"]}).encode()
+            assert await g.send(request(body).replace(b"completions", b"score", 1)) == expected
+
+
 async def test_a_body_is_parsed_once_for_all_upstreams(gateway, monkeypatch):
     calls, parse = [], stamp.parse
     monkeypatch.setattr(stamp, "parse", lambda *a, **k: calls.append(a) or parse(*a, **k))

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from kvfence.gateway import intake, stamp
 from kvfence.gateway.backend import Backend
-from kvfence.gateway.forwarding import Snapshot, conclude, model_of, unanswered, worse
+from kvfence.gateway.failures import Refusals, unanswered
+from kvfence.gateway.forwarding import Snapshot, conclude, model_of
 from kvfence.gateway.http import FETCH_SCOPE, HttpOutcome, HttpRequest
 from kvfence.gateway.quotas import Quotas
 from kvfence.gateway.refusal import Refusal
@@ -66,7 +67,7 @@ async def forward_auxiliary(
     salt, owner = tenants.salt(principal, handling, time.time()), tenants.owner(principal)
     scope = salt, principal.user, principal.group
     FETCH_SCOPE.set(scope)
-    worst = None
+    refusals = Refusals()
     for backend in snapshot.fleet.candidates(principal.tenant, handling.dedicated):
         try:
             model = model_of(backend, parsed, principal)
@@ -81,7 +82,7 @@ async def forward_auxiliary(
             if not (backend.pool.has_idle(scope) or await backend.pool.connect(scope)):
                 raise unanswered(HttpOutcome.UNREACHABLE)
         except Refusal as refusal:
-            worst = worse(worst, refusal)
+            refusals.add(refusal, models_known=bool(backend.admission.models))
             continue
         entry["upstream"] = backend.name
         if model in backend.admission.models:
@@ -104,11 +105,7 @@ async def forward_auxiliary(
         )
         conclude(relayed, snapshot, principal, quotas, entry)
         return
-    message = f"Your requests of the class {handling.name} are not served here."
-    try:
-        raise worst or Refusal(403, "no_upstream_for_class", message)
-    finally:
-        del worst  # or it and this frame would hold the body until the next garbage collection
+    raise refusals.take(handling.name)
 
 
 def _require_open(route: AuxiliaryRoute, upstream: Upstream) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from kvfence.gateway import intake, stamp, stored
 from kvfence.gateway.backend import Backend
 from kvfence.gateway.config import Config
+from kvfence.gateway.failures import Refusals, unanswered
 from kvfence.gateway.fleet import Fleet
 from kvfence.gateway.http import FETCH_SCOPE, HttpOutcome, HttpRequest
 from kvfence.gateway.http.relay import Relayed, Rewriter
@@ -19,8 +20,6 @@ from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.tenants import Principal, Tenants
 from kvfence.gateway.usage import metered
 from kvfence.wire.messages import Route
-
-_FAILED = "The model did not answer."
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def conclude(
     if relayed.left:
         per_minute = snapshot.config.settings.limits.aborts_per_minute
         quotas.count_abort(principal.tenant, per_minute, time.monotonic())
-    elif relayed.outcome is HttpOutcome.DENIED:
-        raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
-    elif relayed.status is None:
+    elif relayed.status is None or relayed.outcome is HttpOutcome.DENIED:
         raise unanswered(relayed.outcome)
     done = relayed.outcome is HttpOutcome.DONE
     entry["decision"] = "forwarded" if done else f"forwarded_{relayed.outcome}"
@@ -83,13 +80,14 @@ async def _choose(
     entry["bytes"] = len(body)
     salt, owner = tenants.salt(principal, handling, time.time()), tenants.owner(principal)
     extra_fields = snapshot.fleet.extra_fields
-    worst = unknown = parsed = None
+    refusals, parsed = Refusals(), None
     longest_unavailable = 0  # the limit of an upstream that has the model, and may be back
     closed: dict[Backend, str] = {}  # observe mode tries these last, though their route is closed
     for backend in chain(snapshot.fleet.candidates(principal.tenant, handling.dedicated), closed):
         upstream, admission = backend.upstream, backend.admission
         if route not in upstream.routes:
-            worst = worst or Refusal(404, "route_absent", "The gateway does not serve this route.")
+            if not refusals.worst:
+                refusals.add(Refusal(404, "route_absent", "The gateway does not serve this route."))
             continue
         parsed = parsed or await intake.parse(
             request, route, body, settings, extra_fields, principal.tenant
@@ -109,11 +107,8 @@ async def _choose(
             if settings.observe and refusal.code in intake.OBSERVED:
                 closed[backend] = refusal.code
                 continue
-            if refusal.status >= 500 and not admission.models:  # it may not have the model
-                unknown = worse(unknown, refusal)
-                continue
-            worst = worse(worst, refusal)
-            if refusal.status >= 500:
+            refusals.add(refusal, models_known=bool(admission.models))
+            if refusal.status >= 500 and admission.models:
                 longest_unavailable = max(
                     longest_unavailable, admission.limit_of(parsed.model) or 0
                 )
@@ -157,7 +152,7 @@ async def _choose(
                 longest_unavailable = max(longest_unavailable, limit)
             elif refusal.code != "context_length_exceeded" or longest_unavailable <= limit:
                 raise
-            worst = worse(worst, refusal)
+            refusals.add(refusal)
             continue
         intake.report(request, own, entry, closed.get(backend), excused)
         safe = None
@@ -178,13 +173,7 @@ async def _choose(
             rewrite=rewriter,
             safe_to_cancel=safe,
         )
-    message = f"Your requests of the class {handling.name} are not served here."
-    try:
-        if unknown and (worst is None or worst.status == 404):
-            raise unknown
-        raise worst or Refusal(403, "no_upstream_for_class", message)
-    finally:
-        del worst, unknown  # or the cycle with this frame would hold the body
+    raise refusals.take(handling.name)
 
 
 def model_of(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> str:
@@ -200,19 +189,6 @@ def model_of(backend: Backend, parsed: stamp.Parsed, principal: Principal) -> st
     if not (model and allowed):
         raise Refusal(404, "model_not_found", "That model does not exist.", "model")
     return model
-
-
-def worse(before: Refusal | None, refusal: Refusal) -> Refusal:
-    """Worth a retry comes first, then the word of an upstream that has the model."""
-    refusal.__traceback__ = refusal.__context__ = None  # they hold the body
-    if before is None or before.status == 404 or before.status < 500 <= refusal.status:
-        return refusal
-    return before
-
-
-def unanswered(outcome: HttpOutcome) -> Refusal:
-    status = 504 if outcome is HttpOutcome.TIMEOUT else 502
-    return Refusal(status, f"upstream_{outcome}", _FAILED)
 
 
 async def _conversation_tokens(

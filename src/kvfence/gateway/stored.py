@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvfence.gateway import stamp
 from kvfence.gateway.backend import Backend
+from kvfence.gateway.failures import FAILED, unanswered
 from kvfence.gateway.http import FETCH_SCOPE, HttpOutcome, HttpRequest, UpstreamError
 from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.stamp.ids import unseal
@@ -19,7 +20,6 @@ from kvfence.wire.messages import Route
 STORED_PATH = re.compile(r"/v1/responses/(?P<id>[^/]+)(?P<cancel>/cancel)?")
 
 _SECONDS = 30
-_FAILED = "The model did not answer."
 _REMEMBERED = 2**14  # sizes, for each upstream and worker
 
 
@@ -46,12 +46,11 @@ async def serve_stored(
     try:
         status, _, reply = await backend.pool.fetch(request.method, target, body, timeout=_SECONDS)
     except UpstreamError as error:
-        status = 504 if error.outcome is HttpOutcome.TIMEOUT else 502
-        raise Refusal(status, f"upstream_{error.outcome}", _FAILED) from None
+        raise unanswered(error.outcome) from None
     if status in (401, 403):
-        raise Refusal(502, "upstream_denied", _FAILED, detail="it refused the gateway's key")
+        raise unanswered(HttpOutcome.DENIED)
     if status >= 500:
-        raise Refusal(status, "upstream_error", _FAILED)
+        raise Refusal(status, "upstream_error", FAILED)
     if status == 404:
         raise _not_found()
     if status == 405:
