@@ -35,6 +35,8 @@ class Header(_Record, frozen=True, kw_only=True):
     salted: bool = False
     disruptive: bool = False
     alpha: Annotated[float, Meta(gt=0, lt=1)] = DEFAULT_ALPHA
+    # A steady difference under this is no cache hit. 0 in histories judged without such a floor.
+    least_saving: Seconds = 0.0
 
 
 class Served(_Record, frozen=True, kw_only=True):

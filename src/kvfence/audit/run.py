@@ -16,6 +16,7 @@ from kvfence.audit.records import FORMAT, VERSION, Done, Header, Stopped
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import Halt, Observer, Runner
+from kvfence.stats.hits import BIAS_SECONDS
 from kvfence.wire.client import connect
 from kvfence.wire.messages import Route
 from kvfence.wire.refusals import hide
@@ -76,6 +77,7 @@ def _header(options: AuditOptions) -> Header:
         routes_named=bool(options.routes),
         probes_named=bool(options.probes),
         alpha=options.alpha,
+        least_saving=BIAS_SECONDS,
         salted=options.salted,
         disruptive=options.disruptive,
     )

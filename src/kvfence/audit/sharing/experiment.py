@@ -9,12 +9,11 @@ from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
 from kvfence.audit.sharing.pair_limits import PairReserve
 from kvfence.audit.sharing.trial import Trial, clock_tests, looks_hit, plainly_quicker, whole_trials
-from kvfence.audit.sharing.trial_counts import STRICT, STRONG, TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_counts import CALIBRATION, STRICT, STRONG, TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import PLAIN, TrialSender, TrialSize, Variation
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Ending
 
-CALIBRATION = ("prefix-sharing", "calibration")
 # Words in a prompt: past an engine's block, OpenAI's smallest cached prefix, and every provider's.
 SIZES = (176, 1280, 4608)
 WARMING = (1, 5, 25)  # times that a prompt is sent first, to reach more workers behind a balancer
@@ -168,12 +167,21 @@ class CacheExperiment:
         while len(trials) < _PLAIN_TRIALS and (trial := await self._own_trial()):
             trials.append(trial)
             if trial.counted:
-                if not plainly_quicker([trial]):
+                if not (plainly_quicker([trial]) or await self._plain_twice()):
                     self.setting = replace(self.setting, words=self._next_size())
                 return True
             if not plainly_quicker(trials):
                 return False
         return len(trials) == _PLAIN_TRIALS
+
+    async def _plain_twice(self) -> bool:
+        """A second look, so that one stall does not put every later trial on longer prompts."""
+        if self._next_size() == self.setting.words:
+            return False
+        for _ in range(2):
+            if not ((trial := await self._own_trial()) and plainly_quicker([trial])):
+                return False
+        return True
 
     async def _hits_on_average(self) -> bool:
         trials: list[Trial] = []

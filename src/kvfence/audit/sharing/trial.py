@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Self
 
 from kvfence.audit.latency import latency
@@ -56,6 +57,14 @@ class Trial:
         times = {"client": (latency(self.candidate), latency(self.fresh))}
         hit, miss = self.candidate.server_seconds, self.fresh.server_seconds
         return times if hit is None or miss is None else times | {"server": (hit, miss)}
+
+    def saving(self, clock: str) -> float:
+        hit, miss = self.times[clock]
+        return miss - hit
+
+
+def median_saving(trials: Iterable[Trial], clock: str) -> float:
+    return median([trial.saving(clock) for trial in trials if clock in trial.times] or [0.0])
 
 
 def whole_trials(groups: Iterable[Sequence[Exchange]]) -> list[Trial]:

@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from statistics import median
 
 from kvfence.audit.evidence import ClockTiming, TrialEvidence
 from kvfence.audit.history import History
-from kvfence.audit.sharing.trial import Trial, whole_trials
+from kvfence.audit.sharing.trial import Trial, median_saving, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
-from kvfence.stats.hits import FAINT, counts_show_sharing, is_hit
+from kvfence.stats.hits import BIAS_SHARE, FAINT, counts_show_sharing, is_hit
 from kvfence.wire.messages import Route
 
 CLOCKS = 2  # the client's and the server's
 FUTILE_ROUNDS = 40  # after these, a comparison goes on only if it is getting somewhere
+CALIBRATION = ("prefix-sharing", "calibration")
+_LEAST_CONTROLS = 3  # so that one stall cannot set the median saving
 STRONG = 20.0  # the likelihood ratio at which a timing looks real
 
 
@@ -47,6 +50,8 @@ class ClockTests:
     cross: SequentialTest = field(default_factory=SequentialTest)
     own: SequentialTest = field(default_factory=SequentialTest)
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
+    # Whether the cross-account saving is the smaller, which noise hides less than it does a half.
+    smaller: SequentialTest = field(default_factory=SequentialTest)
 
 
 class TrialCounts:
@@ -65,16 +70,35 @@ class TrialCounts:
     def update(self) -> None:
         """Take in the trials that the history has gained."""
         cross = whole_trials(self.history.trials(self.route, self.case.probe, self.case.name))
+        controls = whole_trials(self.history.trials(self.route, *self.case.control))
         for trial in cross[len(self.cross) :]:
-            for name, times in trial.times.items():
-                self.clocks[name].cross.add(*times)
+            for name, (hit, miss) in trial.times.items():
+                self.clocks[name].cross.add(hit + self._bias(trial, name, controls), miss)
         self.cross = cross
-        own = whole_trials(self.history.trials(self.route, *self.case.control))[: len(cross)]
+        own, least = controls[: len(cross)], self.history.header.least_saving
         for control, trial in list(zip(own, cross, strict=False))[len(self.own) :]:
             for name in control.times.keys() & trial.times.keys():
-                self.clocks[name].own.add(*control.times[name])
-                self.clocks[name].half.add(*control.times[name], *trial.times[name])
+                clock, (hit, miss) = self.clocks[name], control.times[name]
+                clock.own.add(hit + least, miss)
+                clock.half.add(hit, miss, *trial.times[name])
+                # A control on longer prompts would save more even if the cache were shared.
+                if least and control.candidate.aim <= trial.candidate.aim:
+                    clock.smaller.add(trial.saving(name) + least, control.saving(name))
         self.own = own
+
+    def _bias(self, trial: Trial, clock: str, controls: list[Trial]) -> float:
+        """The handicap of a cross-account candidate: a saving too small to be a cache hit."""
+        if not (least := self.history.header.least_saving):
+            return 0.0
+        savings = [
+            t.saving(clock)
+            for t in whole_trials(self.history.trials(self.route, *CALIBRATION)) + controls
+            if t.candidate.id < trial.candidate.id and t.candidate.aim <= trial.candidate.aim
+            if clock in t.times
+        ]
+        return (
+            max(least, BIAS_SHARE * median(savings)) if len(savings) >= _LEAST_CONTROLS else least
+        )
 
     @property
     def hits(self) -> list[Trial]:
@@ -119,7 +143,11 @@ class TrialCounts:
         counts_agree = self._evidence_of_counts() >= 1 / bounds.false_pass
         if sensitive := self.sensitive_clocks:
             false_pass = bounds.false_pass if counts_agree else bounds.false_pass / 10
-            return all(self.clocks[name].half.p_value <= false_pass for name in sensitive)
+            return all(
+                clock.half.p_value <= false_pass
+                or (counts_agree and self._lacks_full_saving(clock))
+                for clock in map(self.clocks.__getitem__, sensitive)
+            )
         blind = all(clock.own.evidence < FAINT for clock in clocks)
         return counts_agree and blind and len(self.own) >= bounds.blind_rounds
 
@@ -132,7 +160,11 @@ class TrialCounts:
     def nearing_pass(self) -> bool:
         """Whether the bets on isolation have gained anything. If not, the noise is too great."""
         if sensitive := self.sensitive_clocks:
-            return all(self.clocks[name].half.evidence > 1 for name in sensitive)
+            return all(
+                clock.half.evidence > 1
+                or (self.case.bounds is QUICK and clock.smaller.evidence > 1)
+                for clock in map(self.clocks.__getitem__, sensitive)
+            )
         return bool(self.own_hits)
 
     @property
@@ -155,13 +187,22 @@ class TrialCounts:
         return {
             "p_value": clock.cross.p_value,
             "alpha": self.alpha,
-            "effect_seconds": round(clock.cross.effect_seconds, 6),
+            "effect_seconds": round(median_saving(self.cross, name), 6),
             "effect_size": round(clock.cross.effect_size, 3),
-            "control_effect_seconds": round(clock.own.effect_seconds, 6) if self.own else None,
+            "control_effect_seconds": round(median_saving(self.own, name), 6) if self.own else None,
             "half_effect_p_value": clock.half.p_value,
             "pairs": [t.times[name] for t in self.cross if name in t.times],
             "control_pairs": [t.times[name] for t in self.own if name in t.times],
         }
+
+    def _lacks_full_saving(self, clock: ClockTests) -> bool:
+        """Whether a scope that is lost altogether is ruled out, at a tenth of the usual chance."""
+        return (
+            self.case.bounds is QUICK
+            and clock.smaller.p_value <= QUICK.false_pass / 10
+            and clock.cross.evidence < 1
+            and clock.cross.effect_seconds < clock.own.effect_seconds / 4
+        )
 
     @staticmethod
     def _shallow(trial: Trial, frame: int) -> bool:

@@ -3,12 +3,11 @@
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
 from kvfence.audit.records import Exchange, Step
-from kvfence.audit.sharing.experiment import CALIBRATION
-from kvfence.audit.sharing.trial import whole_trials
-from kvfence.audit.sharing.trial_counts import TrialCounts
+from kvfence.audit.sharing.trial import median_saving, whole_trials
+from kvfence.audit.sharing.trial_counts import CALIBRATION, TrialCounts
 from kvfence.wire.messages import Route
 
-_WHEN_QUIET = "Run the audit again at a quiet time, or nearer to the endpoint."
+_WHEN_QUIET = "Raise --timing-pairs, or run the audit at a quiet time or nearer to the endpoint."
 
 
 def how_shared(counts: TrialCounts) -> str:
@@ -20,10 +19,11 @@ def how_shared(counts: TrialCounts) -> str:
             f" ({len(counts.hits)} of {len(counts.cross)} trials)."
         )
     test, first = counts.clocks[str(counts.shared_by)].cross, counts.cross[0]
+    saving = median_saving(counts.cross, str(counts.shared_by))
     shown = any(trial.candidate.cached_tokens is not None for trial in counts.cross)
     hidden = " The cached-token counts do not show it." if shown else ""
     return (
-        f"Accounts {first.owner} and {first.reader} are answered {_time(test.effect_seconds)}"
+        f"Accounts {first.owner} and {first.reader} are answered {_time(saving)}"
         f" sooner, by the {counts.shared_by}'s clock, for a prompt that only the other had sent"
         f" ({test.pairs} pairs, p = {test.p_value:.0e}).{hidden}"
     )
@@ -38,9 +38,9 @@ def how_isolated(counts: TrialCounts) -> str:
             f" {rounds} trials and another's in none."
         )
     if clocks := counts.sensitive_clocks:
-        clock = counts.clocks[clocks[0]]
+        clock, saving = counts.clocks[clocks[0]], median_saving(counts.own, clocks[0])
         said.append(
-            f"Its own prompt was answered {_time(clock.own.effect_seconds)} sooner, and half of"
+            f"Its own prompt was answered {_time(saving)} sooner, and half of"
             f" that is ruled out for another's ({rounds} pairs, p = {clock.half.p_value:.0e})."
         )
     else:
@@ -84,7 +84,7 @@ def why_undecided(counts: TrialCounts) -> Inconclusive:
         )
     return Inconclusive(
         f"{len(counts.cross)} trials showed no sharing, but were too noisy to rule it out.",
-        "Have the endpoint report cached tokens, or run the audit at a quiet time.",
+        "Have the endpoint report cached tokens, raise --timing-pairs, or run at a quiet time.",
     )
 
 
