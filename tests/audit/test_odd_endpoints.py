@@ -61,7 +61,9 @@ def test_alone_it_meets_a_small_pools_hang_once_and_does_not_pass(audit):
 
 
 def test_clean_counts_do_not_pass_while_noisy_timing_is_undecided(audit):
-    finding = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)]).finding(SHARING)
+    finding = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)], budget=10**7).finding(
+        SHARING
+    )
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert finding.evidence["control_counted_hits"] == finding.evidence["trials"] == 250
     assert "timing was too noisy" in finding.summary
@@ -93,7 +95,10 @@ def test_a_kind_of_request_without_counts_does_not_raise_the_bill(audit, prefill
         del reply["usage"]["prompt_tokens_details"]
         return web.json_response(reply)
 
-    config, how = sim(prefill_seconds_per_token=prefill), {"route": Route.CHAT, "stream": False}
+    config, how = (
+        sim(prefill_seconds_per_token=prefill),
+        {"route": Route.CHAT, "stream": False, "budget": 10**7},
+    )
     result = audit(config, probes=("continuation",), middlewares=[no_counts_on_later_turns], **how)
     cases = result.finding("continuation").evidence["cases"]
     assert cases["later-turn"]["control_counted_hits"] == 0

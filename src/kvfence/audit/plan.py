@@ -1,9 +1,11 @@
 """What an audit will send to an endpoint that has no fault, and what that costs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvfence.audit.budget import Usage
 from kvfence.audit.length_schedule import CONTROL_TOKENS, schedule, top
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.probes import PROBES
@@ -15,6 +17,14 @@ from kvfence.errors import InputError
 from kvfence.wire.messages import Route
 
 ASSUMED_CONTEXT = 131_072
+# The endpoint that the expected time assumes. A dry run sends no prompt, so it cannot measure one.
+REQUEST_SECONDS, PROMPT_TOKENS_A_SECOND, REPLY_TOKENS_A_SECOND = 0.2, 10_000, 50
+MEAN_REPLY_TOKENS = 4  # most requests ask for one token, and the rest for a marker
+# The ceiling is so many times the plan, plus an allowance for each route. That pays for what no
+# plan can know: noisy timing, a balancer, a model that reasons, and narrowing down a fault.
+_CEILING_FACTOR = 3
+_ROUTE_ALLOWANCE = Usage(requests=3000, tokens=1_500_000)
+_SLOW_REQUEST_SECONDS, _SLOW_TOKENS_A_SECOND = 1.0, 500
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,12 @@ class PlanStage:
     what: str
     requests: int
     prompt_tokens: int
+
+    @property
+    def probe(self) -> str | None:
+        """None for a stage that several probes share."""
+        name = self.what.partition(":")[0]
+        return name if name in PROBES else None
 
 
 def asked_probes(options: AuditOptions) -> list[Probe[Any]]:
@@ -58,6 +74,27 @@ def plan(
         for route in routes
         for what, tokens in _stages(Sizes(options, route, context, short, longest, sweep, cached))
     ]
+
+
+def expected(stages: Iterable[PlanStage]) -> Usage:
+    """What these stages cost on a quiet endpoint."""
+    total = Usage()
+    for stage in stages:
+        replies = stage.requests * MEAN_REPLY_TOKENS
+        seconds = stage.requests * REQUEST_SECONDS + replies / REPLY_TOKENS_A_SECOND
+        seconds += stage.prompt_tokens / PROMPT_TOKENS_A_SECOND
+        total += Usage(stage.requests, stage.prompt_tokens + replies, seconds)
+    return total
+
+
+def ceiling(options: AuditOptions, stages: Sequence[PlanStage]) -> Usage:
+    """The most that a run spends. A `--budget` above it raises requests and time in proportion."""
+    routes = len({stage.subject for stage in stages})
+    most = expected(stages) * _CEILING_FACTOR + _ROUTE_ALLOWANCE * routes
+    tokens = options.budget or most.tokens
+    most *= max(1, tokens / most.tokens)
+    seconds = most.requests * _SLOW_REQUEST_SECONDS + most.tokens / _SLOW_TOKENS_A_SECOND
+    return Usage(math.ceil(most.requests), tokens, 60 * math.ceil(seconds / 60))
 
 
 def _stages(size: Sizes) -> Stages:

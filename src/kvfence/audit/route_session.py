@@ -28,8 +28,10 @@ class RouteSession:
     async def experiment(self) -> CacheExperiment | None:
         """The experiment, once it is calibrated; None if no account hits even its own cache."""
         if self._experiment is None:
-            self._experiment = CacheExperiment(self.runner, self.profile, self._longest_safe())
-            await self._experiment.calibrate()
+            experiment = CacheExperiment(self.runner, self.profile, self._longest_safe())
+            await experiment.calibrate()
+            # Only now: a calibration that the budget cut short must not read as "no cache".
+            self._experiment = experiment
         return self._experiment if self._experiment.calibrated else None
 
     def _longest_safe(self) -> int | None:

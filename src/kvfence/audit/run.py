@@ -1,25 +1,31 @@
 """One audit, from discovery to its history."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import product
 
 from kvfence import __version__
+from kvfence.audit.budget import Usage
 from kvfence.audit.discovery import Model, discover_model, discover_routes
 from kvfence.audit.history import History, HistoryFile
 from kvfence.audit.options import AuditOptions
-from kvfence.audit.plan import asked_probes, runnable_probes
+from kvfence.audit.plan import PlanStage, asked_probes, ceiling, expected, plan, runnable_probes
 from kvfence.audit.probes import cross_canary
 from kvfence.audit.probes.probe import Phase
 from kvfence.audit.records import FORMAT, VERSION, Done, Header, Stopped
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.runner import Halt, Observer, Runner
+from kvfence.audit.runner import BudgetSpent, Halt, Observer, Runner, ShareSpent
+from kvfence.catalog import providers
 from kvfence.stats.hits import BIAS_SECONDS
 from kvfence.wire.client import connect
 from kvfence.wire.messages import Route
 from kvfence.wire.refusals import hide
+
+INTERRUPTED = "it was interrupted"
+_PLAN_MARGIN = 1.5  # a quiet endpoint costs no more than so many times its plan
 
 
 async def run_audit(options: AuditOptions, observer: Observer | None = None) -> History:
@@ -31,11 +37,14 @@ async def run_audit(options: AuditOptions, observer: Observer | None = None) -> 
             runner = Runner(options, client, history, file, observer)
             try:
                 model = await discover_model(client, options)
+                runner.budget.ceiling = ceiling(options, plan_for(options, model))
                 await _run_probes(runner, await discover_routes(runner, model))
+            except BudgetSpent as limit:
+                runner.record(Stopped(reason=_out_of_budget(runner, str(limit))))
             except Halt as halt:
                 runner.record(Stopped(reason=str(halt)))
             except asyncio.CancelledError:
-                runner.record(Stopped(reason="it was interrupted"))
+                runner.record(Stopped(reason=INTERRUPTED))
                 if file and file.replaces and not history.served:
                     return history  # Ctrl-C at a mistyped URL must not cost the last history
         if file:
@@ -53,15 +62,58 @@ async def look_up_model(options: AuditOptions) -> Model:
         return replace(model, name=hide(model.name, client.secrets))
 
 
+def plan_for(options: AuditOptions, model: Model) -> list[PlanStage]:
+    """The plan before any prompt is sent. A dry run and a real one take their ceiling from it."""
+    smallest_prefix = providers.named(model.provider).smallest_prefix
+    return plan(options, options.routes or list(Route), model.context_length, smallest_prefix)
+
+
 async def _run_probes(runner: Runner, profiles: list[RouteProfile]) -> None:
     probes = runnable_probes(runner.options)
     sessions = [
         RouteSession(runner, profile, filling=cross_canary.PROBE in probes) for profile in profiles
     ]
-    for phase, session, probe in product(Phase, sessions, probes):
-        if probe.phase is phase and session.route in probe.routes:
-            await probe.send(session)
+    turns = [
+        (probe, session, _need(runner.options, probe.id, session.profile))
+        for phase, session, probe in product(Phase, sessions, probes)
+        if probe.phase is phase and session.route in probe.routes
+    ]
+    cut_short = None
+    for number, (probe, session, need) in enumerate(turns, 1):
+        later = sum((turn[2] for turn in turns[number:]), Usage())
+        # Only cache probes chase timing. A sweep is of no use to any probe unless it is whole.
+        chases = probe.phase is Phase.CACHE
+        try:
+            with runner.budget.share(runner.spent, need, later) if chases else nullcontext():
+                await probe.send(session)
+        except ShareSpent as spent:
+            cut_short = spent
+        else:
             runner.record(Done(probe=probe.id, route=session.route))
+    if cut_short:
+        raise cut_short
+
+
+def _need(options: AuditOptions, probe: str, profile: RouteProfile) -> Usage:
+    stages = plan(options, [profile.route], profile.context_length, profile.smallest_prefix)
+    return expected(stage for stage in stages if stage.probe == probe) * _PLAN_MARGIN
+
+
+def _out_of_budget(runner: Runner, limit: str) -> str:
+    """Why the run stopped, and the options that take up what it left."""
+    history = runner.history
+    left = [
+        (probe.id, route)
+        for probe, route in product(runnable_probes(runner.options), history.header.routes)
+        if route in probe.routes and route not in history.unserved
+        if (probe.id, route) not in history.done
+    ]
+    flags = [f"--probe {probe}" for probe, _ in left] + [f"--route {route}" for _, route in left]
+    return (
+        f"the budget of {limit} did not cover every probe. To test what is left, run again with"
+        f" {' '.join(dict.fromkeys(flags))} and a --budget above"
+        f" {runner.budget.ceiling.tokens:.0f}"
+    )
 
 
 def _header(options: AuditOptions) -> Header:

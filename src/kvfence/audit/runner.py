@@ -4,12 +4,14 @@ import asyncio
 import hmac
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from math import inf
 from random import Random, SystemRandom
 from typing import Any
 
 from msgspec.structs import replace
 
 from kvfence.audit import prompts
+from kvfence.audit.budget import Budget, Usage
 from kvfence.audit.history import History, HistoryFile
 from kvfence.audit.latency import expected_seconds
 from kvfence.audit.markers import Marker, Markers
@@ -30,6 +32,14 @@ Observer = Callable[[History], None]
 
 class Halt(Exception):
     """Stops the audit from sending more. The message says why."""
+
+
+class BudgetSpent(Halt):
+    """Stops the audit at its ceiling. The message names the limit."""
+
+
+class ShareSpent(BudgetSpent):
+    """Stops one probe, so that those after it can run."""
 
 
 async def together(requests: Iterable[Awaitable[Exchange]]) -> list[Exchange]:
@@ -62,7 +72,11 @@ class Runner:
         self._sent = 0
         self._trials = 0
         self._digest_key = secrets.token_bytes(16)
-        self._reserved = 0
+        # The plan's ceiling replaces this once the model is known.
+        self.budget = Budget(Usage(inf, options.budget or inf, inf))
+        self._pending = Usage()  # the requests in flight
+        self._clock = asyncio.get_running_loop().time
+        self._started = self._clock()
         self._margin = 16
         self._halt: str | None = None
 
@@ -142,12 +156,12 @@ class Runner:
         price = round(tokens * 1.05) + self._margin + min(request.max_tokens, output)
         self._admit(price)
         reply = reply or Reply()
-        self._reserved += price
+        self._pending += Usage(1, price)
         try:
             timeout = timeout or self.timeout(profile.route, tokens)
             await self.client.send(account, request, timeout, reply)
         finally:
-            self._reserved -= price
+            self._pending += Usage(-1, -price)
             reply.text = f"{lead} {reply.text}" if lead else reply.text
             exchange = self._exchange(request, account, step, reply, tokens, given, aim, least)
             if label:
@@ -178,13 +192,20 @@ class Runner:
         ]
         return BASE_TIMEOUT_SECONDS + 5 * expected_seconds(answered, tokens)
 
+    @property
+    def spent(self) -> Usage:
+        cost = self.history.cost
+        tokens = cost.prompt_tokens + cost.completion_tokens
+        return Usage(cost.requests, tokens, self._clock() - self._started)
+
     def _admit(self, price: int) -> None:
         if self._halt:
             raise Halt(self._halt)
-        budget, cost = self.options.budget, self.history.cost
-        spent = cost.prompt_tokens + cost.completion_tokens + self._reserved
-        if budget is not None and spent + price > budget:
-            raise Halt(f"the next request would exceed the budget of {budget:,} tokens")
+        spent, pending = self.spent, self._pending + Usage(1, price)
+        if limit := self.budget.over_ceiling(spent, pending):
+            raise BudgetSpent(limit)
+        if limit := self.budget.over_share(spent, pending):
+            raise ShareSpent(limit)
 
     def _watch(self, exchange: Exchange) -> None:
         # A trial that asks for another of our accounts' replies reads no other tenant's pages.

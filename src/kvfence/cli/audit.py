@@ -23,7 +23,19 @@ def audit(
         int, Option(metavar="N", help="Extra timed pairs on each route, for when noise is high.")
     ] = 250,
     budget: Annotated[
-        int | None, Option(metavar="TOKENS", help="Stop rather than spend more tokens than this.")
+        int | None,
+        Option(
+            metavar="TOKENS",
+            help="Stop rather than spend more tokens than this.",
+            show_default="the dry run's ceiling",
+        ),
+    ] = None,
+    price: Annotated[
+        str | None,
+        Option(
+            metavar="IN[,OUT]",
+            help="For --dry-run: the price of a million prompt tokens, and of reply tokens.",
+        ),
     ] = None,
     disruptive: Annotated[
         bool,
@@ -45,7 +57,7 @@ def audit(
     import asyncio
 
     from kvfence.audit.judge import judge
-    from kvfence.cli.dry_run import show_plan
+    from kvfence.cli.dry_run import Price, show_plan
 
     require_writable(history, output, inputs=(target.config,))
     options = target.options(
@@ -56,8 +68,9 @@ def audit(
         keep_replies=keep_replies,
         history=history,
     )
+    prices = None if price is None else Price.parse(price)
     if dry_run:
-        show_plan(options, form, output)
+        show_plan(options, form, output, prices)
     else:
         finish(judge(asyncio.run(_run(options))), form, output)
 
