@@ -73,6 +73,7 @@ matrix: $(VENV)/.installed
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.audit_scaling
 	$(BIN)/python -m benchmarks.timing_power
+	$(BIN)/python -m benchmarks.audit_faults
 	$(BIN)/python -m benchmarks.check_logs
 	$(BIN)/python -m benchmarks.check_nodes
 	$(BIN)/python -m benchmarks.gateway.cpu

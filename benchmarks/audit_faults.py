@@ -1,0 +1,124 @@
+"""Seeded audits of the simulator: every fault must fail, and no sound simulator may.
+
+    python -m benchmarks.audit_faults [--runs 100] [--only NAME ...] [--whole]
+
+Each run is in one process, on the tests' virtual clock, with a network's jitter. For each fault a
+first audit, which is not counted, finds a route and a probe that show it, and whether they need
+`--disruptive`. The counted runs send that probe alone, or all with `--whole`. A sound simulator
+always gets every probe, and each seed takes the next route.
+
+Exits 1 if a fault fails in under 99% of its runs, or if a sound simulator ever fails.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+from kvfence.findings import ExitStatus, Report, Verdict
+from kvfence.sim import Fault
+from kvfence.wire.messages import Route
+from tests.audit import harness
+
+LEAST_FOUND = 0.99
+CONTEXT = 1024
+JITTER_SECONDS = 0.005
+SOUND: dict[str, dict[str, Any]] = {
+    "sound": {},
+    "sound-errors": {"error_rate": 0.01},
+    "sound-workers": {"behind": 8},
+    "sound-reasoner": {"reasoning_tokens": 1500, "context_length": 8192},
+}
+# What a fault needs before it does anything.
+_SETTINGS: dict[Fault, dict[str, Any]] = {
+    Fault.ORGANISATION_CACHE: {"organisations": {"A": "acme", "B": "acme"}},
+}
+_ROUTES = (Route.CHAT, Route.RESPONSES, Route.COMPLETIONS, Route.MESSAGES, Route.EMBEDDINGS)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    how: str
+    statuses: Counter[ExitStatus]
+    wrong_seeds: list[int]
+    cpu_seconds: float  # of the counted runs
+
+    @property
+    def holds(self) -> bool:
+        failed = self.statuses[ExitStatus.FAILED]
+        return not failed if self.name in SOUND else failed >= LEAST_FOUND * self.statuses.total()
+
+
+def audit(name: str, seed: int, route: Route, **options: Any) -> Report:
+    faults = () if name in SOUND else (Fault(name),)
+    own = _SETTINGS.get(faults[0], {}) if faults else SOUND[name]
+    settings = {"context_length": CONTEXT, "keys": harness.KEYS, **own}
+    count = settings.pop("behind", 1)
+    workers = [harness.sim(*faults, seed=seed * count + n, **settings) for n in range(count)]
+    network = [harness.jitter(JITTER_SECONDS, seed)]
+    options = {"probes": (), **options}
+    return harness.run(*workers, middlewares=network, route=route, **options).report
+
+
+def locate(name: str, seed: int) -> tuple[Route, bool, tuple[str, ...]]:
+    """A route, whether `--disruptive` is needed, and a probe; all probes if none shows it."""
+    for route, disruptive in product(_ROUTES, (False, True)):
+        for finding in audit(name, seed, route, disruptive=disruptive).findings:
+            if finding.verdict is Verdict.FAIL:
+                return route, disruptive, (finding.id,)
+    return Route.CHAT, True, ()
+
+
+def measure(name: str, runs: int, whole: bool) -> Row:
+    if name in SOUND:
+        how, wanted = "all probes, routes in turn", ExitStatus.CLEAN
+        plans = [(_ROUTES[seed % len(_ROUTES)], seed % 2 == 1, ()) for seed in range(runs)]
+    else:
+        route, disruptive, probes = locate(name, seed=runs)
+        probes = () if whole else probes
+        how = f"{', '.join(probes) or 'all probes'} on {route}{', disruptive' * disruptive}"
+        wanted, plans = ExitStatus.FAILED, [(route, disruptive, probes)] * runs
+    started = time.process_time()
+    statuses = [
+        audit(name, seed, route, disruptive=disruptive, probes=probes).exit_status
+        for seed, (route, disruptive, probes) in enumerate(plans)
+    ]
+    wrong = [seed for seed, status in enumerate(statuses) if status is not wanted]
+    return Row(name, how, Counter(statuses), wrong, time.process_time() - started)
+
+
+def main() -> int:
+    names = [*(fault.value for fault in Fault), *SOUND]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=100, help="seeds for each simulator")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME")
+    parser.add_argument("--whole", action="store_true", help="send every probe to each fault")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    if min(args.runs, args.jobs) < 1:
+        parser.error("--runs and --jobs must be 1 or more")
+    print("| Simulator | Audit | Fail | Inconclusive | Pass | CPU s a run | Seeds to look at |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    rows = []
+    with ProcessPoolExecutor(args.jobs) as pool:
+        for row in pool.map(partial(measure, runs=args.runs, whole=args.whole), args.only):
+            rows.append(row)
+            order = (ExitStatus.FAILED, ExitStatus.INCONCLUSIVE, ExitStatus.CLEAN)
+            cells = [row.name, row.how, *(str(row.statuses[status]) for status in order)]
+            cells += [f"{row.cpu_seconds / args.runs:.2f}", " ".join(map(str, row.wrong_seeds[:5]))]
+            print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"\nThe counted runs took {sum(row.cpu_seconds for row in rows):,.0f} s of CPU time.")
+    if missed := [row.name for row in rows if not row.holds]:
+        print(f"FAILED: {', '.join(missed)}", file=sys.stderr)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
