@@ -114,3 +114,19 @@ def test_ctrl_c_keeps_the_history_and_reports(serve, keys, kvfence, tmp_path):
     assert again.json["target"]["stopped"] == "it was interrupted"
     assert again.verdicts == {"inconclusive"}
     assert "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"),
+    [({}, "pass"), (LEAKING, "fail"), ({"forget_above": 1}, "inconclusive")],
+)
+def test_the_verdict_comes_first(serve, audit, settings, verdict):
+    result = audit(serve(**settings), "--route=chat", "--probe=length-boundary")
+    assert result.out.startswith(f"Verdict: {verdict} (length-boundary)\n")
+
+
+def test_a_log_shows_progress_before_the_first_reply(serve, audit, monkeypatch):
+    monkeypatch.setattr("kvfence.cli.progress.FIRST_LINE_SECONDS", 0)
+    result = audit(serve(), "--route=chat", "--probe=length-boundary")
+    assert result.err.startswith("Discovering the endpoint (")
+    assert "length-boundary: done" in result.err

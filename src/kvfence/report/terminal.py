@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvfence.findings import Finding, Report, Severity, Verdict, worst_first
+from kvfence.findings import ExitStatus, Finding, Report, Severity, Verdict, worst_first
 from kvfence.report import diagnostic, nodes, prose, verification
 from kvfence.report.diagnostic import STYLES
 from kvfence.text import printable
@@ -22,8 +22,6 @@ def render(report: Report) -> RenderableType:
     parts = _check(report) if is_check else _audit(report)
     if skipped := list(_skipped(report.findings, is_check)):
         parts += [*skipped, Text()]
-    if stopped := report.target.get("stopped"):
-        parts.append(Text(printable(f"The audit stopped early: {stopped}."), "yellow"))
     return Group(*parts, _totals(report))
 
 
@@ -45,13 +43,24 @@ def _pass(finding: Finding, open_elsewhere: bool) -> Text:
 
 
 def _audit(report: Report) -> list[RenderableType]:
-    parts: list[RenderableType] = [Text(printable(_heading(report.target)), "bold"), Text()]
+    parts: list[RenderableType] = [_verdict(report), Text(printable(_heading(report.target)))]
+    if stopped := report.target.get("stopped"):
+        parts.append(Text(printable(f"The audit stopped early: {stopped}."), "yellow"))
+    parts.append(Text())
     for finding in report.findings:
         if finding.waiver or (finding.is_open and finding.locations):
             parts += [*diagnostic.draw(finding), Text()]
         elif finding.verdict is not Verdict.SKIPPED:
             parts += [diagnostic.title(finding), _details(finding), Text()]
     return parts
+
+
+def _verdict(report: Report) -> Text:
+    """The whole audit's verdict, and the probes that decide it."""
+    worst = {ExitStatus.FAILED: Verdict.FAIL, ExitStatus.INCONCLUSIVE: Verdict.INCONCLUSIVE}
+    verdict = worst.get(report.exit_status, Verdict.PASS)
+    probes = ", ".join(dict.fromkeys(f.id for f in report.findings if f.verdict is verdict))
+    return Text(printable(f"Verdict: {verdict} ({probes})"), STYLES[verdict])
 
 
 def _heading(target: dict[str, Any]) -> str:
