@@ -28,6 +28,7 @@ from kvfence.audit.records import (
     Unserved,
 )
 from kvfence.errors import InputError
+from kvfence.files import WriteError, free_name, is_stream, keep_copy, write_file
 from kvfence.findings import Cost
 from kvfence.text import open_text
 from kvfence.wire.messages import Route
@@ -45,6 +46,7 @@ class History:
         self.done: set[tuple[str, Route]] = set()
         self.stopped: str | None = None
         self.cost = Cost()
+        self.unsaved: InputError | None = None  # why its file is not whole
         self._exchanges: defaultdict[Route, list[Exchange]] = defaultdict(list)
         self._trials: dict[tuple[Route, str], dict[str, dict[int, list[Exchange]]]] = {}
         self._omitted: defaultdict[tuple[str, Route], list[str]] = defaultdict(list)
@@ -100,28 +102,56 @@ class History:
 
 
 class HistoryFile:
-    """A history on disk. Each record is flushed, so a killed audit loses at most its last."""
+    """A history on disk. Each record is flushed, so a killed audit loses at most its last.
+
+    If the path holds an earlier history, this one grows beside it, until `finish`.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._draft: Path | None = None
         self._file: BinaryIO | None = None
         self._written = 0
         self._crc = 0
-        self.replaces = path.is_file() and path.stat().st_size > 0
+        self.replaces = not is_stream(path) and path.is_file() and path.stat().st_size > 0
         if self.replaces:
             with open_text(path) as text:
                 if FORMAT not in text.read(256):
                     raise InputError(f"{path} exists and is not a history: choose another name")
 
     def sync(self, history: History) -> None:
+        """Write the new records. A failure goes to `history.unsaved`, and the audit goes on."""
+        if history.unsaved:
+            return
         try:
-            # Opened late, so that a mistyped URL does not cost the user their last history.
-            self._file = self._file or self._path.open("wb")
+            # Opened late, so that a mistyped URL leaves no file.
+            self._file = self._file or self._open()
             self._file.writelines(map(self._line, history.records[self._written :]))
             self._file.flush()
         except OSError as error:
-            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
+            history.unsaved = WriteError(self._draft or self._path, error)
         self._written = len(history.records)
+
+    def finish(self, history: History, keep_earlier: bool = False) -> None:
+        """Write the rest, and take the place of any earlier history."""
+        self.sync(history)
+        self.close()
+        if not self._draft or history.unsaved:
+            return
+        try:
+            if keep_earlier:
+                keep_copy(self._path)
+            write_file(self._path, self._draft.read_bytes())
+            self._draft.unlink()
+        except (WriteError, OSError) as error:
+            history.unsaved = InputError(f"{error}. This run's history is in {self._draft}")
+
+    def _open(self) -> BinaryIO:
+        if not self.replaces:
+            return self._path.open("wb")
+        self._draft = free_name(self._path.with_name(f"{self._path.name}.partial"))
+        self._draft.touch(self._path.stat().st_mode & 0o777, exist_ok=False)
+        return self._draft.open("wb")
 
     def close(self) -> None:
         if self._file:

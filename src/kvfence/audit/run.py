@@ -48,7 +48,7 @@ async def run_audit(options: AuditOptions, observer: Observer | None = None) -> 
                 if file and file.replaces and not history.served:
                     return history  # Ctrl-C at a mistyped URL must not cost the last history
         if file:
-            file.sync(history)
+            file.finish(history, keep_earlier=history.stopped == INTERRUPTED)
     finally:
         if file:
             file.close()

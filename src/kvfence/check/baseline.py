@@ -1,7 +1,6 @@
 """The baseline file: the engines' capacity settings, saved for the rule `capacity-drift`."""
 
 import os
-import secrets
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from kvfence.check.capacity_settings import capacity, model_name
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
 from kvfence.errors import InputError
+from kvfence.files import write_file
 from kvfence.text import read_text
 
 KIND = "kvfence-baseline"
@@ -41,21 +41,9 @@ def save_baseline(inventory: Inventory, path: Path) -> None:
     if not groups:
         raise InputError(f"cannot save {path}: the input describes no engine")
     document = msgspec.json.format(msgspec.json.encode(_Baseline(KIND, VERSION, groups)))
-    try:
-        target = Path(os.path.realpath(path))
-        if target.exists():
-            _require_replaceable(path)
-        draft = target.with_name(f".kvfence-{secrets.token_hex(8)}")
-        try:
-            with draft.open("xb") as file:
-                file.write(document + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if os.path.exists(path):  # noqa: PTH110 (Path's raises on an over-long name)
+        _require_replaceable(path)
+    write_file(path, document + b"\n")
 
 
 def _require_replaceable(path: Path) -> None:

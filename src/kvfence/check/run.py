@@ -20,6 +20,7 @@ from kvfence.check.rules.helpers.nodes import PAIR, backend, role
 from kvfence.check.rules.helpers.pool import effective_pool
 from kvfence.check.views import flag
 from kvfence.errors import InputError
+from kvfence.files import WriteError
 from kvfence.findings import Report, Severity, worst_first
 
 _TIERS = {
@@ -45,6 +46,14 @@ class CheckOptions:
     fail_on: Severity = Severity.INFO
 
 
+class UnsavedBaselineError(InputError):
+    """A check that ran to its end, and then could not write its baseline."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 def run_check(options: CheckOptions) -> Report:
     versions = dict(map(_engine_version, options.engine_versions))
     waived = waivers.read_waivers(options.waivers, RULES) if options.waivers else ()
@@ -63,15 +72,19 @@ def run_check(options: CheckOptions) -> Report:
         why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
     findings = [*judge(inventory), *capacity_drift(inventory, options.baseline)]
-    if options.save_baseline:
-        save_baseline(inventory, options.save_baseline)
     target = {
         "command": "check",
         "nodes": [_describe(node) for node in inventory.nodes],
         "ignored": ignored,
     }
     findings = waivers.apply(findings, waived, date.today())
-    return redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))
+    report = redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))
+    if options.save_baseline:
+        try:
+            save_baseline(inventory, options.save_baseline)
+        except WriteError as error:
+            raise UnsavedBaselineError(str(error), report) from None
+    return report
 
 
 def _told(item: UnreadInput) -> str:

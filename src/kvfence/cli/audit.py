@@ -7,6 +7,8 @@ from typer import Option
 
 from kvfence.cli.output import Format, FormatOption, OutputOption, finish, require_writable
 from kvfence.cli.target import Target, cancel_on_signal, takes_target
+from kvfence.errors import InputError
+from kvfence.files import is_stream, keep_copy
 
 if TYPE_CHECKING:
     from kvfence.audit.history import History
@@ -57,6 +59,7 @@ def audit(
     import asyncio
 
     from kvfence.audit.judge import judge
+    from kvfence.audit.run import INTERRUPTED
     from kvfence.cli.dry_run import Price, show_plan
 
     require_writable(history, output, inputs=(target.config,))
@@ -71,8 +74,15 @@ def audit(
     prices = None if price is None else Price.parse(price)
     if dry_run:
         show_plan(options, form, output, prices)
-    else:
-        finish(judge(asyncio.run(_run(options))), form, output)
+        return
+    run = asyncio.run(_run(options))
+    report, unsaved = judge(run), run.unsaved
+    if run.stopped == INTERRUPTED and output and not is_stream(output) and output.exists():
+        try:
+            keep_copy(output)  # half a run must not cost the report of a whole one
+        except InputError as error:
+            output, unsaved = None, error
+    finish(report, form, output, unsaved)
 
 
 async def _run(options: "AuditOptions") -> "History":

@@ -51,7 +51,7 @@ def check(
     output: OutputOption = None,
 ) -> None:
     """Tell from logs, manifests and live nodes whether a deployment is, or was, exposed."""
-    from kvfence.check.run import CheckOptions, run_check
+    from kvfence.check.run import CheckOptions, UnsavedBaselineError, run_check
     from kvfence.environment import secret
 
     if not 0 < timeout <= 3600:
@@ -71,4 +71,8 @@ def check(
         output=output,
         fail_on=fail_on,
     )
-    finish(run_check(options), form, output)
+    try:
+        report = run_check(options)
+    except UnsavedBaselineError as error:
+        finish(error.report, form, output, error)
+    finish(report, form, output)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from kvfence.errors import InputError
+from kvfence.files import WriteError, write_file
 from kvfence.findings import Report, Severity
 
 if TYPE_CHECKING:
@@ -71,20 +72,28 @@ def show(content: "RenderableType", output: Path | None = None) -> None:
         content = "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
     if output:
         try:
-            output.write_text(content, encoding="utf-8")
+            write_file(output, content.encode())
             return
-        except OSError as error:
+        except (WriteError, KeyboardInterrupt):
             _print(content)  # the run was paid for
-            raise InputError(f"cannot write {output}: {error.strerror}") from None
+            raise
     _print(content)
 
 
 def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(text.encode(encoding, "replace").decode(encoding), nl=False)
+    try:
+        typer.echo(text.encode(encoding, "replace").decode(encoding), nl=False)
+    except BrokenPipeError:
+        raise  # Typer ends quietly on this one
+    except OSError as error:
+        raise InputError(f"cannot write to standard output: {error.strerror}") from None
 
 
-def finish(report: Report, form: Format, output: Path | None) -> NoReturn:
+def finish(
+    report: Report, form: Format, output: Path | None, unsaved: InputError | None = None
+) -> NoReturn:
+    """Write the report. Only then raise `unsaved`, the failure to write some other file."""
     renderer = import_module(f"kvfence.report.{form}")
     show(renderer.render(report), output)
-    raise typer.Exit(report.exit_status)
+    raise unsaved or typer.Exit(report.exit_status)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvfence.errors import InputError
+from kvfence.files import write_file
 from kvfence.report.html import page
 from kvfence.report.saved import Run
 
@@ -21,10 +22,7 @@ def require_ours(path: Path) -> None:
 def write(path: Path, runs: Sequence[Run]) -> None:
     content = MARK + page(runs).encode()
     require_ours(path)
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_file(path, content)
 
 
 def _is_ours(path: Path) -> bool:

@@ -44,8 +44,9 @@ class Archive:
         part = Path(name)
         file = HistoryFile(part)
         try:
-            file.sync(history)
-            file.close()
+            file.finish(history)
+            if history.unsaved:
+                raise history.unsaved
             return part.replace(self._folder / f"watch-{stem}-{self._digest(stem, part)}.jsonl")
         finally:
             file.close()
