@@ -77,6 +77,7 @@ def locate(name: str, seed: int) -> tuple[Route, bool, tuple[str, ...]]:
 
 
 def measure(name: str, runs: int, whole: bool) -> Row:
+    plans: list[tuple[Route, bool, tuple[str, ...]]]
     if name in SOUND:
         how, wanted = "all probes, routes in turn", ExitStatus.CLEAN
         plans = [(_ROUTES[seed % len(_ROUTES)], seed % 2 == 1, ()) for seed in range(runs)]

@@ -48,6 +48,9 @@ class Price:
     def of(self, prompt_tokens: float, reply_tokens: float) -> float:
         return round((prompt_tokens * self.prompt + reply_tokens * self.reply) / 1e6, 4)
 
+    def at_most(self, tokens: float) -> float:
+        return max(self.of(tokens, 0), self.of(0, tokens))
+
 
 def show_plan(
     options: AuditOptions, form: Format, output: Path | None, price: Price | None = None
@@ -60,10 +63,8 @@ def show_plan(
     requests, tokens = sum(s.requests for s in stages), sum(s.prompt_tokens for s in stages)
     usual, most = expected(stages), ceiling(options, stages)
     costs = {
-        "expected": _figures(usual, price and price.of(tokens, usual.tokens - tokens)),
-        "ceiling": _figures(
-            most, price and max(price.of(most.tokens, 0), price.of(0, most.tokens))
-        ),
+        "expected": _figures(usual, price.of(tokens, usual.tokens - tokens) if price else None),
+        "ceiling": _figures(most, price.at_most(most.tokens) if price else None),
     }
     notes = [
         "No prompt was sent. The expected cost is that of a quiet endpoint with no fault.",
