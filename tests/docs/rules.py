@@ -16,6 +16,7 @@ SKIPPED = {
     r"export KVFENCE_GUARD_\w+_HOSTS=\"[\w./, -]+\"": "it names a real engine's peers",
     r"(?s).*^from lab import .*": "it needs a real engine",
     r"python -m benchmarks\.timing_power": "it takes minutes, and make benchmark runs it",
+    r"python -m benchmarks\.audit_faults": "it takes minutes, and make benchmark runs it",
 }
 
 # Ruling out a small saving takes thousands of requests on a loaded machine. With no prefill time,
