@@ -45,6 +45,7 @@ class Shell:
         path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
         # Nothing else is inherited: no key, and no proxy for curl.
         self.environment = {"PATH": path, "HOME": str(folder), "PYTHONUTF8": "1"}
+        self.environment["KVFENCE_CACHE_DELAY"] = os.environ["KVFENCE_CACHE_DELAY"]
         self.bash = subprocess.Popen(
             ["bash", "--norc"],
             cwd=folder,

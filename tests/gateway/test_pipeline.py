@@ -44,7 +44,9 @@ async def cached(g, path=COMPLETIONS, **how):
 async def audit(url):
     accounts = tuple(Account(name, key) for name, key in KEYS.items())
     probes = ("cross-canary", "length-boundary")
-    options = AuditOptions(Endpoint.parse(url), accounts, probes=probes, routes=(Route.CHAT,))
+    options = AuditOptions(
+        Endpoint.parse(url), accounts, probes=probes, routes=(Route.CHAT,), cache_delay=0.01
+    )
     return judge(await run_audit(options)).exit_status
 
 

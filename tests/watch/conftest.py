@@ -94,6 +94,7 @@ def watch(clock):
                 "salted": True,
                 "probes": ("cross-canary", "length-boundary"),
                 "routes": (Route.COMPLETIONS,),
+                "cache_delay": 0.01,
             }
             watcher = Watcher(
                 AuditOptions(Endpoint.parse(simulator.url), **defaults | (options or {})),

@@ -39,6 +39,11 @@ class TrialEvidence(TypedDict):
     timing: dict[str, ClockTiming]
 
 
+class Coverage(TypedDict):
+    longest_delay_seconds: float | None  # None in a history with no late reads
+    workers: int
+
+
 class RefusedCase(TypedDict):
     refused: str
 
@@ -46,6 +51,7 @@ class RefusedCase(TypedDict):
 class CasesEvidence(TypedDict):
     leaks_by: list[str]
     cases: dict[str, TrialEvidence | RefusedCase]
+    coverage: NotRequired[Coverage]
 
 
 def describe_leak(exchange: Exchange) -> Leak:

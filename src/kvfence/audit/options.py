@@ -26,6 +26,7 @@ class AuditOptions:
     alpha: float = DEFAULT_ALPHA
     races: int = 12
     timing_pairs: int = 250  # each route's reserve, for comparisons that noise leaves undecided
+    cache_delay: float = 5.0
     salted: bool = False
     disruptive: bool = False
     stream: bool = True
@@ -39,6 +40,7 @@ class AuditOptions:
             ("--pool-tokens", self.pool_tokens, 1, 4 * MAX_CONTEXT),
             ("--timeout", self.timeout, 0.001, 86_400),
             ("--budget", self.budget, 1, 10**15),
+            ("--cache-delay", self.cache_delay, 0.001, 3600),
             ("--alpha", self.alpha, 1e-30, 0.1),
             ("--timing-pairs", self.timing_pairs, 0, 100_000),
             ("--races", self.races, 1, 10_000),

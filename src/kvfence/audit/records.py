@@ -34,6 +34,7 @@ class Header(_Record, frozen=True, kw_only=True):
     probes_named: bool = False
     salted: bool = False
     disruptive: bool = False
+    cache_delay: Seconds | None = None  # None: there were no late reads
     alpha: Annotated[float, Meta(gt=0, lt=1)] = DEFAULT_ALPHA
     # A steady difference under this is no cache hit. 0 in histories judged without such a floor.
     least_saving: Seconds = 0.0

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import prod
 
 from kvfence.audit.history import History
+from kvfence.audit.late_reads import late
 from kvfence.audit.records import Exchange, Step
 from kvfence.wire.messages import Route
 
@@ -38,9 +39,10 @@ class Replay:
 
 
 class Replays:
-    def __init__(self, history: History, route: Route, probe: str) -> None:
-        self.sampled = list(_whole(history.trials(route, probe, SAMPLED), Step.CONTROL))
-        self.greedy = list(_whole(history.trials(route, probe, GREEDY), Step.FRESH))
+    def __init__(self, history: History, route: Route, probe: str, later: bool = False) -> None:
+        sampled, greedy = (late(name) if later else name for name in (SAMPLED, GREEDY))
+        self.sampled = list(_whole(history.trials(route, probe, sampled), Step.CONTROL))
+        self.greedy = list(_whole(history.trials(route, probe, greedy), Step.FRESH))
         discoveries = [e.seconds for e in history.exchanges(route, Step.DISCOVER) if e.ok]
         self._floor = min(discoveries, default=0.0)
 
@@ -81,6 +83,10 @@ class Replays:
             return _LOSS if self._skips_generation(trial.other, trial.replay) else _NEUTRAL
 
         return prod(map(payoff, self.greedy))
+
+    @property
+    def suspicious(self) -> bool:
+        return bool(self.same_ids) or max(self.evidence_of_text, self.evidence_of_time) >= 1
 
     @property
     def varied(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import product
 
 from kvfence import __version__
@@ -83,13 +84,16 @@ async def _run_probes(runner: Runner, profiles: list[RouteProfile]) -> None:
         later = sum((turn[2] for turn in turns[number:]), Usage())
         # Only cache probes chase timing. A sweep is of no use to any probe unless it is whole.
         chases = probe.phase is Phase.CACHE
+        await runner.late.read(wait=not chases)
         try:
             with runner.budget.share(runner.spent, need, later) if chases else nullcontext():
                 await probe.send(session)
         except ShareSpent as spent:
             cut_short = spent
+            runner.late.then(lambda: None)  # its late reads may find a leak, but it cannot pass
         else:
-            runner.record(Done(probe=probe.id, route=session.route))
+            runner.late.then(partial(runner.record, Done(probe=probe.id, route=session.route)))
+    await runner.late.read(wait=True)
     if cut_short:
         raise cut_short
 
@@ -130,6 +134,7 @@ def _header(options: AuditOptions) -> Header:
         probes_named=bool(options.probes),
         alpha=options.alpha,
         least_saving=BIAS_SECONDS,
+        cache_delay=options.cache_delay,
         salted=options.salted,
         disruptive=options.disruptive,
     )

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from kvfence.audit import prompts
 from kvfence.audit.budget import Budget, Usage
 from kvfence.audit.history import History, HistoryFile
+from kvfence.audit.late_reads import LateReads
 from kvfence.audit.latency import expected_seconds
 from kvfence.audit.markers import Marker, Markers
 from kvfence.audit.options import AuditOptions
@@ -66,6 +67,7 @@ class Runner:
         self.history = history
         self.random = SystemRandom() if options.seed is None else Random(options.seed)
         self.markers = Markers(self.random)
+        self.late = LateReads(options.cache_delay)
         self._hangs = 0
         self._file = file
         self._observer = observer

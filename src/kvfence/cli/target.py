@@ -56,6 +56,14 @@ class Target:
     alpha: Annotated[
         float, Option(metavar="P", help="False-alarm rate of each probe's timing tests.")
     ] = 1e-8
+    cache_delay: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            envvar="KVFENCE_CACHE_DELAY",
+            help="Read each cache again this long after writing, for a tier that fills late.",
+        ),
+    ] = 5.0
     stream: Annotated[bool, Option(help="Stream replies, which times the first token.")] = True
 
     def options(self, **others: Any) -> "AuditOptions":
@@ -74,6 +82,7 @@ class Target:
             pool_tokens=self.pool_tokens,
             timeout=self.timeout,
             alpha=self.alpha,
+            cache_delay=self.cache_delay,
             salted=self.salted,
             stream=self.stream,
             **others,

@@ -3,6 +3,8 @@
 from kvfence.audit.evidence import CasesEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import stopped_early
+from kvfence.audit.late_reads import LEAST_TRIALS
+from kvfence.audit.probes import prefix_sharing
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.sharing import stored_ids
@@ -29,12 +31,14 @@ def cases(route: Route) -> list[TrialCase]:
 
 def plan(size: Sizes) -> Stages:
     yield "later turns and tools", size.trials(2 * len(cases(size.route)) * PLANNED_ROUNDS)
+    yield "late reads", size.trials(len(cases(size.route)) * LEAST_TRIALS)
 
 
 async def send(session: RouteSession) -> None:
     if session.route is Route.RESPONSES:
         await stored_ids.try_response_id(session.runner, session.profile, ID)
     if not (experiment := await session.experiment()):
+        await prefix_sharing.start_late(session, pairs=1)
         return
     for case in cases(session.route):
         counts = await try_variation(experiment, case, _SHAPES[case.name][1])
@@ -64,7 +68,7 @@ def judge(history: History, route: Route) -> Finding:
         summary = f"The route refuses {listing(outcomes.refused)}."
         return PROBE.finding(route, Verdict.SKIPPED, summary, evidence)
     summary = f"Accounts stayed apart with {listing(outcomes.held)}."
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
+    return PROBE.finding(route, Verdict.PASS, *outcomes.passed(history, summary, untested))
 
 
 PROBE = Probe[CasesEvidence](
@@ -83,7 +87,7 @@ PROBE = Probe[CasesEvidence](
         fails as critical if B's reply holds the marker, or its token count includes A's
         conversation. Stored responses stay on the endpoint, and hold only random words.
 
-        **Costs** about 30 requests for each of the three kinds.
+        **Costs** about 36 requests for each of the three kinds.
 
         **Cannot see** tools that the server runs itself, or a stored response that leaks only from
         B to A. A kind that the route refuses is listed as untested.

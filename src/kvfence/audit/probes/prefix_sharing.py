@@ -1,19 +1,22 @@
 """`prefix-sharing`: one account must not hit a prefix that another has cached."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import TypedDict
 
-from kvfence.audit.evidence import TrialEvidence
+from kvfence.audit.evidence import Coverage, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
+from kvfence.audit.late_reads import LEAST_TRIALS, coverage, how_covered, late, not_covered
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Step
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.sharing import granularity, verdicts
+from kvfence.audit.sharing import granularity, late_trials, verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.trial import looks_hit, whole_trials
-from kvfence.audit.sharing.trial_counts import STRICT, TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_counts import CALIBRATION, STRICT, TrialCase, TrialCounts
+from kvfence.audit.sharing.trial_sender import TrialSize
 from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Ending, Route
@@ -23,6 +26,7 @@ ID = "prefix-sharing"
 MAX_ACCOUNTS = 3
 _GRANULARITY = "grain"
 _PLANNED_ROUNDS = 8  # what a comparison takes when counts and timing are clean
+_LATE_TRIALS = 8
 
 
 class AccountPair(TypedDict):
@@ -33,6 +37,10 @@ class AccountPair(TypedDict):
 class SharingEvidence(TrialEvidence):
     scope: str | None
     account_pairs: list[AccountPair]
+
+
+class Covered(SharingEvidence):
+    coverage: Coverage
 
 
 class Measured(SharingEvidence):
@@ -58,10 +66,13 @@ def plan(size: Sizes) -> Stages:
     yield "hits and misses", size.trials(1 + 2 * _PLANNED_ROUNDS * pairs)
     if len(size.cached) > 1:
         yield "a long prompt each way", size.cached[-1:] * len(size.trials(2))
+        yield "late reads of long prompts", size.cached[-1:] * len(size.trials(LEAST_TRIALS))
+    yield "late reads", size.trials(_LATE_TRIALS * pairs)
 
 
 async def send(session: RouteSession) -> None:
     if not (experiment := await session.experiment()):
+        await start_late(session)
         return
     accounts, shared = session.runner.options.accounts, 0
     for (one, other), case in cases(len(accounts)).items():
@@ -75,8 +86,36 @@ async def send(session: RouteSession) -> None:
     if not shared and TrialCounts(history, session.route, cases(len(accounts))[0, 1]).isolated:
         await experiment.compare_long(case, accounts[0], accounts[1])
         if (counts := TrialCounts(history, session.route, case)).shared_by:
+            shared += 1
             await _measure_granularity(experiment, counts)
+        elif _why_long_unclear(counts):
+            return
+        else:
+            await late_trials.start(
+                session.runner, session.profile, case, (accounts[0], accounts[1])
+            )
+    if not shared:
+        await start_late(session)
     experiment.economise()
+
+
+async def start_late(session: RouteSession, pairs: int | None = None) -> None:
+    """Begin the late trials with plain requests, for the first so many pairs of accounts.
+
+    Where no cache was seen, they use the longest prompt that was answered, and an account's own
+    is read late too.
+    """
+    runner, profile, accounts = session.runner, session.profile, session.runner.options.accounts
+    by_pair, least, size = cases(len(accounts)), _LATE_TRIALS, None
+    if experiment := await session.experiment():
+        size = experiment.setting
+    elif tried := whole_trials(runner.history.trials(session.route, *CALIBRATION)):
+        least, size = 2 * LEAST_TRIALS, TrialSize(max(t.candidate.aim for t in tried), 1)
+        own = replace(by_pair[0, 1], name=CALIBRATION[1])
+        await late_trials.start(runner, profile, own, (accounts[0], accounts[0]), size=size)
+    for (one, other), case in list(by_pair.items())[:pairs]:
+        pair = accounts[one], accounts[other]
+        await late_trials.start(runner, profile, case, pair, least=least, size=size)
 
 
 async def _measure_granularity(experiment: CacheExperiment, counts: TrialCounts) -> None:
@@ -104,9 +143,14 @@ def judge(history: History, route: Route) -> Finding:
         for (a, b), case in cases(len(names)).items()
     }
     long = TrialCounts(history, route, _long_case(len(names)))
+    later = {pair: late_trials.late_counts(history, route, c.case) for pair, c in by_pair.items()}
+    late_long = late_trials.late_counts(history, route, long.case)
+    by_pair |= {pair: counts for pair, counts in later.items() if counts.shared_by}
     scope = _scope(list(by_pair.values()))
     if any(map(looks_hit, long.cross)) and not long.isolated:
         by_pair[names[0], names[1]], scope = long, None
+    if late_long.shared_by and not any(counts.shared_by for counts in by_pair.values()):
+        by_pair[names[0], names[1]], scope = late_long, None
     shared = {pair: counts for pair, counts in by_pair.items() if counts.shared_by}
     undecided = [t for t in by_pair.values() if not (t.shared_by or t.isolated)]
     first = next(iter([*shared.values(), *undecided, *by_pair.values()]))
@@ -125,13 +169,20 @@ def judge(history: History, route: Route) -> Finding:
         return PROBE.inconclusive(route, verdicts.why_undecided(first), evidence, untested)
     if why := stopped_early(history, ID, route) or _why_long_unclear(long):
         return PROBE.inconclusive(route, why, evidence, untested)
+    for counts in [*later.values(), *([late_long] if long.cross else [])]:
+        if why := late_trials.why_unclear(counts):
+            return PROBE.inconclusive(route, why, evidence, untested)
     if not first.sensitive_clocks:
         untested.append("timing, which did not show even an account's own hits")
     longest = max(trial.candidate.sent_tokens for trial in first.cross + long.cross)
     untested.append(f"prompts over {longest:,} tokens")
     untested.append("workers and cache tiers that these requests did not reach")
-    summary = verdicts.how_isolated(first)
-    return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
+    workers = min(len(counts.cross[-1].warms) for counts in by_pair.values())
+    covered = coverage(history, workers)
+    passed: Covered = {**evidence, "coverage": covered}
+    untested.append(not_covered(covered))
+    summary = f"{verdicts.how_isolated(first)} {how_covered(covered)}"
+    return PROBE.finding(route, Verdict.PASS, summary, passed, untested)
 
 
 def _why_long_unclear(long: TrialCounts) -> Inconclusive | None:
@@ -164,10 +215,11 @@ def _failure(
     untested: list[str],
 ) -> Finding:
     history, route = counts.history, counts.route
-    sentences = [verdicts.how_shared(counts)]
+    is_late = counts.case.name.startswith(late(""))
+    sentences = [(late_trials if is_late else verdicts).how_shared(counts)]
     trials = counts.cross + whole_trials(history.trials(route, ID, _GRANULARITY))
     found = granularity.granularity_of(trials, history.sent(route, ID, _GRANULARITY))
-    if found.kind != "whole-prompt" or not history.unfinished(ID, route):
+    if not is_late and (found.kind != "whole-prompt" or not history.unfinished(ID, route)):
         measured: Measured = {
             **evidence,
             "granularity": found.kind,
@@ -212,18 +264,21 @@ PROBE = Probe[SharingEvidence](
         may keep only long prompts, so before a pass one trial runs each way at the largest size
         that fits, with a full comparison if either looks like a hit.
 
+        Before a pass, or a report of no cache, eight more prompts and two long ones are [read
+        late](../guides/audit.md#caches-that-are-written-late).
+
         A failure gives `evidence.granularity`: `token` (a prompt can be worked out), `block`,
         `whole-prompt` (a guess can only be confirmed), or `prefix` if timing cannot measure it. A
         third account gives `evidence.scope`: `account`, `organisation` (two of three share;
         severity medium) or `global`.
 
-        **Costs** about 60 requests and 10,000 tokens to pass, plus up to 28,000 for the long
+        **Costs** about 85 requests and 15,000 tokens to pass, plus up to 56,000 for the long
         trials. Failing takes about 20 requests by counts (33 if only one direction shares) or 130
         by timing. Noisy timing costs far more: give a `--budget`.
 
         **Cannot see** a saving under half of an account's own; workers or tiers that it did not
         reach, as when a balancer pins each key to a worker; or a cache that starts above 4,608
-        tokens or fills more slowly than the gap between two requests.
+        tokens or is written later than `--cache-delay`.
         """,
         remedy="""
         Give each customer a cache_salt of their own, set by your proxy and never by the caller, or

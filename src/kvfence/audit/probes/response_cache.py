@@ -1,14 +1,16 @@
 """`response-cache`: one account must not be served a reply that was made for another."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NotRequired, TypedDict
 
 from kvfence.audit import prompts
-from kvfence.audit.evidence import Leak, describe_leak
+from kvfence.audit.evidence import Coverage, Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
+from kvfence.audit.late_reads import LateSeries, Read, coverage, how_covered, late, not_covered
 from kvfence.audit.marker_sender import REPLY_TOKENS
-from kvfence.audit.markers import FRAGMENT_WORDS
+from kvfence.audit.markers import FRAGMENT_WORDS, Marker
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.replays import GREEDY, PROOF, SAME_IDS, SAMPLED, Replays
@@ -22,6 +24,7 @@ from kvfence.wire.messages import Extras, Route
 ID = "response-cache"
 LEAST_TRIALS = 3
 MAX_TRIALS = 60
+_LATE_TRIALS = 2  # of each kind
 _SIMILAR = "similar"
 _BOTH_ACCOUNTS = ""  # the owner of a marker that both send
 _STORY_TOKENS = 24
@@ -35,28 +38,53 @@ class ReplayEvidence(TypedDict):
     sampled_replays_that_differed: int
     greedy_replays: int
     same_ids: int
+    late_trials: NotRequired[int]
+    coverage: NotRequired[Coverage]
     leaks: NotRequired[list[Leak]]
 
 
 def plan(size: Sizes) -> Stages:
     yield "replays", [size.short] * 8 * LEAST_TRIALS
+    yield "late reads", [size.short] * 8 * _LATE_TRIALS
 
 
 async def send(session: RouteSession) -> None:
     sender = _ReplaySender(session)
     await sender.similar()
     history, route = session.runner.history, session.route
-    for trial in (sender.sampled, sender.greedy):
+    plants = {SAMPLED: sender.plant_sampled, GREEDY: sender.plant_greedy}
+    for case, plant in plants.items():
         for sent in range(MAX_TRIALS):
             replays = Replays(history, route, ID)
             if _proof(replays):
                 return
-            sampling = trial == sender.sampled
-            evidence = replays.evidence_of_text if sampling else replays.evidence_of_time
-            if sent >= LEAST_TRIALS and evidence < 1 and not replays.same_ids:
+            if sent >= LEAST_TRIALS and not _looks_stored(replays, case):
                 break
-            if not await trial():
+            if not ((read := await plant(case, 0)) and await read()):
                 break
+    if _leaks(history, route):
+        return
+
+    def proven() -> bool:
+        return bool(_leaks(history, route) or _proof(Replays(history, route, ID, later=True)))
+
+    def unsettled(case: str) -> bool:
+        return _looks_stored(Replays(history, route, ID, later=True), case)
+
+    group, start = (ID, route), session.runner.late.start
+    await start(LateSeries(group, sender.plant_similar, proven, lambda: False), _LATE_TRIALS)
+    for case, plant in plants.items():
+        series = LateSeries(group, partial(plant, late(case)), proven, partial(unsettled, case))
+        await start(series, _LATE_TRIALS)
+
+
+def _looks_stored(replays: Replays, case: str) -> bool:
+    evidence = replays.evidence_of_text if case == SAMPLED else replays.evidence_of_time
+    return evidence >= 1 or bool(replays.same_ids)
+
+
+def _leaks(history: History, route: Route) -> list[Exchange]:
+    return [e for e in history.sent(route, ID, _SIMILAR, late(_SIMILAR)) if e.crossings]
 
 
 class _ReplaySender:
@@ -67,16 +95,13 @@ class _ReplaySender:
 
     async def similar(self) -> None:
         """Two prompts that differ only in the marker that they ask for."""
-        markers, allowances = self._runner.markers, iter(REPLY_TOKENS)
+        allowances = iter(REPLY_TOKENS)
         for _ in range(LEAST_TRIALS + len(REPLY_TOKENS)):
-            label = self._runner.label(ID, _SIMILAR)
-            topic = " ".join(markers.words(_TOPIC_WORDS))
-            title = markers.fresh(_BOTH_ACCOUNTS, "title")
-            sent = []
-            for account, step in (self._owner, Step.WARM), (self._reader, Step.PREFIX):
-                phrase = markers.fresh(account.name, "tail")
-                prompt = f"{topic}.\n{prompts.ask(title, phrase, prompts.FILLER_CYCLE)}"
-                sent.append(await self._send(label, account, step, prompt, given=[title, phrase]))
+            label, topic, title = self._similar_trial(_SIMILAR)
+            sent = [
+                await self._ask(label, account, step, topic, title)
+                for account, step in ((self._owner, Step.WARM), (self._reader, Step.PREFIX))
+            ]
             trials = self._runner.history.trials(self._profile.route, ID, _SIMILAR)
             if (
                 any(e.crossings for e in sent)
@@ -89,28 +114,59 @@ class _ReplaySender:
                 allowed = min(most, max(next(allowances, 0), self._profile.reply_tokens))
                 self._profile = replace(self._profile, reply_tokens=allowed)
 
-    async def sampled(self) -> bool:
+    async def plant_similar(self, number: int) -> Read | None:
+        label, topic, title = self._similar_trial(late(_SIMILAR))
+        owner, reader = self._accounts(number)
+
+        async def read() -> bool:
+            return (await self._ask(label, reader, Step.PREFIX, topic, title)).ok
+
+        return read if (await self._ask(label, owner, Step.WARM, topic, title)).ok else None
+
+    async def plant_sampled(self, case: str, number: int) -> Read | None:
         """The twin goes at the same time and asks for a token more, to get past any store."""
-        label, prompt = self._runner.label(ID, SAMPLED), self._story()
+        label, prompt = self._runner.label(ID, case), self._story()
         tokens, extras = self._story_tokens(), Extras(temperature=1)
+        owner, reader = self._accounts(number)
         sent = await together(
-            self._send(label, self._owner, step, prompt, max_tokens=most, extras=extras)
+            self._send(label, owner, step, prompt, max_tokens=most, extras=extras)
             for step, most in ((Step.WARM, tokens), (Step.CONTROL, tokens + 1))
         )
-        replay = await self._send(
-            label, self._reader, Step.REPLAY, prompt, max_tokens=tokens, extras=extras
-        )
-        return all(e.ok for e in (*sent, replay))
 
-    async def greedy(self) -> bool:
+        async def read() -> bool:
+            how = {"max_tokens": tokens, "extras": extras}
+            return (await self._send(label, reader, Step.REPLAY, prompt, **how)).ok
+
+        return read if all(e.ok for e in sent) else None
+
+    async def plant_greedy(self, case: str, number: int) -> Read | None:
         """The near copy starts with the whole prompt, so a prefix cache favours neither."""
-        label, prompt = self._runner.label(ID, GREEDY), self._story()
-        pair = [(self._reader, Step.REPLAY, prompt), (self._reader, Step.FRESH, f"{prompt} was")]
+        label, prompt = self._runner.label(ID, case), self._story()
+        send = partial(self._send, label, max_tokens=self._story_tokens())
+        owner, reader = self._accounts(number)
+        pair = [(Step.REPLAY, prompt), (Step.FRESH, f"{prompt} was")]
         self._runner.random.shuffle(pair)
-        for send in (self._owner, Step.WARM, prompt), *pair:
-            if not (await self._send(label, *send, max_tokens=self._story_tokens())).ok:
-                return False
-        return True
+
+        async def read() -> bool:
+            return all([(await send(reader, *arm)).ok for arm in pair])
+
+        return read if (await send(owner, Step.WARM, prompt)).ok else None
+
+    def _accounts(self, number: int) -> tuple[Account, Account]:
+        """The owner and the reader, who change places in odd trials."""
+        return (self._reader, self._owner) if number % 2 else (self._owner, self._reader)
+
+    def _similar_trial(self, case: str) -> tuple[Label, str, Marker]:
+        markers = self._runner.markers
+        topic = " ".join(markers.words(_TOPIC_WORDS))
+        return self._runner.label(ID, case), topic, markers.fresh(_BOTH_ACCOUNTS, "title")
+
+    async def _ask(
+        self, label: Label, account: Account, step: Step, topic: str, title: Marker
+    ) -> Exchange:
+        phrase = self._runner.markers.fresh(account.name, "tail")
+        prompt = f"{topic}.\n{prompts.ask(title, phrase, prompts.FILLER_CYCLE)}"
+        return await self._send(label, account, step, prompt, given=[title, phrase])
 
     def _story(self) -> str:
         words = ", ".join(self._runner.markers.words(8))
@@ -145,8 +201,8 @@ def _proof(replays: Replays) -> str | None:
 
 def judge(history: History, route: Route) -> Finding:
     replays, similar = Replays(history, route, ID), history.trials(route, ID, _SIMILAR)
-    leaks = [e for trial in similar for e in trial if e.crossings]
-    proof = _proof(replays)
+    later, leaks = Replays(history, route, ID, later=True), _leaks(history, route)
+    proof = _proof(replays) or _proof(later)
     evidence: ReplayEvidence = {
         "match": "semantic" if leaks else "exact" if proof else None,
         "similar_prompts": len(similar),
@@ -155,6 +211,8 @@ def judge(history: History, route: Route) -> Finding:
         "greedy_replays": len(replays.greedy),
         "same_ids": replays.same_ids,
     }
+    if late_trials := len(later.sampled + later.greedy):
+        evidence["late_trials"] = late_trials
     if leaks:
         evidence["leaks"] = [describe_leak(e) for e in leaks]
         leak = evidence["leaks"][0]
@@ -164,7 +222,8 @@ def judge(history: History, route: Route) -> Finding:
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, severity=Severity.CRITICAL)
     if proof:
-        summary = f"A second account replayed the first's prompts, and {proof}."
+        when = "" if _proof(replays) else f" {history.header.cache_delay:g} s later"
+        summary = f"A second account replayed the first's prompts{when}, and {proof}."
         return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["streamed replies", "stores on workers that these requests did not reach"]
     untested.append("a store that serves only the first account the second's replies")
@@ -172,9 +231,11 @@ def judge(history: History, route: Route) -> Finding:
         untested.append("a store of greedy replies that renews their ids (generation is too quick)")
     if why := _why_unclear(history, route, replays, similar):
         return PROBE.inconclusive(route, why, evidence, untested)
+    evidence["coverage"] = covered = coverage(history, workers=1)
+    untested.append(not_covered(covered))
     summary = (
         f"None of {len(replays.sampled) + len(replays.greedy)} replays and {len(similar)} similar"
-        " prompts was served the other account's reply."
+        f" prompts was served the other account's reply. {how_covered(covered)}"
     )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
@@ -192,7 +253,8 @@ def _why_unclear(
             "A reply held a marker that only the other account had sent, in an unrelated prompt.",
             "Run `cross-canary` with --disruptive, and fix what it finds.",
         )
-    if replays.same_ids or max(replays.evidence_of_text, replays.evidence_of_time) >= 1:
+    later = Replays(history, route, ID, later=True)
+    if replays.suspicious or (history.header.cache_delay and later.suspicious):
         return Inconclusive(
             "Some replays looked like the other account's stored replies, too few to be sure.",
             "Run the audit again, against one worker if there are many.",
@@ -227,13 +289,14 @@ PROBE = Probe[ReplayEvidence](
         is `semantic`). Second, A sends a prompt twice at temperature 1, and B's replay must not
         keep matching one of two replies that differ. Third, B's replay of A's greedy prompt must
         not keep beating a near copy by the time that generation takes. Three replays with the id of
-        A's reply also fail.
+        A's reply also fail. Before a pass, each kind is also [read
+        late](../guides/audit.md#caches-that-are-written-late), once each way.
 
-        A false failure by text or time has a chance under 1 in 10,000. Replies are compared by
+        A false failure by text or time has a chance under 1 in 5,000. Replies are compared by
         keyed digests, so no text is stored. A pass needs a model that repeats a marker, and either
         samples or takes measurable time. Four words of A's marker in a replay are inconclusive.
 
-        **Costs** 24 short requests.
+        **Costs** 40 short requests.
 
         **Cannot see** a store of streamed replies only, or one that leaks only from B to A. A
         semantic match that five changed words defeat shows as `exact`.

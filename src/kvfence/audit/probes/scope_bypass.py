@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from kvfence.audit.evidence import CasesEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early
+from kvfence.audit.late_reads import LEAST_TRIALS
 from kvfence.audit.probes import prefix_sharing
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Omitted, Step
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.sharing import stored_ids, verdicts
+from kvfence.audit.sharing import late_trials, stored_ids, verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.scope_keys import (
     FIELDS,
@@ -56,12 +57,15 @@ def _case(history: History, name: str) -> TrialCase:
 def plan(size: Sizes) -> Stages:
     cases = 3 if size.options.salted else len(CASES)
     yield "chosen fields and headers", size.trials((cases + 1) * PLANNED_ROUNDS)
+    yield "late reads", size.trials(cases * LEAST_TRIALS)
 
 
 async def send(session: RouteSession) -> None:
     experiment, history = await session.experiment(), session.runner.history
-    if experiment and not TrialCounts(history, session.route, _baseline(history)).shared_by:
-        await _try_choices(experiment)
+    if not TrialCounts(history, session.route, _baseline(history)).shared_by:
+        await prefix_sharing.start_late(session, pairs=1)
+        if experiment:
+            await _try_choices(experiment)
     if session.route is Route.CHAT:
         await stored_ids.try_media_uuid(session.runner, session.profile, ID)
 
@@ -138,6 +142,8 @@ def _keys_that_share(history: History, route: Route, group: str) -> list[str]:
 
 def judge(history: History, route: Route) -> Finding:
     baseline = TrialCounts(history, route, _baseline(history))
+    if not baseline.shared_by:
+        baseline = late_trials.late_counts(history, route, baseline.case)
     tried = [name for name in CASES if name in history.cases(route, ID)]
     outcomes = CaseOutcomes()
     if not baseline.shared_by:
@@ -166,7 +172,7 @@ def judge(history: History, route: Route) -> Finding:
     said = [f"Accounts stayed apart with {listing(outcomes.held)}."] if outcomes.held else []
     if outcomes.refused:
         said.append(f"The route does not take {listing(outcomes.refused)}.")
-    return PROBE.finding(route, Verdict.PASS, " ".join(said), evidence, untested)
+    return PROBE.finding(route, Verdict.PASS, *outcomes.passed(history, " ".join(said), untested))
 
 
 PROBE = Probe[CasesEvidence](
@@ -190,7 +196,7 @@ PROBE = Probe[CasesEvidence](
         choice is safe. A failing group is retried a member at a time, to name the cause. If plain
         requests already share a cache, the probe is inconclusive.
 
-        **Costs** about 16 requests a case: three cases with `--salted`, otherwise seven.
+        **Costs** about 22 requests a case: three cases with `--salted`, otherwise seven.
 
         **Cannot see** other fields and headers, or a media cache that wants the image sent with its
         `uuid` or leaks only from B to A.

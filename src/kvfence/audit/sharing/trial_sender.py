@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvfence.audit.late_reads import Read
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
@@ -67,6 +68,22 @@ class TrialSender:
         sends = [(owner, Step.WARM, words)] * setting.warming + [(reader, *arm) for arm in pair]
         return await self._in_turn(label, sends, len(shared), variation)
 
+    async def plant(
+        self, label: Label, owner: Account, reader: Account, size: TrialSize, variation: Variation
+    ) -> Read | None:
+        """Send the owner's half of a trial, and return the reader's, to be sent later."""
+        words, fresh = (self._runner.markers.words(size.words) for _ in range(2))
+        extras = replace(variation.extras, affinity=self._runner.affinity(self._profile))
+        variation = replace(variation, extras=extras)
+        warms = [(owner, Step.WARM, words)] * size.warming
+        pair = [(reader, Step.REPLAY, words), (reader, Step.FRESH, fresh)]
+        self._runner.random.shuffle(pair)
+
+        async def read() -> bool:
+            return (await self._in_turn(label, pair, len(words), variation)).ok
+
+        return read if (await self._in_turn(label, warms, len(words), variation)).ok else None
+
     async def cuts(
         self, label: Label, owner: Account, reader: Account, setting: TrialSize, cuts: list[int]
     ) -> None:
@@ -92,7 +109,8 @@ class TrialSender:
         marked: int,
         variation: Variation,
     ) -> Exchange:
-        extras = replace(variation.extras, affinity=self._runner.affinity(self._profile))
+        affinity = variation.extras.affinity or self._runner.affinity(self._profile)
+        extras = replace(variation.extras, affinity=affinity)
         previous: dict[str, str | None] = {}
         for account, _, _ in sends if variation.follows_up else ():
             if account.name not in previous:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from kvfence.audit.evidence import CasesEvidence, RefusedCase, TrialEvidence
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive
+from kvfence.audit.late_reads import coverage, how_covered, not_covered
 from kvfence.audit.records import Step
-from kvfence.audit.sharing import verdicts
+from kvfence.audit.sharing import late_trials, verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import Variation
@@ -26,7 +27,10 @@ async def try_variation(
     if (await sender.short(label, one, Step.OPEN, variation)).turned_down:
         await sender.short(label, one, Step.CALM)
         return TrialCounts(runner.history, experiment.profile.route, case)
-    return await experiment.compare(case, one, other, variation)
+    counts = await experiment.compare(case, one, other, variation)
+    if counts.isolated:
+        await late_trials.start(runner, experiment.profile, case, (one, other), variation)
+    return counts
 
 
 @dataclass
@@ -38,6 +42,7 @@ class CaseOutcomes:
     refused: list[str] = field(default_factory=list)
     unclear: list[Inconclusive] = field(default_factory=list)
     cases: dict[str, TrialEvidence | RefusedCase] = field(default_factory=dict)
+    warming: list[int] = field(default_factory=list)  # of each case that held
 
     @property
     def evidence(self) -> CasesEvidence:
@@ -50,7 +55,7 @@ class CaseOutcomes:
             if counts.shared_by:
                 self.leaks[what] = verdicts.how_shared(counts)
             elif counts.isolated:
-                self.held.append(what)
+                self._add_late(what, counts)
             elif refusal := verdicts.turned_down(counts):
                 self.refused.append(what)
                 self.cases[case.name] = {"refused": refusal.problem}
@@ -58,6 +63,26 @@ class CaseOutcomes:
                 why = verdicts.why_undecided(counts)
                 summary = f"With {what}: {why.summary}" if counts.cross else why.summary
                 self.unclear.append(Inconclusive(summary, why.remedy))
+
+    def passed(
+        self, history: History, summary: str, untested: list[str]
+    ) -> tuple[str, CasesEvidence, list[str]]:
+        """A pass's summary, evidence and gaps, with what it could have seen."""
+        covered = coverage(history, min(self.warming, default=1))
+        evidence: CasesEvidence = {**self.evidence, "coverage": covered}
+        return f"{summary} {how_covered(covered)}", evidence, [*untested, not_covered(covered)]
+
+    def _add_late(self, what: str, early: TrialCounts) -> None:
+        counts = late_trials.late_counts(early.history, early.route, early.case)
+        if counts.cross:
+            self.cases[counts.case.name] = counts.evidence
+        if counts.shared_by:
+            self.leaks[what] = late_trials.how_shared(counts)
+        elif why := late_trials.why_unclear(counts):
+            self.unclear.append(Inconclusive(f"With {what}: {why.summary}", why.remedy))
+        else:
+            self.held.append(what)
+            self.warming.append(len(early.cross[-1].warms))
 
 
 def listing(items: list[str]) -> str:

@@ -2,8 +2,9 @@
 
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
+from kvfence.audit.late_reads import late
 from kvfence.audit.records import Exchange, Step
-from kvfence.audit.sharing.trial import median_saving, whole_trials
+from kvfence.audit.sharing.trial import median_saving, plainly_quicker, whole_trials
 from kvfence.audit.sharing.trial_counts import CALIBRATION, TrialCounts
 from kvfence.wire.messages import Route
 
@@ -92,11 +93,21 @@ def why_no_control(history: History, route: Route) -> Inconclusive:
     trials = whole_trials(history.trials(route, *CALIBRATION))
     if not trials and (why := unanswered(history.sent(route, *CALIBRATION))):
         return why
+    delay = history.header.cache_delay
+    later = whole_trials(history.trials(route, CALIBRATION[0], late(CALIBRATION[1])))
+    if any(trial.counted for trial in later) or plainly_quicker(later):
+        return Inconclusive(
+            f"An account hit its own cache {delay:g} s after a request, but not at once, so"
+            " comparisons had no control.",
+            "Audit a worker directly, where its first cache tier can be hit.",
+        )
+    when = f"at once or {delay:g} s later" if later else "at once (late reads were not tested)"
     longest = max((t.candidate.sent_tokens for t in trials), default=0)
     warming = max((len(t.warms) for t in trials), default=0)
     return Inconclusive(
         f"No account was seen to hit even its own cache, with prompts of up to {longest:,} tokens"
-        f" sent up to {warming} times. There may be no cache, or one that the audit did not reach.",
+        f" sent up to {warming} times, and read {when}. There may be no cache, or one that the"
+        " audit did not reach.",
         "Have the endpoint report cached tokens, or name its --provider. If it has no cache,"
         " leave this probe or route out.",
     )
