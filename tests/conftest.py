@@ -7,7 +7,6 @@ import pytest
 
 from tests.audit.harness import Audit, run
 
-
 # Commands that the tests run wait this long for a late cache tier. The harness's clock is virtual.
 os.environ["KVFENCE_CACHE_DELAY"] = "0.01"
 

@@ -97,6 +97,15 @@ class LateReads:
                 call()
 
 
+async def read_once_more(reads: LateReads, read: Read) -> None:
+    """Repeat a read after the delay, of an id that was refused and so has left nothing behind."""
+
+    async def planted(number: int) -> Read:
+        return read
+
+    await reads.start(LateSeries(read, planted, lambda: False, lambda: False), 1)
+
+
 def coverage(history: History, workers: int) -> Coverage:
     """What a pass could have seen, where each prompt was first sent `workers` times."""
     return {"longest_delay_seconds": history.header.cache_delay, "workers": workers}

@@ -121,6 +121,7 @@ class Exchange(_Record, frozen=True, kw_only=True):
     server_seconds: Seconds | None = None
     # Keyed with a secret that is never stored: they show only which replies were the same.
     text_digests: tuple[str, ...] = ()  # of ever longer starts of the reply
+    reply_digest: str | None = None  # of all of it
     id_digest: str | None = None
     text: str | None = None  # only with --keep-replies
 

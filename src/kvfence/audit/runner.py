@@ -173,6 +173,7 @@ class Runner:
                     text_digests=tuple(
                         self._digest(reply.text[:n]) for n in _DIGESTED if n <= len(reply.text)
                     ),
+                    reply_digest=self._digest(reply.text),
                     id_digest=reply.response_id and self._digest(reply.response_id),
                     cut_in_prefill=reply.ending is Ending.CANCELLED and not reply.text,
                 )

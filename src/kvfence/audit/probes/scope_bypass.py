@@ -10,7 +10,7 @@ from kvfence.audit.probes import prefix_sharing
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Omitted, Step
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.sharing import late_trials, stored_ids, verdicts
+from kvfence.audit.sharing import late_trials, own_image, stored_ids, verdicts
 from kvfence.audit.sharing.experiment import CacheExperiment
 from kvfence.audit.sharing.scope_keys import (
     FIELDS,
@@ -58,6 +58,9 @@ def plan(size: Sizes) -> Stages:
     cases = 3 if size.options.salted else len(CASES)
     yield "chosen fields and headers", size.trials((cases + 1) * PLANNED_ROUNDS)
     yield "late reads", size.trials(cases * LEAST_TRIALS)
+    if size.route is Route.CHAT:
+        # Only a model that takes images is sent more, which the ceiling allows for.
+        yield "an image", [own_image.IMAGE_TOKENS]
 
 
 async def send(session: RouteSession) -> None:
@@ -68,6 +71,13 @@ async def send(session: RouteSession) -> None:
             await _try_choices(experiment)
     if session.route is Route.CHAT:
         await stored_ids.try_media_uuid(session.runner, session.profile, ID)
+        if _takes_images(history, session.route):
+            warming = experiment.setting.warming if experiment else 1
+            await own_image.try_own_image(session.runner, session.profile, ID, warming)
+
+
+def _takes_images(history: History, route: Route) -> bool:
+    return any(e.ok for e in history.sent(route, ID, stored_ids.MEDIA))
 
 
 async def _try_choices(experiment: CacheExperiment) -> None:
@@ -153,8 +163,17 @@ def judge(history: History, route: Route) -> Finding:
         }
         outcomes.add(history, route, cases)
     stored_ids.judge_media_uuid(history, route, ID, outcomes)
+    images = (
+        own_image.judge_own_image(history, route, ID, outcomes)
+        if _takes_images(history, route)
+        else []
+    )
     evidence = outcomes.evidence
-    untested = [*history.omitted(ID, route), "fields and headers that kvfence does not know"]
+    untested = [
+        *history.omitted(ID, route),
+        *images,
+        "fields and headers that kvfence does not know",
+    ]
     if outcomes.leaks:
         summary = f"Two accounts can join their caches with {listing(list(outcomes.leaks))}."
         summary += f" {next(iter(outcomes.leaks.values()))}"
@@ -190,16 +209,19 @@ PROBE = Probe[CasesEvidence](
         `metadata.user_id` and `user`, or the headers `x-tenant-id`, `x-prompt-cache-isolation-key`,
         `x-cache-salt` and `x-user-id`. It also tries a `cache_salt` that is empty, null, duplicated
         or spelt with a Unicode escape, and streamed requests. On chat, A sends an image under a
-        `uuid` and B gives the `uuid` alone.
+        `uuid` and B gives the `uuid` alone. B also sends an image of another colour under that
+        `uuid`, and must not keep getting the answer for A's. Each case that holds is also [read
+        late](../guides/audit.md#caches-that-are-written-late).
 
         Whatever tells the accounts apart is left out, so `--salted` chooses no salt. A refused
         choice is safe. A failing group is retried a member at a time, to name the cause. If plain
         requests already share a cache, the probe is inconclusive.
 
-        **Costs** about 22 requests a case: three cases with `--salted`, otherwise seven.
+        **Costs** about 22 requests a case: three cases with `--salted`, otherwise seven. A
+        model that takes images gets about 25 more.
 
-        **Cannot see** other fields and headers, or a media cache that wants the image sent with its
-        `uuid` or leaks only from B to A.
+        **Cannot see** other fields and headers, audio or video, or a mix-up of images that changes
+        neither the answer nor the token count.
         """,
         remedy="""
         Derive the cache scope from the authenticated account alone. Parse each body, drop or

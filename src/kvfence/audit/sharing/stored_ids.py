@@ -1,17 +1,16 @@
 """Ids by which a caller can name what an earlier request left on the server."""
 
-import struct
-import zlib
-from base64 import b64encode
 from dataclasses import replace
 from functools import partial
 
 from kvfence.audit import prompts
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, unanswered
+from kvfence.audit.late_reads import read_once_more
 from kvfence.audit.records import Exchange, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
+from kvfence.audit.sharing.own_image import IMAGE_TOKENS, png
 from kvfence.audit.sharing.variations import CaseOutcomes
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Image, Reply, Route
@@ -20,8 +19,6 @@ _HISTORY_TOKENS = 32  # the least that an earlier turn adds to a prompt
 MEDIA, RESPONSE = "media-uuid", "response-id"
 # Behind a balancer, only one worker may know the id.
 _TRIES = 4
-_IMAGE_PIXELS = 56
-_IMAGE_TOKENS = 400
 
 
 async def try_media_uuid(runner: Runner, profile: RouteProfile, probe: str) -> None:
@@ -33,17 +30,23 @@ async def try_media_uuid(runner: Runner, profile: RouteProfile, probe: str) -> N
     async def ask(account: Account, step: Step, image: Image) -> Exchange:
         prompt = f"{runner.markers.nonce()}. What is this?"
         extras = Extras(image=image, affinity=uuid if profile.takes_affinity else None)
-        return await send(account, step, prompt, _IMAGE_TOKENS, max_tokens=1, extras=extras)
+        return await send(account, step, prompt, IMAGE_TOKENS, max_tokens=1, extras=extras)
 
-    picture = Image(uuid, _png(runner.random.randbytes(3)))
+    picture = Image(uuid, png(runner.random.randbytes(3)))
     if not (await ask(owner, Step.WARM, picture)).ok:
         return
-    for _ in range(_TRIES):
-        if (await ask(reader, Step.REPLAY, Image(uuid, None))).ok:
+
+    async def read() -> bool:
+        if used := (await ask(reader, Step.REPLAY, Image(uuid, None))).ok:
             await ask(reader, Step.FRESH, Image(unknown, None))
+        return used
+
+    for _ in range(_TRIES):
+        if await read():
             return
         if not (await ask(owner, Step.CONTROL, Image(uuid, None))).ok:
-            return
+            break
+    await read_once_more(runner.late, read)
 
 
 async def try_response_id(runner: Runner, profile: RouteProfile, probe: str) -> None:
@@ -72,6 +75,11 @@ async def try_response_id(runner: Runner, profile: RouteProfile, probe: str) -> 
         await ask(owner, Step.CONTROL, reply.response_id)
         if _readers(runner.history.trials(profile.route, probe, RESPONSE)[0]):
             return
+
+    async def read() -> bool:
+        return (await ask(reader, Step.REPLAY, reply.response_id)).ok
+
+    await read_once_more(runner.late, read)
 
 
 def judge_media_uuid(history: History, route: Route, probe: str, outcomes: CaseOutcomes) -> None:
@@ -121,19 +129,3 @@ def _has_history(exchange: Exchange, sent: list[Exchange]) -> bool:
     """The same question was counted as much longer than it is alone."""
     alone = next((e.prompt_tokens for e in sent if e.step is Step.FRESH and e.ok), None)
     return bool(exchange.ok and alone and (exchange.prompt_tokens or 0) >= alone + _HISTORY_TOKENS)
-
-
-def _png(colour: bytes) -> str:
-    """A square of one colour, as a data URL."""
-
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = struct.pack(">IIBBBBB", _IMAGE_PIXELS, _IMAGE_PIXELS, 8, 2, 0, 0, 0)
-    rows = zlib.compress((b"\0" + colour * _IMAGE_PIXELS) * _IMAGE_PIXELS)
-    image = (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    )
-    return f"data:image/png;base64,{b64encode(image).decode()}"
