@@ -66,7 +66,7 @@ def unguarded_replies(family):
 
 def assert_load_served(rig, family):
     result = workload.mixed(
-        rig.cluster.url, REQUESTS, prefix=PREFIX, tenants=TENANTS, longest_prompt=600
+        rig.cluster.url, REQUESTS, prefix=PREFIX, tenants=TENANTS, longest_prompt=600, seconds=900
     )
     print(f"\n  {dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
     assert set(result.outcomes) == {"ok", "aborted"}, result.errors[:3]
