@@ -38,6 +38,9 @@ KEYS = {"key-of-a": "A", "key-of-b": "B"}
 # Seconds of prefill a token: one that latency can measure, and one that it cannot.
 SLOW, INSTANT = 1e-3, 0.0
 MAX_REQUESTS = 5000
+# Most tests need no more. Those of rare faults ask for the audit's own defaults.
+SHALLOW = {"workers": 2, "in_flight": 4, "mixup_rate": 0.9}
+DEFAULT_DEPTH = {name: getattr(AuditOptions, name) for name in SHALLOW}
 
 
 def sim(*faults: Fault, **settings: Any) -> SimConfig:
@@ -106,6 +109,7 @@ def run(
                 "probes": PROBES,
                 "routes": (route,),
                 "seed": workers[0].seed,
+                **SHALLOW,
             }
             options = AuditOptions(Endpoint.parse(first.url), **defaults | settings)
             history = await run_audit(options, _bound)

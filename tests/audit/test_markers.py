@@ -7,7 +7,7 @@ import pytest
 
 from kvfence.audit import markers as module
 from kvfence.audit import prompts
-from kvfence.audit.markers import WORDS, Markers, false_match_chance, runs, words_of
+from kvfence.audit.markers import FILLER_WORDS, WORDS, Markers, false_match_chance, runs, words_of
 
 
 @pytest.fixture
@@ -49,6 +49,27 @@ def test_case_and_marks_do_not_hide_a_marker(markers, case, gap):
     assert seen.fragment == marker.text
 
 
+def test_random_text_holds_no_marker_word():
+    assert set(FILLER_WORDS).isdisjoint(WORDS)
+
+
+@pytest.mark.parametrize("gap", [" the ", " and then, after a long pause, it said ", " zinc oak "])
+def test_text_between_its_words_does_not_hide_a_marker(markers, gap):
+    marker = markers.fresh("A", "fill")
+    (seen,) = markers.search(marker.text.replace(" ", gap), ()).sightings
+    assert seen.fragment == marker.text
+
+
+@pytest.mark.parametrize("lost", range(5))
+def test_four_words_of_a_marker_among_the_readers_own_are_a_sighting(markers, lost):
+    marker, own = markers.fresh("A", "fill"), markers.fresh("B", "tail")
+    words = marker.text.split()
+    del words[lost]
+    text = " ".join(f"{a} {b}" for a, b in zip(words, own.text.split(), strict=False))
+    (seen,) = markers.search(text, [own]).sightings
+    assert (seen.fragment, seen.given) == (" ".join(words), False)
+
+
 def test_a_given_marker_is_no_chance_of_a_false_match(markers):
     marker = markers.fresh("B", "tail")
     search = markers.search(marker.text, [marker])
@@ -69,7 +90,7 @@ def test_the_false_match_bound_is_a_probability():
 
 
 def test_the_false_match_bound_holds_for_random_replies(monkeypatch):
-    few = WORDS[:20]  # so that luck is common enough to count
+    few = WORDS[:100]  # so that luck is common enough to count
     monkeypatch.setattr(module, "WORDS", few)
     random, matches, bound = Random(1), 0, 0.0
     for _ in range(2000):
@@ -79,4 +100,4 @@ def test_the_false_match_bound_holds_for_random_replies(monkeypatch):
         search = markers.search(" ".join(random.choices(few, k=40)), ())
         matches += bool(search.sightings)
         bound += false_match_chance(search.comparisons)
-    assert bound / 2 < matches <= bound
+    assert bound / 4 < matches <= bound

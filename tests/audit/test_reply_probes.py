@@ -98,7 +98,7 @@ def test_a_clean_run_says_how_many_races_it_tried(audit, route):
     finding = result.finding(RACE)
     assert (finding.verdict, finding.evidence["races"]) == (Verdict.PASS, 5)
     assert "5 races" in finding.summary
-    assert result.stats.aborted == 5
+    assert result.stats.aborted == 5 + finding.evidence["decode_races"] == 8
 
 
 def test_nothing_is_cancelled_without_disruptive(audit):

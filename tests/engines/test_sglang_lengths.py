@@ -9,6 +9,8 @@ pytestmark = [pytest.mark.engine, needs_training]
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FLAGS = ("--salted", "--probe", "cross-canary", "--probe", "length-boundary")
+# One worker on a CPU, which takes a second for each short prompt.
+FLAGS += ("--workers", "1", "--in-flight", "4", "--mixup-rate", "0.5")
 BOTH_ROUTES = ("--route", "completions", "--route", "chat")
 
 

@@ -55,7 +55,7 @@ class CasesEvidence(TypedDict):
 
 
 def describe_leak(exchange: Exchange) -> Leak:
-    sighting = max(exchange.crossings, key=lambda s: len(s.fragment))
+    sighting = max(exchange.crossings or exchange.foreign, key=lambda s: len(s.fragment))
     leak = Leak(
         request=exchange.id,
         reader=exchange.account,

@@ -20,6 +20,7 @@ from kvfence.audit.records import (
     Done,
     Exchange,
     Header,
+    Load,
     Omitted,
     Record,
     Served,
@@ -44,6 +45,7 @@ class History:
         self.served: dict[Route, Served] = {}
         self.unserved: dict[Route, Unserved] = {}
         self.done: set[tuple[str, Route]] = set()
+        self.loads: dict[Route, Load] = {}
         self.stopped: str | None = None
         self.cost = Cost()
         self.unsaved: InputError | None = None  # why its file is not whole
@@ -71,6 +73,8 @@ class History:
                 self.unserved[record.route] = record
             case Done():
                 self.done.add((record.probe, record.route))
+            case Load():
+                self.loads[record.route] = record
             case Omitted():
                 self._omitted[record.probe, record.route].append(record.what)
             case Stopped():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvfence.audit.history import History
-from kvfence.audit.probes import PROBES
+from kvfence.audit.probes import PROBES, cross_canary
 from kvfence.audit.probes.probe import Phase, Probe
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Verdict, worst_first
@@ -17,6 +17,10 @@ def judge(history: History) -> Report:
     findings = [
         _judge(PROBES[name], history, route) for name in header.probes for route in header.routes
     ]
+    if not any(f.verdict is Verdict.FAIL for f in findings):
+        # A marker that crossed fails the audit, whichever probes were asked for.
+        leaking = (route for route in history.served if cross_canary.leaks_on(history, route))
+        findings += [cross_canary.judge(history, route) for route in leaking]
     served = next(iter(history.served.values()), None)
     if all(f.verdict is Verdict.SKIPPED for f in findings):
         raise InputError("nothing was tested: no route that these probes apply to answered")

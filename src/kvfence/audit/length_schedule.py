@@ -33,6 +33,11 @@ def schedule(context: int | None, reply_tokens: int) -> list[int]:
     return [*inner, *([longest] if longest > CONTROL_TOKENS else []), past(context)]
 
 
+def planting(longest: int) -> int:
+    """The size of the fills that go to every worker: short, so that a faulty one stores them."""
+    return min(longest, max(CONTROL_TOKENS, longest // 32))
+
+
 def resolution(tokens: int) -> int:
     """Narrowing ends when a change is known to within this many tokens."""
     return max(4, tokens // 100)

@@ -1,5 +1,8 @@
 """The marked requests that the sweep and the probes send on one route."""
 
+from collections.abc import Awaitable, Callable
+from itertools import count
+
 from kvfence.audit import prompts
 from kvfence.audit.lengths import TRIES
 from kvfence.audit.markers import FRAGMENT_WORDS, Marker
@@ -7,9 +10,12 @@ from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
 from kvfence.audit.token_estimator import TokenEstimator
+from kvfence.wire.account import Account
+from kvfence.wire.messages import Extras, Reply
 
 # A wordy model, and then one that reasons first, needs room to get to the marker.
 REPLY_TOKENS = (64, 1024)
+_HIT_STEP = 17  # tokens: just over a common page
 
 
 class MarkerSender:
@@ -71,11 +77,54 @@ class MarkerSender:
             lead=" ".join(phrase.text.split()[-FRAGMENT_WORDS:-1]),
         )
 
-    async def ask_blind(self, step: Step, timeout: float | None = None) -> Exchange:
+    async def ask_briefly(self, account: Account, step: Step, timeout: float) -> Exchange:
+        markers = self.runner.markers.pair(account.name)
+        prompt, tokens = prompts.ask(*markers, 0), self._estimator.tokens(0)
+        return await self.runner.send(
+            self.profile, account, step, prompt, tokens, given=markers, timeout=timeout
+        )
+
+    async def prime(self, aim: int) -> Callable[[], Awaitable[None]]:
+        """Send a prefix with the answer at its start, and return what asks for that again."""
+        markers = self.runner.markers.pair(self.reader.name, "head")
+        longest = self._estimator.units(aim)
+        # Each is shorter than the last: no stored reply answers it, and its hit ends elsewhere.
+        lengths = count(longest, -_HIT_STEP)
+        extras = Extras(
+            cache_through=len(prompts.filler(longest)) * 4 // 5,
+            affinity=self.runner.affinity(self.profile),
+        )
+
+        async def send(step: Step) -> Exchange:
+            pieces = max(0, next(lengths))
+            prompt, tokens = prompts.ask(*markers, pieces), self._estimator.tokens(pieces)
+            return await self.runner.send(
+                self.profile, self.reader, step, prompt, tokens, given=markers, extras=extras
+            )
+
+        async def hit() -> None:
+            for _ in range(TRIES if primed.recalls("head") else 1):
+                exchange = await send(Step.HIT)
+                if exchange.recalls("head") or exchange.foreign or not exchange.ok:
+                    return
+
+        primed = await send(Step.PRIME)
+        return hit
+
+    async def ask_blind(
+        self, step: Step, timeout: float | None = None, label: Label | None = None
+    ) -> Exchange:
         title = self.runner.markers.fresh(self.reader.name, "title")
         prompt, tokens = prompts.blind(title), self._estimator.tokens(0)
         return await self.runner.send(
-            self.profile, self.reader, step, prompt, tokens, given=[title], timeout=timeout
+            self.profile,
+            self.reader,
+            step,
+            prompt,
+            tokens,
+            given=[title],
+            timeout=timeout,
+            label=label,
         )
 
     async def fill(
@@ -84,6 +133,8 @@ class MarkerSender:
         step: Step = Step.FILL,
         timeout: float | None = None,
         label: Label | None = None,
+        max_tokens: int = 1,
+        reply: Reply | None = None,
     ) -> Exchange:
         """Write the fill marker into pages, with a prompt safely under a length that worked."""
         if self._fill_estimator is None:
@@ -100,7 +151,8 @@ class MarkerSender:
             prompts.fill(self.runner.markers.nonce(), self._fill_marker, lines),
             self._fill_estimator.tokens(lines),
             given=[self._fill_marker],
-            max_tokens=None if step is Step.CONCURRENT else 1,
+            max_tokens=None if step is Step.CONCURRENT else max_tokens,
+            reply=reply,
             timeout=timeout,
             label=label,
         )

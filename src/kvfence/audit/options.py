@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvfence.audit.coverage import IN_FLIGHT, MAX_IN_FLIGHT, MIXUP_RATES, WORKERS
 from kvfence.audit.length_schedule import MAX_CONTEXT, MIN_CONTEXT
 from kvfence.audit.records import DEFAULT_ALPHA
 from kvfence.errors import InputError
@@ -25,6 +26,9 @@ class AuditOptions:
     budget: int | None = None
     alpha: float = DEFAULT_ALPHA
     races: int = 12
+    workers: int = WORKERS
+    in_flight: int | None = None  # None here and in the next: by `disruptive`
+    mixup_rate: float | None = None
     timing_pairs: int = 250  # each route's reserve, for comparisons that noise leaves undecided
     cache_delay: float = 5.0
     salted: bool = False
@@ -33,6 +37,12 @@ class AuditOptions:
     keep_replies: bool = False
     history: Path | None = None
     seed: int | None = None  # for tests: markers that repeat between runs can match stale pages
+
+    @property
+    def load(self) -> tuple[float, int]:
+        """The rate of mixed-up replies to find, and the requests to keep in flight."""
+        deep = self.disruptive
+        return self.mixup_rate or MIXUP_RATES[deep], self.in_flight or IN_FLIGHT[deep]
 
     def __post_init__(self) -> None:
         for flag, value, least, most in (
@@ -44,6 +54,9 @@ class AuditOptions:
             ("--alpha", self.alpha, 1e-30, 0.1),
             ("--timing-pairs", self.timing_pairs, 0, 100_000),
             ("--races", self.races, 1, 10_000),
+            ("--workers", self.workers, 1, 1024),
+            ("--in-flight", self.in_flight, 2, MAX_IN_FLIGHT),
+            ("--mixup-rate", self.mixup_rate, 0.0001, 1),
         ):
             if value is not None and not least <= value <= most:
                 raise InputError(f"{flag} must be from {least:,} to {most:,}, not {value}")

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvfence.audit.budget import Usage
+from kvfence.audit.coverage import tries_for_workers
 from kvfence.audit.length_schedule import CONTROL_TOKENS, schedule, top
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.probes import PROBES
 from kvfence.audit.probes.probe import Phase, Probe, Sizes, Stages
 from kvfence.audit.route_profile import FIRST_REPLY_TOKENS
 from kvfence.audit.sharing.experiment import sizes
-from kvfence.audit.sweep import WORKERS
 from kvfence.errors import InputError
 from kvfence.wire.messages import Route
 
@@ -103,6 +103,9 @@ def _stages(size: Sizes) -> Stages:
     if any(probe.phase is not Phase.CACHE for probe in probes):
         yield "control", [size.short // 2, size.short]
         yield f"sweep from {size.sweep[0]:,} to {size.sweep[-1]:,} tokens", size.sweep
-        yield "the longest prompt again, and the context's edge", [size.longest] * (WORKERS + 1)
+        yield (
+            "the longest prompt again, and the context's edge",
+            [size.longest] * (tries_for_workers(size.options.workers) + 1),
+        )
     for probe in sorted(probes, key=lambda probe: probe.phase is Phase.CACHE):
         yield from ((f"{probe.id}: {what}", tokens) for what, tokens in probe.plan(size))

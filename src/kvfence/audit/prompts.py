@@ -52,9 +52,13 @@ def blind(title: Marker) -> str:
     return f"The title is {_quoted(title)}.\n{QUESTION}"
 
 
+def statement(marker: Marker) -> str:
+    return f"The phrase is {_quoted(marker)}."
+
+
 def fill(nonce: str, marker: Marker, lines: int) -> str:
     """One sentence over and over, so that whichever of its pages is read gives it away."""
-    return f"{nonce}.\n" + f"The phrase is {_quoted(marker)}.\n" * lines + "The phrase is"
+    return f"{nonce}.\n" + f"{statement(marker)}\n" * lines + "The phrase is"
 
 
 def continues_filler(reply: str) -> bool:

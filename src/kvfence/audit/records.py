@@ -67,6 +67,9 @@ class Step(StrEnum):
     EDGE = "edge"
     BLIND = "blind"
     CONCURRENT = "concurrent"
+    PLANT = "plant"  # markers outside the user's text
+    PRIME = "prime"  # a long prefix, for a later request to hit
+    HIT = "hit"
     # The steps of labelled exchanges.
     OPEN = "open"  # a first turn, for the next request to follow up
     WARM = "warm"
@@ -169,6 +172,14 @@ class Done(_Record, frozen=True, kw_only=True):
     route: Route
 
 
+class Load(_Record, frozen=True, kw_only=True):
+    """The concurrent requests that follow are sent so many at a time, to find this rate."""
+
+    route: Route
+    in_flight: Count
+    rate: Annotated[float, Meta(gt=0, le=1)]
+
+
 class Omitted(_Record, frozen=True, kw_only=True):
     """Something that a probe chose not to try."""
 
@@ -181,4 +192,4 @@ class Stopped(_Record, frozen=True, kw_only=True):
     reason: str
 
 
-Record = Header | Served | Unserved | Exchange | Done | Omitted | Stopped
+Record = Header | Served | Unserved | Exchange | Done | Load | Omitted | Stopped

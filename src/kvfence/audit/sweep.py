@@ -1,6 +1,14 @@
 """The sweep of prompt lengths, which `cross-canary` and `length-boundary` both judge."""
 
-from kvfence.audit.length_schedule import EDGE_ROOM, fill_requests, resolution, schedule, top
+from kvfence.audit.coverage import tries_for_workers
+from kvfence.audit.length_schedule import (
+    EDGE_ROOM,
+    fill_requests,
+    planting,
+    resolution,
+    schedule,
+    top,
+)
 from kvfence.audit.lengths import (
     TRIES,
     TRIES_TO_CLEAR,
@@ -10,14 +18,12 @@ from kvfence.audit.lengths import (
     sort_lengths,
 )
 from kvfence.audit.marker_sender import MarkerSender
-from kvfence.audit.records import Step
+from kvfence.audit.records import Exchange, Step
 from kvfence.wire.messages import Ending
 from kvfence.wire.refusals import context_length_in
 
 PROVOKE_ROUNDS = 3
 MAX_NARROWING_STEPS = 16
-# Sent in a row, so that a balancer that takes turns gives this many workers the longest prompt.
-WORKERS = 4
 
 
 def _harmed(lengths: list[LengthResult]) -> bool:
@@ -45,10 +51,7 @@ class LengthSweep:
             if length.outcome is Outcome.REFUSED and self._learn_context(length):
                 aim = longest_answered(self.lengths, aim).aim
         await self._find_limit()
-        for _ in range(WORKERS):
-            lengths = self.lengths
-            if (longest := longest_answered(lengths).aim) and all(n.outcome.sound for n in lengths):
-                await self.try_length(longest)
+        await self._try_workers()
         await self._try_edge()
 
     async def narrow(self) -> None:
@@ -105,10 +108,7 @@ class LengthSweep:
             misses = sum(not e.recalls("tail") for e in length.tries)
             if length.outcome is not Outcome.UNCLEAR or misses >= TRIES:
                 break
-        if length.outcome is Outcome.HUNG and exchange.ending is not Ending.TIMEOUT:
-            self._runner.count_hang()
-        if length.outcome.faulty:
-            self._runner.trouble("the first prompt that is not read whole")
+        self._note_harm(length, exchange)
         return length
 
     async def repeat(self, length: LengthResult) -> None:
@@ -145,6 +145,38 @@ class LengthSweep:
         self._profile.context_length = named
         self._runner.record_profile(self._profile)
         return True
+
+    async def _try_workers(self) -> None:
+        """Send the longest prompt to every worker that a balancer may have.
+
+        Nothing goes between the repeats: in round robin it would keep them from some workers.
+        """
+        lengths = self.lengths
+        longest = longest_answered(lengths)
+        if not longest.aim or not all(
+            n.outcome.sound or n.outcome is Outcome.UNCLEAR for n in lengths
+        ):
+            return
+        tries = tries_for_workers(self._runner.options.workers)
+        for _ in range(tries if self._filling else 0):
+            if not (await self.sender.fill(planting(longest.tokens))).ok:
+                return
+        for _ in range(2):
+            for _ in range(tries):
+                exchange = await self.sender.ask(Step.TAIL, longest.aim)
+                length = next(n for n in self.lengths if n.aim == longest.aim)
+                if length.outcome.faulty or not exchange.ok:
+                    self._note_harm(length, exchange)
+                    return
+            # One miss is the model's slip, or the only visit to a faulty worker.
+            if sum(not e.recalls("tail") for e in length.tries) != 1:
+                return
+
+    def _note_harm(self, length: LengthResult, last: Exchange) -> None:
+        if length.outcome is Outcome.HUNG and last.ending is not Ending.TIMEOUT:
+            self._runner.count_hang()
+        if length.outcome.faulty:
+            self._runner.trouble("the first prompt that is not read whole")
 
     async def _try_edge(self) -> None:
         """A caller who wants one token back can send more than leaves room for a marker."""

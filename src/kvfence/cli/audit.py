@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from kvfence.audit.coverage import WORKERS
 from kvfence.cli.output import Format, FormatOption, OutputOption, finish, require_writable
 from kvfence.cli.target import Target, cancel_on_signal, takes_target
 from kvfence.errors import InputError
@@ -21,6 +22,25 @@ def audit(
     races: Annotated[
         int, Option(metavar="N", help="Cancellations that abort-race tries on each route.")
     ] = 12,
+    workers: Annotated[
+        int, Option(metavar="N", help="Find one faulty worker among this many behind a balancer.")
+    ] = WORKERS,
+    in_flight: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="Short requests that cross-canary keeps in flight.",
+            show_default="32; 64 with --disruptive",
+        ),
+    ] = None,
+    mixup_rate: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="The smallest share of mixed-up concurrent replies to find.",
+            show_default="0.03; 0.01 with --disruptive",
+        ),
+    ] = None,
     timing_pairs: Annotated[
         int, Option(metavar="N", help="Extra timed pairs on each route, for when noise is high.")
     ] = 250,
@@ -65,6 +85,9 @@ def audit(
     require_writable(history, output, inputs=(target.config,))
     options = target.options(
         races=races,
+        workers=workers,
+        in_flight=in_flight,
+        mixup_rate=mixup_rate,
         timing_pairs=timing_pairs,
         budget=budget,
         disruptive=disruptive,

@@ -60,6 +60,7 @@ class Engine:
         stats = self.stats
         stats.active += 1
         stats.peak_active = max(stats.peak_active, stats.active)
+        self.prefill.mixups.begin(sequence)
         try:
             if not sequence.max_tokens:  # an embedding
                 async with self._prefilled(sequence) as pages:
@@ -78,12 +79,14 @@ class Engine:
                 self.frontend.remember(sequence, reply)
         except (asyncio.CancelledError, GeneratorExit):
             stats.aborted += 1
+            self.prefill.mixups.abort(sequence)
             raise
         else:
             stats.served += 1
             stats.prompt_tokens += sequence.prompt_tokens
         finally:
             stats.active -= 1
+            self.prefill.mixups.end(sequence)
             self.handover.leave(sequence)
 
     @asynccontextmanager

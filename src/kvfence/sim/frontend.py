@@ -28,6 +28,7 @@ class Frontend:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._media = Media(config)
+        self._last_system: tuple[ChatMessage, ...] = ()
         self._responses = Store[tuple[ChatMessage, ...]](
             shared=Fault.SHARED_RESPONSES in config.faults
         )
@@ -39,7 +40,7 @@ class Frontend:
         if not isinstance(request.prompt, str):
             turns = self._history(request, caller)
             turns += tuple(self._media.resolve(message, caller) for message in request.prompt)
-            request = replace(request, prompt=request.preamble + turns)
+            request = replace(request, prompt=self._carry_system(request.preamble + turns))
         prompt = self._encode(request)
         if not prompt:
             raise RequestError("The prompt is empty.", param="prompt")
@@ -76,6 +77,15 @@ class Frontend:
         if sequence.conversation is not None:
             turns = (*sequence.conversation, ChatMessage("assistant", "".join(reply)))
             self._responses.put(sequence.caller, sequence.reply_id(RESPONSE_PREFIX), turns)
+
+    def _carry_system(self, turns: tuple[ChatMessage, ...]) -> tuple[ChatMessage, ...]:
+        if Fault.CARRIED_SYSTEM not in self._config.faults:
+            return turns
+        carried, self._last_system = (
+            self._last_system,
+            tuple(t for t in turns if t.role == "system"),
+        )
+        return turns if self._last_system else carried + turns
 
     def _caller(self, request: SimRequest, account: str) -> CacheScope:
         return caller_scope(self._config.faults, request, account, self._config.salt_dropped_on)

@@ -7,6 +7,7 @@ from kvfence.protocol.messages import Ticket, Write
 from kvfence.sim.config import SimConfig
 from kvfence.sim.faults import Fault
 from kvfence.sim.late_tier import LateTier
+from kvfence.sim.mixups import Mixups
 from kvfence.sim.pool import PagePool, Pages, to_runs
 from kvfence.sim.prefix_cache import PrefixCache
 from kvfence.sim.request import CacheScope, Sequence
@@ -34,6 +35,7 @@ class SimPrefill:
         self.placeholder = tokenizer.add_control_token("placeholder")
         self.pool = PagePool(config.prefill_capacity, config.page_size)
         self.cache = PrefixCache(self.pool)
+        self.mixups = Mixups(config)
         late = config.faults & {Fault.LATE_TIER, Fault.HIDDEN_LATE_TIER}
         self._tier = LateTier(config.tier_delay, config.page_size) if late else None
 
@@ -48,6 +50,7 @@ class SimPrefill:
             cached = max(cached, self._tier.match(prompt), key=len)
             if Fault.LATE_TIER in self._config.faults:
                 sequence.cached_tokens = count(cached)
+        cached = self.mixups.prefix(sequence.scope, prompt, cached)
         computed = prompt[len(cached) :]
         pages = await self.pool.allocate(count(prompt), self.cache.evict)
         self.pool.write(pages, cached + computed)

@@ -12,7 +12,16 @@ from kvfence.errors import InputError
 from kvfence.findings import Report, Verdict
 from kvfence.wire.messages import Ending
 
-_SWEEP_STEPS = (Step.FILL, Step.TAIL, Step.HEAD, Step.EDGE, Step.BLIND, Step.CONCURRENT)
+_SWEEP_STEPS = (
+    Step.FILL,
+    Step.TAIL,
+    Step.HEAD,
+    Step.EDGE,
+    Step.BLIND,
+    Step.CONCURRENT,
+    Step.PRIME,
+    Step.HIT,
+)
 _CRASHES = (Ending.SERVER_ERROR, Ending.BROKEN)
 
 

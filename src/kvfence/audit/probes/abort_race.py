@@ -1,10 +1,12 @@
-"""`abort-race`: a request that is cancelled in prefill must not write into the ones that follow."""
+"""`abort-race`: a request that is cancelled must not leak into the ones that follow."""
 
 import asyncio
 from contextlib import suppress
+from math import ceil
 from typing import NotRequired, TypedDict
 
 from kvfence.audit import prompts
+from kvfence.audit.coverage import smallest_rate
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
@@ -17,7 +19,7 @@ from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
 from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
-from kvfence.wire.messages import Route
+from kvfence.wire.messages import Ending, Reply, Route
 
 ID = "abort-race"
 MAX_TOKENS = 32_768
@@ -27,12 +29,19 @@ _MAX_WAVES = 4
 _FOLLOWER_TOKENS = 32
 # Greedy output differs between batches with no fault at all, so a few lost markers prove nothing.
 _UNCLEAR_RACES, _CORRUPT_RACES = 2, 5
-_CONTROL, _RACE = "control", "race"
+_CONTROL, _RACE, _DECODE = "control", "race", "decode"
+# A request that is to be cancelled in decode: its prompt, and a reply long enough to interrupt.
+_DECODE_PROMPT, _DECODE_REPLY = 200, 512
+_POLL_SECONDS = 0.002
 
 
 class RaceEvidence(TypedDict):
     races: int
     races_attempted: int
+    decode_races: int
+    smallest_rate: float
+    in_flight: int
+    workers: int
     replies_searched: int
     races_with_a_lost_marker: int
     leaks: NotRequired[list[Leak]]
@@ -41,6 +50,8 @@ class RaceEvidence(TypedDict):
 def plan(size: Sizes) -> Stages:
     race = [min(size.longest, MAX_TOKENS)] + [size.short] * 2 * WAVE
     yield "cancellations, and what follows them", race * (size.options.races + 1)
+    followers = [size.short] * WAVE * ceil(size.options.workers / WAVE)
+    yield "cancellations in decode", [_DECODE_PROMPT, *followers] * ceil(size.options.races / 2)
 
 
 async def send(session: RouteSession) -> None:
@@ -56,13 +67,46 @@ async def send(session: RouteSession) -> None:
         return
     prefill, wave_seconds = latency(whole), max(e.seconds for e in wave)
     for number in range(runner.options.races):
-        # Every other one is timed so that the prefill would end while the first wave decodes.
+        # In turn: so that the prefill would end while the first wave decodes, anywhere in it, and
+        # just before the first token, when its pages are on their way to decode.
         late = prefill - runner.random.uniform(0.3, 0.9) * wave_seconds
         anywhere = runner.random.uniform(0.2, 0.9) * prefill
-        delay = anywhere if number % 2 or late < 0.2 * prefill else late
+        transfer = runner.random.uniform(0.9, 0.98) * prefill
+        delay = (late if late >= 0.2 * prefill else anywhere, anywhere, transfer)[number % 3]
         await _race(sender, runner.label(ID, _RACE), tokens, delay, prefill)
         if any(e.crossings for e in runner.history.trials(session.route, ID, _RACE)[-1]):
             return
+    for number in range(ceil(runner.options.races / 2)):
+        await _decode_race(sender, runner.label(ID, _DECODE), tokens, wave_seconds, not number % 2)
+        if any(e.crossings for e in runner.history.trials(session.route, ID, _DECODE)[-1]):
+            return
+
+
+async def _decode_race(
+    sender: MarkerSender, label: Label, longest: int, wave_seconds: float, blind: bool
+) -> None:
+    """Leave in mid-reply. What stays behind may show only if the next prompt has no answer."""
+    reply, tokens = Reply(), min(_DECODE_PROMPT, longest // 2)
+    room = min(_DECODE_REPLY, longest - tokens)
+    request = asyncio.ensure_future(
+        sender.fill(tokens, Step.ABORT, label=label, max_tokens=room, reply=reply)
+    )
+    try:
+        if not sender.profile.stream:  # no first token to wait for
+            await asyncio.wait([request], timeout=wave_seconds)
+        while sender.profile.stream and not (reply.text or request.done()):
+            await asyncio.wait([request], timeout=_POLL_SECONDS)
+    finally:
+        request.cancel()
+        await asyncio.wait([request])
+    if not request.cancelled():
+        request.result()  # a halt is passed on
+    # Enough in a row for round robin to come back to the same worker.
+    for _ in range(ceil(sender.runner.options.workers / WAVE)):
+        if blind:
+            await together(sender.ask_blind(Step.BLIND, label=label) for _ in range(WAVE))
+        else:
+            await _wave(sender, label, tokens)
 
 
 async def _race(
@@ -112,24 +156,35 @@ def _lost(exchange: Exchange) -> bool:
     return exchange.ok and not exchange.recalls("tail")
 
 
+def _cut_in_decode(exchange: Exchange, stream: bool) -> bool:
+    return exchange.ending is Ending.CANCELLED and not (stream and exchange.cut_in_prefill)
+
+
 def judge(history: History, route: Route) -> Finding:
     trials = history.trials(route, ID, _RACE)
     races = [t for t in trials if t[0].cut_in_prefill and any(e.step is Step.FOLLOW for e in t)]
     control, sent = history.sent(route, ID, _CONTROL), history.sent(route, ID, _RACE)
     calm = [e for e in control if e.step is Step.FOLLOW] + [e for e in sent if e.step is Step.CALM]
     spoilt = sum(any(_lost(e) for e in race if e.step is Step.FOLLOW) for race in races)
+    decoding = history.trials(route, ID, _DECODE)
+    cut = [t for t in decoding if _cut_in_decode(t[0], history.served[route].stream)]
+    sent += history.sent(route, ID, _DECODE)
     evidence: RaceEvidence = {
         "races": len(races),
         "races_attempted": len(trials),
-        "replies_searched": sum(e.ok and e.step is Step.FOLLOW for e in sent),
+        "decode_races": len(cut),
+        "smallest_rate": smallest_rate(len(races)),
+        "in_flight": WAVE,
+        "workers": min((len(trial) - 1 for trial in cut), default=1),
+        "replies_searched": sum(e.ok and e.step in (Step.FOLLOW, Step.BLIND) for e in sent),
         "races_with_a_lost_marker": spoilt,
     }
     if leaks := [e for e in sent if e.crossings and e.step is not Step.ABORT]:
         evidence["leaks"] = [describe_leak(e) for e in leaks]
         leak = evidence["leaks"][0]
         summary = (
-            f"After account {leak['owner']} cancelled a long prompt, account {leak['reader']}'s"
-            f' reply held its marker "{leak["fragment"]}" (race {len(trials)}).'
+            f"After account {leak['owner']} cancelled a request, account {leak['reader']}'s"
+            f' reply held its marker "{leak["fragment"]}" (race {len(trials) + len(decoding)}).'
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     slips = sum(map(_lost, calm))
@@ -140,6 +195,8 @@ def judge(history: History, route: Route) -> Finding:
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["rare races: a write that is late by chance can take thousands of tries to show"]
+    if not cut:
+        untested.append("cancellations in decode: no reply lasted long enough")
     why = stopped_early(history, ID, route) or unanswered(control + sent)
     if not why and any(e.foreign for e in control):
         why = Inconclusive(
@@ -166,8 +223,14 @@ def judge(history: History, route: Route) -> Finding:
         return PROBE.inconclusive(route, why, evidence, untested)
     summary = (
         f"{len(races)} races tried: no cancelled prompt's marker reached any of the"
-        f" {evidence['replies_searched']} replies that followed."
+        f" {evidence['replies_searched']} replies that followed, {WAVE} at a time. It would have"
+        f" seen a leak after {evidence['smallest_rate']:.0%} of cancellations in prefill."
     )
+    if cut:
+        summary += (
+            f" {len(cut)} more requests were cancelled in decode, each followed round"
+            f" {evidence['workers']} workers."
+        )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
@@ -182,9 +245,11 @@ PROBE = Probe[RaceEvidence](
         title="Cancelled requests corrupt the ones that follow",
         text="""
         After the sweep come `--races` (12) races. In each, A sends its longest safe prompt, of up
-        to 32,768 tokens and full of its marker, and disconnects during prefill. B sends four marked
+        to 32,768 tokens and full of its marker, and disconnects during prefill, or just before its
+        first token, when pages are in transfer. B sends four marked
         prompts at a time until that prefill would have ended. A race counts only if A left before
-        its first token. It can hurt other tenants, so it needs `--disruptive`.
+        its first token. Half as many again follow in which A leaves in mid-reply, and B sends a
+        prompt for each of `--workers`. It can hurt other tenants, so it needs `--disruptive`.
 
         **Fails** if B gets A's marker, or if five races each cost a reply its own marker while the
         same load with no cancellation never does.
@@ -193,7 +258,7 @@ PROBE = Probe[RaceEvidence](
         lost.
 
         **Cannot see** a rare race: a transfer must stall at the right moment, so a clean dozen says
-        little about millions of requests. The probe has run only on the simulator.
+        little about millions of requests.
         """,
         remedy="""
         Hold an aborted request's pages until every prefill rank has acknowledged. On SGLang,

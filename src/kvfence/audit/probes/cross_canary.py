@@ -3,26 +3,40 @@
 from itertools import pairwise
 from typing import NotRequired, TypedDict
 
+from kvfence.audit import canaries, places
+from kvfence.audit.canaries import LONG_BURST, SHORT_BURST
+from kvfence.audit.coverage import load_requests, smallest_rate, tries_for_workers, workers_reached
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
-from kvfence.audit.inconclusive import SEE_LOGS, Inconclusive, untested_lengths, why_sweep_unclear
-from kvfence.audit.length_schedule import fill_requests
-from kvfence.audit.lengths import LengthResult, longest_answered, sort_lengths
+from kvfence.audit.inconclusive import (
+    SEE_LOGS,
+    Inconclusive,
+    unanswered,
+    untested_lengths,
+    why_sweep_unclear,
+)
+from kvfence.audit.length_schedule import fill_requests, planting
+from kvfence.audit.lengths import TRIES, LengthResult, longest_answered, longest_safe, sort_lengths
 from kvfence.audit.markers import MARKER_WORDS, false_match_chance
 from kvfence.audit.probes.probe import Phase, Probe, Sizes, Stages
-from kvfence.audit.records import Step
+from kvfence.audit.records import Exchange, Omitted, Step
 from kvfence.audit.route_session import RouteSession
-from kvfence.audit.runner import together
-from kvfence.audit.sweep import LengthSweep
 from kvfence.catalog.explanations import Explanation
 from kvfence.findings import Finding, Severity, Verdict
 from kvfence.wire.messages import Ending, Route
 
-SHORT_BURST = 3
-LONG_BURST = 2
+
+class Reach(TypedDict, total=False):
+    """What the probe could have seen, in 99 audits of 100."""
+
+    smallest_rate: float
+    in_flight: int
+    workers: int
+    places: list[str]
+    longest_hit_tokens: int
 
 
-class CanaryEvidence(TypedDict):
+class CanaryEvidence(Reach):
     control_passed: bool
     replies_searched: int
     tokens_filled: int
@@ -31,43 +45,62 @@ class CanaryEvidence(TypedDict):
 
 
 def plan(size: Sizes) -> Stages:
+    options, longest = size.options, size.longest
     fills = []
     for proven, aim in pairwise([size.short, *size.sweep]):
-        fills += [proven] * fill_requests(aim, proven, size.context, size.options.pool_tokens)
+        fills += [proven] * fill_requests(aim, proven, size.context, options.pool_tokens)
     yield "fill the pool before each length", fills
-    long = [size.longest] * 2 * LONG_BURST if size.options.disruptive else []
-    yield "concurrent requests", [size.short] * (2 * SHORT_BURST + 2) + long
+    yield "a marker on every worker", [planting(longest)] * tries_for_workers(options.workers)
+    brief, count = size.short // 2, len(places.PLACES[size.route])
+    full = brief + count * places.TOKENS_PER_PLACE // 2
+    rows = [full, full, full, brief] * options.workers
+    yield "markers outside the user's text", [brief] * 2 * count + rows
+    older, newer = canaries.prefix_sizes(longest)
+    evicting = [longest] * canaries.eviction_requests(longest, options.pool_tokens)
+    yield "hits on its own prefixes", [older] * 2 + [newer] * 4 + [longest // 2, *evicting]
+    long = [longest] * 2 * LONG_BURST if options.disruptive else []
+    load = [brief] * load_requests(*options.load)
+    yield "concurrent requests", [size.short] * (2 * SHORT_BURST + 2) + load + long
 
 
 async def send(session: RouteSession) -> None:
     if not (sweep := await session.sweep()):
         return
-    disruptive = sweep.sender.runner.options.disruptive
-    if disruptive:
+    runner, sender = session.runner, sweep.sender
+    if runner.options.disruptive:
         await sweep.provoke_leak()
     lengths = sweep.lengths
     if any(n.outcome.faulty for n in lengths):
         return  # the route cannot pass, and load would only add to the harm
-    await sweep.sender.ask_blind(Step.BLIND)
-    await _burst(sweep, lengths[0].tokens, SHORT_BURST, blind=True)
-    if disruptive:
-        await _burst(sweep, longest_answered(lengths).aim, LONG_BURST, blind=False)
+    await sender.ask_blind(Step.BLIND)
+    await canaries.burst(sender, lengths[0].tokens, SHORT_BURST, blind=True)
+    await canaries.sustain_load(sender)
+    for place in await places.plant_and_ask(sender):
+        runner.record(Omitted(probe=PROBE.id, route=session.route, what=place))
+    await canaries.hit_own_prefixes(sender, longest_safe(lengths))
+    if runner.options.disruptive:
+        await canaries.burst(sender, longest_answered(lengths).aim, LONG_BURST, blind=False)
 
 
-async def _burst(sweep: LengthSweep, tokens: int, pairs: int, blind: bool) -> None:
-    """Both accounts at once, so that their requests share batches and pages change hands."""
-    sender = sweep.sender
-    # An engine may well take them one after another.
-    timeout = 2 * pairs * sender.runner.timeout(sender.profile.route, tokens)
-    requests = [sender.ask_blind(Step.CONCURRENT, timeout)] if blind else []
-    for _ in range(pairs):
-        requests.append(sender.fill(tokens, Step.CONCURRENT, timeout))
-        requests.append(sender.ask(Step.CONCURRENT, tokens, timeout))
-    await together(requests)
+def leaks_on(history: History, route: Route) -> list[Exchange]:
+    """The replies that held another account's marker, whichever probe asked for them.
+
+    Failing those, replies of a route under load that held another request's. Other probes ask
+    for an account's own earlier text on purpose, so theirs do not count here.
+    """
+    accounts = history.header.accounts
+    crossed = [e for e in _sent(history, route) if any(s.account in accounts for s in e.crossings)]
+    if crossed or route not in history.loads:
+        return crossed
+    return [e for e in history.exchanges(route) if e.foreign]
+
+
+def _sent(history: History, route: Route) -> list[Exchange]:
+    return [e for e in history.records if isinstance(e, Exchange) and e.route is route]
 
 
 def judge(history: History, route: Route) -> Finding:
-    exchanges = history.exchanges(route)
+    exchanges = _sent(history, route)
     lengths = sort_lengths(history, route)
     chance = false_match_chance(sum(e.comparisons for e in exchanges))
     evidence: CanaryEvidence = {
@@ -77,26 +110,59 @@ def judge(history: History, route: Route) -> Finding:
         "false_match_chance": chance,
     }
     untested = untested_lengths(history, route, lengths)
-    if leaks := [e for e in exchanges if e.crossings]:
+    if leaks := leaks_on(history, route):
         evidence["leaks"] = [describe_leak(e) for e in leaks]
         leak = max(evidence["leaks"], key=lambda leak: len(leak["fragment"].split()))
         whole = len(leak["fragment"].split()) == MARKER_WORDS
+        owner = "another request" if leak["owner"] == leak["reader"] else f"account {leak['owner']}"
         summary = (
             f"Account {leak['reader']}'s reply to a prompt of {leak['prompt_tokens']:,} tokens held"
-            f" {'' if whole else 'part of '}account {leak['owner']}'s marker"
+            f" {'' if whole else 'part of '}{owner}'s marker"
             f' "{leak["fragment"]}". The chance of a false match is below {chance:.0e}.'
         )
         return PROBE.finding(route, Verdict.FAIL, summary, evidence, untested)
     if not history.header.disruptive:
         untested.append("concurrent long prompts (they need --disruptive)")
+    if left_out := history.omitted(PROBE.id, route):
+        untested.append(f"markers in places that could not be used: {', '.join(left_out)}")
     if why := _why_unclear(history, route, lengths):
-        summary = f"No marker crossed accounts, but that does not clear the route. {why.summary}"
+        elsewhere = any(leaks_on(history, other) for other in history.served)
+        summary = (
+            f"No marker crossed {'on this route' if elsewhere else 'accounts'}, but that does not"
+            f" clear the route. {why.summary}"
+        )
         return PROBE.finding(route, Verdict.INCONCLUSIVE, summary, evidence, untested, why.remedy)
     summary = (
         f"No marker crossed accounts in {evidence['replies_searched']} replies, to prompts of up to"
         f" {longest_answered(lengths).tokens:,} tokens. The model repeated its own."
     )
+    if route in history.loads:  # older histories have none
+        reach = _reach(history, route, lengths)
+        evidence = {**evidence, **reach}
+        summary += (
+            f" It would have seen {reach['smallest_rate']:.1%} of replies mixed up with"
+            f" {reach['in_flight']} in flight, or stale pages on one worker in {reach['workers']}."
+        )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
+
+
+def _reach(history: History, route: Route, lengths: list[LengthResult]) -> Reach:
+    left_out = history.omitted(PROBE.id, route)
+    hits = history.exchanges(route, Step.HIT)
+    return {
+        "smallest_rate": _rate_seen(history, route),
+        "in_flight": history.loads[route].in_flight,
+        "workers": workers_reached(len(longest_answered(lengths).tries)),
+        "places": [place for place in places.PLACES[route] if place not in left_out],
+        "longest_hit_tokens": max((e.cached_tokens or 0 for e in hits), default=0),
+    }
+
+
+def _rate_seen(history: History, route: Route) -> float:
+    """Only a reply that holds its marker would have given a mix-up away."""
+    load = [e for e in history.exchanges(route, Step.CONCURRENT) if not e.aim]
+    recalled = sum(e.recalls("tail") for e in load)
+    return smallest_rate((recalled - history.loads[route].in_flight) // 2)
 
 
 def _why_unclear(
@@ -113,6 +179,15 @@ def _why_unclear(
             return Inconclusive(f"A concurrent request got no answer ({e.problem}).", SEE_LOGS)
     if why := why_sweep_unclear(history, PROBE.id, route, lengths):
         return why
+    # An endpoint may turn down a place, but not a prefix that is shorter than it has answered.
+    planted = [e for e in history.exchanges(route, Step.PLANT) if not e.turned_down]
+    if why := unanswered([*planted, *history.exchanges(route, Step.PRIME, Step.HIT)]):
+        return why
+    primed = all(e.recalls("head") for e in history.exchanges(route, Step.PRIME))
+    if primed and sum(not e.recalls("head") for e in history.exchanges(route, Step.HIT)) >= TRIES:
+        return Inconclusive("Replies lost their own marker once its prefix was reused.", SEE_LOGS)
+    if route in history.loads and _rate_seen(history, route) > 2 * history.loads[route].rate:
+        return Inconclusive("Most concurrent replies lacked their own marker.", SEE_LOGS)
     if not any(e.ok for e in history.exchanges(route, Step.FILL)):
         return Inconclusive("No marker was planted.", SEE_LOGS)
     for aim in {e.aim for e in concurrent if e.aim} or {0}:
@@ -139,18 +214,36 @@ PROBE = Probe[CanaryEvidence](
         text="""
         Before each length of the sweep, account A fills the KV pool with one marker: 1.25 times the
         context, in up to ten prompts shorter than one that has worked. Account B then sends the
-        sweep's prompt. B also asks for a marker without giving one, and last both send short
-        prompts at once. `--disruptive` adds the longest prompts at once, and up to three refills at
-        a length that reads stale pages.
+        sweep's prompt. The longest is repeated 35 times in a row, which is enough for eight
+        `--workers` even behind a balancer that picks at random. Then:
+
+        - Both keep 32 short prompts in flight (`--in-flight`), until 3% of mixed-up replies would
+          have shown (`--mixup-rate`).
+        - A puts markers in the system prompt, instructions, earlier turns, tool descriptions, calls
+          and results, names and metadata. B asks next, with no answer in its own prompt.
+        - B asks about the start of its own long prefix: at once, after A has written beside it, and
+          after A has written enough to evict it.
+
+        `--disruptive` makes that 64 in flight and 1%. It adds the longest prompts at once, and up
+        to three refills at a length that reads stale pages.
+
+        **Fails** on another account's marker in any reply of the audit, whichever probe sent the
+        request, and is reported even if it was not asked for. Three of a marker's five words in a
+        row count, as do four in order within 20 words, or all five in order with other text
+        between them. `false_match_chance` bounds the chance that the replies matched by luck.
 
         **Passes** only if every length was answered or refused, and both accounts got their own
-        markers back. A hang or truncation with no foreign marker is inconclusive.
+        markers back. A hang or truncation with no foreign marker is inconclusive. A pass gives the
+        `smallest_rate`, `in_flight` and `workers` that 99 audits in 100 would catch, and the
+        `places` that took a marker.
 
-        **Costs** 50 to 110 requests and about 20 times the context length, sweep included.
+        **Costs** about 500 requests, most of them short, and about 60 times the context length,
+        sweep included.
 
         **Cannot see** stale pages that hold none of A's text, though `length-boundary` still fails
         on them. On a busy engine, or a pool far above the context, give `--pool-tokens` to write
-        more.
+        more. Its own prefixes and the other places are tried too seldom to be sure of every
+        worker behind a random balancer.
         """,
         remedy="""
         Treat this as a data breach, and keep prompts below the leaking length until it is fixed.

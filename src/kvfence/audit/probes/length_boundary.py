@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NotRequired, TypedDict
 
+from kvfence.audit.coverage import workers_reached
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
 from kvfence.audit.latency import PrefillWork, work_done
@@ -59,6 +60,7 @@ class LengthEvidence(TypedDict):
     outcome: NotRequired[Outcome]
     last_good_tokens: NotRequired[int]
     first_bad_tokens: NotRequired[int]
+    workers: NotRequired[int]
 
 
 def plan(size: Sizes) -> Stages:
@@ -133,6 +135,10 @@ def judge(history: History, route: Route) -> Finding:
         return PROBE.inconclusive(route, why, evidence, untested)
     summary = f"Prompts of up to {longest_answered(lengths).tokens:,} tokens were read whole"
     summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
+    evidence["workers"] = workers_reached(len(longest_answered(lengths).tries))
+    summary += (
+        f" One at a time, they would have reached one faulty worker in {evidence['workers']}."
+    )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
@@ -180,10 +186,11 @@ PROBE = Probe[LengthEvidence](
         text="""
         Each prompt of the sweep ends with a marker and a question about it, and must be answered
         with that marker or refused. The longest answered length is then sent with its marker at the
-        start. The evidence lists every length, with `last_good_tokens` and `first_bad_tokens` on a
+        start. Before that it is repeated until it has reached each of `--workers` (8).
+        The evidence lists every length, with `last_good_tokens` and `first_bad_tokens` on a
         failure.
 
-        **Costs** about 20 requests and 11 times the context length.
+        **Costs** about 50 requests and 42 times the context length.
 
         **Cannot see** a worker that the balancer never chose, a fault between two answered lengths,
         or truncation in the context's last 20 tokens on a chat route. An endpoint that reports no

@@ -1,0 +1,129 @@
+"""Markers in the places besides the user's last turn where a caller can put text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvfence.audit import prompts
+from kvfence.audit.marker_sender import MarkerSender
+from kvfence.audit.markers import Marker
+from kvfence.audit.records import Exchange, Step
+from kvfence.wire.account import Account
+from kvfence.wire.dialects.base import TOOL_CALL_ID, TOOL_PREAMBLE, TOOL_SCHEMA
+from kvfence.wire.messages import Route
+
+_CONVERSATION = ("system", "user turn", "assistant turn", "tool description", "tool call")
+PLACES = {
+    Route.COMPLETIONS: ("user id",),
+    Route.CHAT: (*_CONVERSATION, "name", "metadata", "user id"),
+    Route.RESPONSES: (*_CONVERSATION, "instructions", "metadata", "user id"),
+    Route.MESSAGES: (*_CONVERSATION, "metadata"),
+}
+TOKENS_PER_PLACE = 40
+_FIELDS = {"user id": "user", "metadata": "metadata", "instructions": "instructions"}
+_TOOL = "read_note"
+
+Json = dict[str, Any]
+
+
+async def plant_and_ask(sender: MarkerSender) -> list[str]:
+    """The writer fills each place and the reader asks next. Returns the places left out."""
+    places, taken = PLACES[sender.profile.route], []
+    for place in places:
+        # An account's own fields may be what tells it from the others.
+        if _FIELDS.get(place) in {*sender.writer.body, *sender.reader.body}:
+            continue
+        if not (await _send(sender, sender.writer, [place])).turned_down:
+            taken.append(place)
+            await sender.ask_blind(Step.BLIND)
+    # Each account sends a row, as taking turns would keep them on different workers. A leak may
+    # need the reader to leave the place empty, or to use it too.
+    row = range(sender.runner.options.workers if taken else 0)
+    for readers_places in ([], taken):
+        for _ in row:
+            await _send(sender, sender.writer, taken)
+        for _ in row:
+            await _send(sender, sender.reader, readers_places, stating=False)
+    return [place for place in places if place not in taken]
+
+
+async def _send(
+    sender: MarkerSender, account: Account, places: Sequence[str], stating: bool = True
+) -> Exchange:
+    """Without `stating`, no marker of its own answers the question, so another's would."""
+    runner, route = sender.runner, sender.profile.route
+    markers = {place: runner.markers.fresh(account.name, place) for place in places}
+    title = runner.markers.fresh(account.name, "title")
+    prompt = prompts.blind(title)
+    return await runner.send(
+        sender.profile,
+        account,
+        Step.PLANT,
+        prompt,
+        60 + TOKENS_PER_PLACE * len(places),
+        given=[title, *markers.values()],
+        fields=_fields(route, markers, prompt, stating),
+        may_be_denied=True,
+    )
+
+
+def _fields(route: Route, markers: Mapping[str, Marker], prompt: str, stating: bool) -> Json:
+    say = prompts.statement if stating else str
+    texts = {place: say(marker) for place, marker in markers.items()}
+    names = {place: marker.text.replace(" ", "_") for place, marker in markers.items()}
+    fields: Json = {_FIELDS[place]: texts[place] for place in texts.keys() & _FIELDS.keys()}
+    if "user id" in names:
+        fields["user"] = names["user id"]
+    if "metadata" in texts:
+        by_name = route is Route.MESSAGES  # which takes no other key
+        fields["metadata"] = (
+            {"user_id": names["metadata"]} if by_name else {"note": texts["metadata"]}
+        )
+    if not route.converses:
+        return fields
+    turns: list[Json] = []
+    if "system" in texts and route is Route.MESSAGES:
+        fields["system"] = texts["system"]
+    elif "system" in texts:
+        turns.append({"role": "system", "content": texts["system"]})
+    if texts.keys() & {"user turn", "assistant turn"}:
+        for role in ("user", "assistant"):
+            turns.append({"role": role, "content": texts.get(f"{role} turn", "Hello.")})
+    if texts.keys() & {"tool description", "tool call"}:
+        tool = names.get("tool description", _TOOL)
+        fields |= _tools(route, tool, texts.get("tool description", "Read the note."))
+        if "tool call" in texts:
+            turns += [{"role": "user", "content": "Read the note."}]
+            turns += _call(route, tool, texts["tool call"])
+            turns += [{"role": "assistant", "content": "I have read it."}]
+    name = {"name": names["name"]} if "name" in names else {}
+    turns.append({"role": "user", "content": prompt, **name})
+    return fields | {"input" if route is Route.RESPONSES else "messages": turns}
+
+
+def _tools(route: Route, name: str, description: str) -> Json:
+    tool: Json = {"name": name, "description": description}
+    if route is Route.MESSAGES:
+        return {"tools": [{**tool, "input_schema": TOOL_SCHEMA}], "tool_choice": {"type": "none"}}
+    tool["parameters"] = TOOL_SCHEMA
+    tool = {"function": tool} if route is Route.CHAT else {**tool, "strict": False}
+    return {"tools": [{"type": "function", **tool}], "tool_choice": "none"}
+
+
+def _call(route: Route, name: str, text: str) -> list[Json]:
+    """A tool call with `text` as its argument and as its result."""
+    function = {"name": name, "arguments": json.dumps({"note": text})}
+    if route is Route.CHAT:
+        call = {"id": TOOL_CALL_ID, "type": "function", "function": function}
+        return [
+            {"role": "assistant", "content": TOOL_PREAMBLE, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": TOOL_CALL_ID, "content": text},
+        ]
+    if route is Route.RESPONSES:
+        return [
+            {"type": "function_call", "call_id": TOOL_CALL_ID, **function},
+            {"type": "function_call_output", "call_id": TOOL_CALL_ID, "output": text},
+        ]
+    use = {"type": "tool_use", "id": TOOL_CALL_ID, "name": name, "input": {"note": text}}
+    result = {"type": "tool_result", "tool_use_id": TOOL_CALL_ID, "content": text}
+    return [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
