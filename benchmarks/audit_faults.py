@@ -63,7 +63,7 @@ def audit(name: str, seed: int, route: Route, **options: Any) -> Report:
     count = settings.pop("behind", 1)
     workers = [harness.sim(*faults, seed=seed * count + n, **settings) for n in range(count)]
     network = [harness.jitter(JITTER_SECONDS, seed)]
-    options = {"probes": (), **options}
+    options = {"probes": (), **harness.DEFAULT_DEPTH, **options}
     return harness.run(*workers, middlewares=network, route=route, **options).report
 
 
