@@ -41,6 +41,16 @@ def test_separated_times_stop_near_the_fewest_pairs_possible():
     assert result.effect_size == 1
 
 
+def test_distances_find_hits_far_below_the_misses_sooner_than_ranks():
+    def log_evidence(distances, seed):
+        test = SequentialTest(distances=distances)
+        for pair in zip(*sample(Noise(0.05), 0.5, seed, 40), strict=True):
+            test.add(*pair)
+        return math.log(test.evidence)
+
+    assert fmean(log_evidence(True, seed) - log_evidence(False, seed) for seed in range(20)) > 0
+
+
 def test_slower_hits_are_not_sharing():
     hits, misses = sample(Noise(0.5), 1, 0, 250)
     result = timing_test(misses, hits, 0.01)
@@ -140,6 +150,6 @@ def test_the_published_runs():
         pytest.skip("KVFENCE_TIMINGS does not name the folder of the study's timings")
     runs = [(p, timing_test(hits, misses)) for p, hits, misses in study(Path(folder))]
     marked = [result for p, result in runs if p < 1e-8]
-    assert sum(result.shared for result in marked) >= len(marked) - 1
-    assert median(result.pairs for result in marked) <= 100
+    assert sum(result.shared for result in marked) == len(marked)
+    assert median(result.pairs for result in marked) <= 71
     assert not any(result.shared for p, result in runs if p > 0.01)

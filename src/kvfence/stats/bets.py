@@ -35,6 +35,13 @@ _LOG_ODDS = (0.4, 1.0, 1.8, 3.0, 5.0)
 
 RANK_BETS = len(_SHAPES) * len(_LOG_ODDS)
 
+# Ramps over a time's distance from the median of earlier misses, in their median deviations.
+# Ranks cannot tell a hit far below every miss from one just below them, and these can.
+_DISTANCES = ((-12, -4), (-6, -2), (-4, -1), (-6, 0), (-3, 0), (-4, 2), (-2, 2))
+_DISTANCE_ODDS = (2.0, 4.0, 7.0)
+
+DISTANCE_BETS = len(_DISTANCES) * len(_DISTANCE_ODDS)
+
 _SIGN_FACTORS = {sign: tuple(1 + sign * stake for stake in SIGN_STAKES) for sign in (-1, 0, 1)}
 
 
@@ -46,11 +53,25 @@ def rank_factors(hit_rank: float, miss_rank: float) -> tuple[float, ...]:
     return _bin_factors(int(hit_rank * BINS), int(miss_rank * BINS))
 
 
+def distance_factors(hit: float, miss: float, centre: float, deviation: float) -> tuple[float, ...]:
+    """`centre` and `deviation` must come from earlier pairs alone."""
+    if not deviation:  # no scale yet, so only the order counts
+        gaps = [0.5 * ((hit < miss) - (hit > miss))] * len(_DISTANCES)
+    else:
+        first, second = (hit - centre) / deviation, (miss - centre) / deviation
+        gaps = [_ramp(second, *shape) - _ramp(first, *shape) for shape in _DISTANCES]
+    return _payouts(gaps, _DISTANCE_ODDS)
+
+
 @cache
 def _bin_factors(hit_bin: int, miss_bin: int) -> tuple[float, ...]:
-    gaps = (_ramp(miss_bin, *shape) - _ramp(hit_bin, *shape) for shape in _SHAPES)
-    return tuple(2 / (1 + math.exp(-odds * gap)) for gap in gaps for odds in _LOG_ODDS)
+    hit, miss = (hit_bin + 0.5) / BINS, (miss_bin + 0.5) / BINS
+    return _payouts([_ramp(miss, *shape) - _ramp(hit, *shape) for shape in _SHAPES], _LOG_ODDS)
 
 
-def _ramp(rank_bin: int, start: float, end: float) -> float:
-    return min(1.0, max(0.0, ((rank_bin + 0.5) / BINS - start) / (end - start)))
+def _payouts(gaps: list[float], log_odds: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(2 / (1 + math.exp(-odds * gap)) for gap in gaps for odds in log_odds)
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(1.0, max(0.0, (value - start) / (end - start)))

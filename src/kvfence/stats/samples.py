@@ -39,6 +39,12 @@ class Window:
         values = self._sorted
         return (bisect_left(values, value) + bisect_right(values, value)) / (2 * len(values))
 
+    def deviation(self) -> float:
+        """The median distance from the median; 0 if the window is empty."""
+        centre = self.quantile(0.5)
+        distances = sorted(abs(value - centre) for value in self._sorted)
+        return distances[len(distances) // 2] if distances else 0.0
+
     def quantile(self, share: float) -> float:
         """The value that `share` of the window lies below; 0 if it is empty."""
         return self._sorted[int(share * len(self._sorted))] if self._sorted else 0.0

@@ -3,13 +3,22 @@
 from statistics import median
 from typing import SupportsFloat
 
-from kvfence.stats.bets import RANK_BETS, SIGN_STAKES, rank_factors, sign_factors
+from kvfence.stats.bets import (
+    DISTANCE_BETS,
+    RANK_BETS,
+    SIGN_STAKES,
+    distance_factors,
+    rank_factors,
+    sign_factors,
+)
 from kvfence.stats.samples import Window, seconds
 from kvfence.stats.wealth import BettingTest
 
 # Times to rank among, and the wealth that starts on those ranks. The short window follows drift.
 _WINDOWS = ((2048, 0.5), (32, 0.25))
 _SIGN_WEIGHT = 0.25
+_DISTANCE_WEIGHT = 1.0
+_MISSES = 64
 
 
 class SequentialTest(BettingTest):
@@ -17,14 +26,19 @@ class SequentialTest(BettingTest):
 
     It is valid if, without a shared cache, a pair and its swap are equally likely given the
     earlier pairs. Sending the two requests in random order makes that so.
+
+    Without `distances` it bets on order and ranks alone, as stored histories may require.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, distances: bool = True) -> None:
         weights = [_SIGN_WEIGHT / len(SIGN_STAKES)] * len(SIGN_STAKES)
         for _, weight in _WINDOWS:
             weights += [weight / RANK_BETS] * RANK_BETS
+        if distances:
+            weights += [_DISTANCE_WEIGHT / DISTANCE_BETS] * DISTANCE_BETS
         super().__init__(weights)
         self._windows = [Window(size) for size, _ in _WINDOWS]
+        self._misses = Window(_MISSES) if distances else None
         self._savings: list[float] = []
         self._wins = 0.0
 
@@ -37,6 +51,9 @@ class SequentialTest(BettingTest):
             window.add(min(hit, miss))
             window.add(max(hit, miss))
             factors += rank_factors(window.rank(hit), window.rank(miss))
+        if misses := self._misses:
+            factors += distance_factors(hit, miss, misses.quantile(0.5), misses.deviation())
+            misses.add(miss)
         self._settle(factors)
         self._savings.append(miss - hit)
         self._wins += 0.5 if hit == miss else hit < miss

@@ -73,7 +73,7 @@ def whole_trials(groups: Iterable[Sequence[Exchange]]) -> list[Trial]:
 
 def clock_tests(trials: Iterable[Trial]) -> list[SequentialTest]:
     """A test of whether the candidates are quicker, for each clock that timed them."""
-    tests: defaultdict[str, SequentialTest] = defaultdict(SequentialTest)
+    tests = defaultdict[str, SequentialTest](lambda: SequentialTest(distances=False))
     for trial in trials:
         for clock, times in trial.times.items():
             tests[clock].add(*times)

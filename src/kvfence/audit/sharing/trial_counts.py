@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 from kvfence.audit.evidence import ClockTiming, TrialEvidence
@@ -47,8 +48,8 @@ class TrialCase:
 class ClockTests:
     """The timing tests on one clock's times."""
 
-    cross: SequentialTest = field(default_factory=SequentialTest)
-    own: SequentialTest = field(default_factory=SequentialTest)
+    cross: SequentialTest
+    own: SequentialTest
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
     # Whether the cross-account saving is the smaller, which noise hides less than it does a half.
     smaller: SequentialTest = field(default_factory=SequentialTest)
@@ -61,7 +62,9 @@ class TrialCounts:
         self.case = case
         self.cross: list[Trial] = []
         self.own: list[Trial] = []
-        self.clocks: defaultdict[str, ClockTests] = defaultdict(ClockTests)
+        # A history that was stopped by the bets on ranks alone must be judged by them.
+        test = partial(SequentialTest, distances=bool(history.header.least_saving))
+        self.clocks = defaultdict[str, ClockTests](lambda: ClockTests(test(), test()))
         self.alpha = history.header.alpha / (len(history.header.routes) * CLOCKS * case.siblings)
         self.history = history
         self.route = route
