@@ -1,4 +1,4 @@
-"""What cannot run in a test, and what runs in a shorter form."""
+"""What cannot run in a test, and the placeholders that a reader fills in."""
 
 import re
 
@@ -19,28 +19,10 @@ SKIPPED = {
     r"python -m benchmarks\.audit_faults": "it takes minutes, and make benchmark runs it",
 }
 
-# Ruling out a small saving takes thousands of requests on a loaded machine. With no prefill time,
-# there is no saving, and the token counts decide.
-UNTIMED = "--prefill-seconds-per-token 0"
-
-REWRITES = {
-    r"(\w+)=\.\.\.": r"\1=trial-\1",
-    r"^kvfence sim\b(?!.*--prefill-seconds)": rf"\g<0> {UNTIMED}",
-    # A pass of a cache probe rests on real timing, so those run only where a page is about them.
-    r"^kvfence audit\b(?!.*--probe).*--route chat": r"\g<0> --probe prefix-sharing",
-    r"^kvfence (audit|watch)\b(?!.*--probe)": r"\g<0> --probe cross-canary --probe length-boundary",
-    r"^kvfence (audit|watch)\b(?!.*--route)": r"\g<0> --route completions",
-    # The whole proof takes half a minute, and `make verify` runs it.
-    r"^kvfence verify\b(?!.*--(stress|design (?!sound)))": r"\g<0> --stress 100",
-    r"--stress \d+": "--stress 100",
-}
-
 
 def is_skipped(code):
     return any(re.fullmatch(pattern, code, re.M) for pattern in SKIPPED)
 
 
-def rewrite(line):
-    for pattern, replacement in REWRITES.items():
-        line = re.sub(pattern, replacement, line)
-    return line
+def fill_placeholders(line):
+    return re.sub(r"(\w+)=\.\.\.", r"\1=trial-\1", line)

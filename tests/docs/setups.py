@@ -8,7 +8,9 @@ import sys
 
 from tests.check.captures import FOLDER, capture
 from tests.docs.pages import ROOT
-from tests.docs.rules import UNTIMED
+
+# The stand-ins for a page's example hosts do not depend on how busy the machine is.
+UNTIMED = "--prefill-seconds-per-token 0"
 
 
 def given(shell, line, status=0):

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, blocks, commands, name
-from tests.docs.rules import is_skipped, rewrite
+from tests.docs.rules import fill_placeholders, is_skipped
 from tests.docs.setups import PYTHON, SETUPS, captures
 from tests.docs.shell import PATIENCE, RefusedError, Shell
 
@@ -42,7 +42,7 @@ def follow(shell, text, around=("", "")):
 def run_command(shell, line, expected):
     subprocess.run(["bash", "-n", "-c", line], check=True)
     if not is_skipped(line):
-        status, output = shell.run(rewrite(line))
+        status, output = shell.run(fill_placeholders(line))
         assert status == expected, f"exit status {status}, not {expected}: {line}\n{output}"
 
 
