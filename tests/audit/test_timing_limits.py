@@ -103,3 +103,10 @@ def test_a_stall_in_a_long_trial_leaves_later_probes_on_short_prompts(audit):
     result = audit(sim(keys=KEYS), probes=(SHARING, BYPASS), middlewares=[stall_first_long_trial])
     assert len(long) > 6, "the stall did not start a whole comparison"
     assert max(e.aim for e in result.exchanges if e.label and e.label.probe == BYPASS) < 200
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_hidden_hits_that_show_faintly_do_not_pass_as_untimed(audit, seed):
+    config = sim(Fault.HIDDEN_HITS, context_length=512, seed=seed)
+    result = audit(config, probes=(SHARING,), middlewares=[jitter(0.7, seed)], timing_pairs=0)
+    assert result.finding(SHARING).verdict is Verdict.INCONCLUSIVE

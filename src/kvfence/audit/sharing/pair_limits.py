@@ -37,7 +37,11 @@ class PairReserve:
             return True
         if counts.trending or (counts.hits and pairs < FUTILE_ROUNDS):
             floor = 0
-        elif counts.hits or (pairs >= self._patience and not counts.nearing_pass):
+        elif counts.hits:
+            return False
+        elif pairs >= self._patience and not counts.nearing_pass:
+            if counts.case.bounds is STRICT:
+                self._kept_for_leaks = self._left  # the same noise awaits the later cases
             return False
         else:
             floor = self._kept_for_leaks

@@ -16,6 +16,7 @@ CLOCKS = 2  # the client's and the server's
 FUTILE_ROUNDS = 40  # after these, a comparison goes on only if it is getting somewhere
 CALIBRATION = ("prefix-sharing", "calibration")
 _LEAST_CONTROLS = 3  # so that one stall cannot set the median saving
+_BLIND = 0.5  # the e-value under which a clock is taken to show no hits at all
 STRONG = 20.0  # the likelihood ratio at which a timing looks real
 
 
@@ -53,6 +54,8 @@ class ClockTests:
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
     # Whether the cross-account saving is the smaller, which noise hides less than it does a half.
     smaller: SequentialTest = field(default_factory=SequentialTest)
+    # On the pairs of both kinds. Hits that noise hides in each kind alone show here first.
+    pooled: SequentialTest = field(default_factory=SequentialTest)
 
 
 class TrialCounts:
@@ -84,6 +87,9 @@ class TrialCounts:
                 clock, (hit, miss) = self.clocks[name], control.times[name]
                 clock.own.add(hit + least, miss)
                 clock.half.add(hit, miss, *trial.times[name])
+                if least:
+                    for candidate, fresh in (control.times[name], trial.times[name]):
+                        clock.pooled.add(candidate + least, fresh)
                 # A control on longer prompts would save more even if the cache were shared.
                 if least and control.candidate.aim <= trial.candidate.aim:
                     clock.smaller.add(trial.saving(name) + least, control.saving(name))
@@ -152,6 +158,8 @@ class TrialCounts:
                 for clock in map(self.clocks.__getitem__, sensitive)
             )
         blind = all(clock.own.evidence < FAINT for clock in clocks)
+        if bounds is STRICT:
+            blind &= all(c.pooled.evidence < _BLIND for c in clocks if c.pooled.pairs)
         return counts_agree and blind and len(self.own) >= bounds.blind_rounds
 
     @property
