@@ -11,6 +11,13 @@ from tests.audit.harness import Audit, run
 os.environ["KVFENCE_CACHE_DELAY"] = "0.01"
 
 
+@pytest.fixture(autouse=True)
+def _short_backoff(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Retries wait no real time. On the virtual clock they wait as long as ever."""
+    if "audit" not in request.fixturenames:
+        monkeypatch.setattr("kvfence.wire.retries.FIRST_BACKOFF_SECONDS", 0.001)
+
+
 @pytest.fixture
 def audit(monkeypatch: pytest.MonkeyPatch) -> Audit:
     """Audit a simulator on a virtual clock: see `harness.run`. For tests that are not async."""

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from kvfence.audit.accounts import load_accounts
+from kvfence.cli.target import Target
 from kvfence.errors import InputError
 from kvfence.wire.account import Account
 from kvfence.wire.endpoint import Endpoint
@@ -94,3 +95,19 @@ def test_an_account_may_have_its_own_url(tmp_path):
     config.write_text('[[account]]\nurl = "/b/v1"')
     with pytest.raises(InputError, match="account A: the URL"):
         load_accounts(config=config)
+
+
+def test_accounts_may_differ_by_model_alone(tmp_path):
+    path = tmp_path / "accounts.toml"
+    path.write_text('[[account]]\nmodel = "one"\n[[account]]\nmodel = "two"\n')
+    assert [account.model for account in load_accounts(config=path)] == ["one", "two"]
+
+
+def test_model_is_given_once_or_for_each_account():
+    def options(*models):
+        return Target("http://127.0.0.1:1", model=list(models), salted=True).options()
+
+    assert options("one").model == "one"
+    assert [account.model for account in options("one", "two").accounts] == ["one", "two"]
+    with pytest.raises(InputError, match="once for each of the 2 accounts"):
+        options("one", "two", "three")

@@ -28,6 +28,6 @@ async def test_a_stream_may_be_split_at_any_byte(line_end, tail):
 
 
 async def test_a_line_with_no_end_is_given_up(monkeypatch):
-    monkeypatch.setattr(body, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(body, "MAX_DOCUMENT_BYTES", 1000)
     with pytest.raises(MalformedReplyError, match="does not end"):
         await events(iter(lambda: b"x" * 100, None))

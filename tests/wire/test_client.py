@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from kvfence.wire import client
+from kvfence.wire import retries
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Ending, Route
 from tests.wire.helpers import (
@@ -88,8 +88,7 @@ async def test_a_redirect_is_not_followed():
 
 
 @pytest.mark.parametrize("wait", ["0", "0.01", "Sun, 06 Nov 1994 08:49:37 GMT", "soon"])
-async def test_a_429_is_tried_again(wait, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_BACKOFF_SECONDS", 0.001)
+async def test_a_429_is_tried_again(wait):
     turns = iter([True, True, False])
     throttle = fixed({"error": "slow down"}, 429, headers={"Retry-After": wait})
     reply = await send(answering(throttle, lambda request: next(turns)))
@@ -98,7 +97,7 @@ async def test_a_429_is_tried_again(wait, monkeypatch):
 
 @pytest.mark.parametrize(
     ("wait", "attempts"),
-    [("0", client.MAX_ATTEMPTS), ("3600", 1), ("Fri, 31 Dec 2999 23:59:59 GMT", 1)],
+    [("0", retries.MAX_ATTEMPTS), ("3600", 1), ("Fri, 31 Dec 2999 23:59:59 GMT", 1)],
 )
 async def test_a_lasting_429_is_given_up(wait, attempts):
     reply = await send(answering(fixed({}, 429, headers={"Retry-After": wait})))

@@ -28,7 +28,7 @@ _OWN_FIELDS |= {"max_tokens", "max_completion_tokens", "max_output_tokens", "n",
 _OWN_HEADERS = {"content-length", "content-type", "transfer-encoding", "content-encoding"}
 _SHAPE = (
     "Each [[account]] takes name, key_env (the variable that holds its key), headers, headers_env,"
-    " body and url"
+    " body, url and model"
 )
 
 
@@ -39,6 +39,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     headers_env: dict[str, str] = {}
     body: dict[str, Any] = {}
     url: str | None = None
+    model: str | None = None
 
 
 class _Config(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,6 +65,12 @@ def load_accounts(
     if len(accounts) == 1:
         accounts.append(replace(accounts[0], name="A" if accounts[0].name == "B" else "B"))
     return with_fresh_salts(accounts)
+
+
+def with_models(accounts: Sequence[Account], models: Sequence[str]) -> tuple[Account, ...]:
+    if len(models) != len(accounts):
+        raise InputError(f"give --model once, or once for each of the {len(accounts)} accounts")
+    return tuple(replace(a, model=model) for a, model in zip(accounts, models, strict=True))
 
 
 def with_fresh_salts(accounts: Sequence[Account]) -> tuple[Account, ...]:
@@ -99,14 +106,15 @@ def _account(entry: _Entry, letter: str) -> Account:
         endpoint = None if entry.url is None else Endpoint.parse(entry.url)
     except InputError as error:
         raise InputError(f"account {name}: {error}") from None
-    return Account(name, key, headers, entry.body, endpoint)
+    return Account(name, key, headers, entry.body, endpoint, entry.model)
 
 
 def _require_distinct(accounts: Sequence[Account]) -> None:
     def identity(account: Account) -> object:
         headers = {name.lower(): value for name, value in account.headers.items()}
         bearer = {"authorization": f"Bearer {account.key}"} if account.key else {}
-        return bearer | headers, account.body, account.endpoint and account.endpoint.base
+        base = account.endpoint and account.endpoint.base
+        return bearer | headers, account.body, base, account.model
 
     for one, other in combinations(accounts, 2):
         if one.name == other.name:

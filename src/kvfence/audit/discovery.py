@@ -1,7 +1,8 @@
 """Finding an endpoint's model, its context length and the routes that answer."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvfence.audit.length_schedule import MAX_CONTEXT, MIN_CONTEXT, UNKNOWN_CEILING
@@ -46,45 +47,74 @@ _STOPS: dict[Route, dict[str, list[str]]] = {
 _HELLO_TOKENS = 48
 _EMBEDDED_HELLO_TOKENS = 4
 
+Listing = dict[str, Any]  # the entries of /v1/models, by id
+
 
 @dataclass(frozen=True)
 class Model:
     name: str
     context_length: int | None
     provider: str = providers.GENERIC
+    own_models: Mapping[str, str] = field(default_factory=dict)  # by account, where not `name`
 
 
 async def discover_model(client: Client, options: AuditOptions) -> Model:
-    """Read `/v1/models`, which costs no tokens, and give the client its preset."""
-    if options.model and not options.model.isprintable():
+    """Read the accounts' `/v1/models`, which costs no tokens, and give the client its preset."""
+    named = [account.model or options.model for account in options.accounts]
+    if not all(name.isprintable() for name in named if name):
         raise InputError("--model holds a character that cannot be printed")
-    account = options.accounts[0]
     known = _known_preset(options)
     client.preset = known or client.preset
-    timeout = min(options.timeout or BASE_TIMEOUT_SECONDS, BASE_TIMEOUT_SECONDS)
-    reply, listing = await client.get(account, "/v1/models", timeout)
+    first, *others = options.accounts
+    reply, models = await _list_models(client, options, first)
     if reply.ending is Ending.UNREACHABLE:
         raise OutageError(f"cannot reach {client.endpoint}: {reply.error}")
-    entries = listing if isinstance(listing, list) else dig(listing, "data")
-    models: dict[str, Any] = {
-        name: entry
-        for entry in (entries if isinstance(entries, list) else [])
-        if isinstance(name := dig(entry, "id"), str)
-    }
     problem = reply.error if reply.status in (None, 200) else f"HTTP {reply.status}: {reply.error}"
-    if not (models or options.model):
+    if not (models or named[0]):
         if reply.ending is Ending.DENIED:
-            raise _denied(account, problem)
+            raise _denied(first, problem)
         raise _error(reply)(
             f"{client.endpoint} lists no model at /v1/models ({problem or 'none in the reply'}):"
             " check the URL, or name the model with --model"
         )
-    name = options.model or _only_model(models, client)
-    owner = dig(models.get(name) or next(iter(models.values()), None), "owned_by")
+    lists = [models]
+    for account in others:
+        # Accounts that differ only by a body field are one to a GET.
+        asks = account.model or not options.model
+        asks = asks and replace(account, name=first.name, body=first.body) != first
+        own = (await _list_models(client, options, account))[1] if asks else {}
+        lists.append(own or models)
+    names = [
+        name or _choose_model(own, lists, named[0], client)
+        for name, own in zip(named, lists, strict=True)
+    ]
+    owner = dig(models.get(names[0]) or next(iter(models.values()), None), "owned_by")
     client.preset = known or providers.by_owner(owner) or client.preset
-    advertised = (_context(count(dig(models.get(name), *path))) for path in _CONTEXT_FIELDS)
-    context = options.context_length or next(filter(None, advertised), None)
-    return Model(name, context, client.preset.name)
+    advertised = filter(None, map(_advertised_context, names, lists))
+    context = options.context_length or min(advertised, default=None)
+    differing = {a.name: n for a, n in zip(options.accounts, names, strict=True) if n != names[0]}
+    return Model(names[0], context, client.preset.name, differing)
+
+
+async def _list_models(
+    client: Client, options: AuditOptions, account: Account
+) -> tuple[Reply, Listing]:
+    timeout = min(options.timeout or BASE_TIMEOUT_SECONDS, BASE_TIMEOUT_SECONDS)
+    reply, listing = await client.get(account, "/v1/models", timeout)
+    entries = listing if isinstance(listing, list) else dig(listing, "data")
+    return reply, {
+        name: entry
+        for entry in (entries if isinstance(entries, list) else [])
+        if isinstance(name := dig(entry, "id"), str)
+    }
+
+
+def _advertised_context(name: str, models: Listing) -> int | None:
+    """An adapter that states no context has its parent's."""
+    parent = dig(models.get(name), "parent")
+    entries = (models.get(name), models.get(parent) if isinstance(parent, str) else None)
+    stated = (_context(count(dig(entry, *path))) for entry in entries for path in _CONTEXT_FIELDS)
+    return next(filter(None, stated), None)
 
 
 def _known_preset(options: AuditOptions) -> providers.Preset | None:
@@ -99,11 +129,17 @@ def _known_preset(options: AuditOptions) -> providers.Preset | None:
     return preset
 
 
-def _only_model(models: dict[str, Any], client: Client) -> str:
+def _choose_model(models: Listing, lists: list[Listing], first: str | None, client: Client) -> str:
+    """The first account's named model, the one base model, or the one that is this list's own."""
+    if first and (first in models or not models):
+        return first
     # Adapters have a parent, and aliases share a root.
     bases = {str(e.get("root") or name): name for name, e in models.items() if not e.get("parent")}
     if len(bases) == 1:
         return next(name for name, entry in models.items() if not entry.get("parent"))
+    own = [name for name in models if not all(name in other for other in lists)] or list(models)
+    if len(own) == 1:
+        return own[0]
     some = hide(", ".join(name[:60] for name in list(models)[:5]), client.secrets)
     raise InputError(f"the endpoint serves {len(models)} models ({some}): choose one with --model")
 
@@ -190,6 +226,7 @@ def _profile(
         least_reply_tokens=preset.least_reply_tokens.get(route.value, 1),
         smallest_prefix=preset.smallest_prefix,
         max_tokens_field=preset.chat_max_tokens_field if route is Route.CHAT else "max_tokens",
+        own_models=model.own_models,
         fields=dict.fromkeys(preset.omitted_fields),
     )
 

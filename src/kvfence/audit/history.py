@@ -64,7 +64,7 @@ class History:
                     self._exchanges[record.route].append(record)
                 self.cost = Cost(
                     self.cost.requests + record.attempts,
-                    self.cost.prompt_tokens + record.sent_tokens,
+                    self.cost.prompt_tokens + record.sent_tokens * (1 + record.lost_attempts),
                     self.cost.completion_tokens + (record.completion_tokens or 0),
                 )
             case Served():

@@ -7,6 +7,7 @@ from itertools import pairwise
 from kvfence.audit.history import History
 from kvfence.audit.length_schedule import resolution, top
 from kvfence.audit.lengths import LengthResult, Outcome, longest_answered
+from kvfence.audit.passing_errors import errors_follow_length
 from kvfence.audit.records import Exchange, Step
 from kvfence.wire.messages import Ending, Route
 
@@ -44,6 +45,12 @@ def why_sweep_unclear(
     for length in lengths:
         if not length.outcome.sound:
             return _why_length_unclear(length)
+    if tokens := errors_follow_length(history, route):
+        return Inconclusive(
+            f"Prompts of about {tokens:,} tokens or more met errors far more often than shorter"
+            " ones, though retries were answered.",
+            "Look in the endpoint's logs for a worker that long prompts bring down.",
+        )
     others = history.exchanges(route, Step.CONTROL, Step.FILL, Step.HEAD, Step.BLIND)
     if why := unanswered(others) or stopped_early(history, probe, route):
         return why
@@ -60,6 +67,12 @@ def why_sweep_unclear(
             "Have it return `usage.prompt_tokens`.",
         )
     last, served = lengths[-1], history.served[route]
+    if served.context_length and 2 * served.reply_tokens > served.context_length:
+        return Inconclusive(
+            f"The model needs {served.reply_tokens:,} tokens to answer, over half of the context,"
+            " so long prompts could not be tested.",
+            "Lower its reasoning effort with a `body` field in --config.",
+        )
     if last.outcome is Outcome.ANSWERED and not served.context_given:
         return Inconclusive(
             f"No limit was found: a prompt of {last.tokens:,} tokens was still answered.",
@@ -96,6 +109,13 @@ def _why_length_unclear(length: LengthResult) -> Inconclusive:
     )
 
 
+def rate_limit_bound(lengths: Sequence[LengthResult]) -> int | None:
+    """The longest length answered, if the account's limit a minute is what refused the next."""
+    longest = longest_answered(lengths)
+    above = next((n for n in lengths if n.aim > longest.aim), None)
+    return longest.tokens if above and above.tries[-1].over_rate_limit else None
+
+
 def untested_lengths(history: History, route: Route, lengths: Sequence[LengthResult]) -> list[str]:
     if not lengths:
         return ["every length past the control"]
@@ -107,7 +127,9 @@ def untested_lengths(history: History, route: Route, lengths: Sequence[LengthRes
         if wide and below.outcome.sound != above.outcome.sound:
             how = "" if history.header.disruptive else " (narrowing down needs --disruptive)"
             gaps.append(f"lengths between {below.tokens:,} and {above.tokens:,} tokens{how}")
-    if last.outcome is not Outcome.REFUSED:
+    if bound := rate_limit_bound(lengths):
+        gaps.append(f"lengths above {bound:,} tokens: they are over the account's limit a minute")
+    elif last.outcome is not Outcome.REFUSED:
         gaps.append(f"lengths above {last.tokens:,} tokens")
     elif context and all(n.outcome.sound for n in lengths):
         good = longest_answered(lengths).tokens

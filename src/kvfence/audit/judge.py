@@ -1,10 +1,12 @@
 """From a history to a report. Pure: a live audit and `kvfence judge` both end here."""
 
+from dataclasses import replace
 from typing import Any
 
 from kvfence.audit.history import History
 from kvfence.audit.probes import PROBES, cross_canary
 from kvfence.audit.probes.probe import Phase, Probe
+from kvfence.audit.records import Served
 from kvfence.errors import InputError
 from kvfence.findings import Finding, Report, Verdict, worst_first
 from kvfence.wire.messages import Route
@@ -60,5 +62,12 @@ def _judge(probe: Probe[Any], history: History, route: Route) -> Finding:
         summary = f"Not run: {history.unfinished(probe.id, route)}."
         remedy = "Run the audit to its end."
     else:
-        return probe.judge(history, route)
+        return _with_model_gap(probe.judge(history, route), history.served[route])
     return probe.finding(route, Verdict.INCONCLUSIVE, summary, remedy=remedy, untested=["all"])
+
+
+def _with_model_gap(finding: Finding, served: Served) -> Finding:
+    """Two models may have separate caches where two customers of one model would not."""
+    if not served.own_models:
+        return finding
+    return replace(finding, untested=(*finding.untested, "accounts that use the same model"))

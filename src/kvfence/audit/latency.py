@@ -46,6 +46,10 @@ def work_done(
     tries: Sequence[Exchange], short: Sequence[Exchange], reference: Sequence[Exchange]
 ) -> PrefillWork:
     """Compare tries at one length with short prompts and with a length that was answered."""
+    # A retry may be quick because its lost attempt was cached.
+    tries, short, reference = (
+        [e for e in each if not e.lost_attempts] for each in (tries, short, reference)
+    )
     if not (tries and short and reference):
         return PrefillWork.UNKNOWN
     # Unstreamed, a reply that stopped early is quick for a reason of its own.

@@ -13,8 +13,7 @@ from kvfence.audit.token_estimator import TokenEstimator
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Reply
 
-# A wordy model, and then one that reasons first, needs room to get to the marker.
-REPLY_TOKENS = (64, 1024)
+_COSTLY_REPLY_TOKENS = 1024
 _HIT_STEP = 17  # tokens: just over a common page
 
 
@@ -33,21 +32,39 @@ class MarkerSender:
 
     async def control(self) -> bool:
         """Measure the prompt's frame and filler, and see that the model repeats a marker."""
-        allowances = iter(REPLY_TOKENS)
-        for _ in range(TRIES):
-            # The same markers in both, so that the counts differ by the filler alone.
-            markers = self.runner.markers.pair(self.reader.name)
-            tries = []
-            for pieces in (0, prompts.FILLER_CYCLE):
-                tries.append(await self._ask(Step.CONTROL, pieces, markers))
-                if not tries[-1].ok:
-                    return False
-                self._estimator.learn(pieces, tries[-1].prompt_tokens)
+        first, longer, rounds = self.profile.reply_tokens, self.profile.longer_replies(), 0
+        while True:
+            tries = await self._control_round(give_up_early=bool(longer))
             if tries[-1].recalls("tail"):
+                self._leave_room_to_reason(tries)
                 return True
-            if all(e.ran_out and not e.recalls("tail") for e in tries):
-                self._allow(next(allowances, 0))
-        return False
+            rounds += 1
+            if longer and all(e.ok and e.ran_out and not e.recalls("tail") for e in tries):
+                self._allow(longer.pop(0))
+            elif rounds >= TRIES or not tries[-1].ok:
+                self._allow(first)  # longer replies did not help, so no later probe pays for them
+                return False
+
+    async def _control_round(self, give_up_early: bool) -> list[Exchange]:
+        # The same markers in both, so that the counts differ by the filler alone.
+        markers = self.runner.markers.pair(self.reader.name)
+        tries = []
+        for pieces in (0, prompts.FILLER_CYCLE):
+            tries.append(exchange := await self._ask(Step.CONTROL, pieces, markers))
+            if not exchange.ok:
+                break
+            self._estimator.learn(pieces, exchange.prompt_tokens)
+            cut = exchange.ran_out and not exchange.recalls("tail")
+            if cut and give_up_early and self.profile.reply_tokens >= _COSTLY_REPLY_TOKENS:
+                break
+        return tries
+
+    def _leave_room_to_reason(self, controls: list[Exchange]) -> None:
+        """Reasoning varies in length, and room costs nothing if the model stops by itself."""
+        used = max(e.completion_tokens or 0 for e in controls)
+        if used >= _COSTLY_REPLY_TOKENS // 2 and not any(e.ran_out for e in controls):
+            most = (self.profile.context_length or 2**17) // 4
+            self._allow(max(self.profile.reply_tokens, min(2 * used, most)))
 
     async def ask(self, step: Step, aim: int, timeout: float | None = None) -> Exchange:
         """Send about `aim` tokens, and ask for the marker at their start (`HEAD`) or end."""
@@ -160,9 +177,7 @@ class MarkerSender:
         return exchange
 
     def _allow(self, reply_tokens: int) -> None:
-        context = self.profile.context_length
-        reply_tokens = min(reply_tokens, context // 4) if context else reply_tokens
-        if reply_tokens > self.profile.reply_tokens:
+        if reply_tokens != self.profile.reply_tokens:
             self.profile.reply_tokens = reply_tokens
             self.runner.record_profile(self.profile)
 

@@ -10,6 +10,7 @@ from kvfence.errors import InputError
 from kvfence.wire.account import Account
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
+from kvfence.wire.proxy import Proxy
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class AuditOptions:
     endpoint: Endpoint
     accounts: tuple[Account, ...]
     model: str | None = None
+    proxy: Proxy | None = None
     provider: str | None = None  # a preset's name; None: recognise it
     probes: tuple[str, ...] = ()  # empty: all
     routes: tuple[Route, ...] = ()  # empty: those that answer

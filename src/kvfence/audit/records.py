@@ -50,6 +50,7 @@ class Served(_Record, frozen=True, kw_only=True):
     context_length: Count | None = None
     context_given: bool = False
     provider: str | None = None
+    own_models: bool = False  # the accounts' models differ, and `model` is the first account's
 
 
 class Unserved(_Record, frozen=True, kw_only=True):
@@ -115,6 +116,9 @@ class Exchange(_Record, frozen=True, kw_only=True):
     seconds: Seconds = 0.0
     first_token_seconds: Seconds | None = None
     attempts: Count = 1
+    # Earlier attempts that may have run. They may have warmed a cache, so after one neither the
+    # cached count nor the time says anything about who else had sent the prompt.
+    lost_attempts: Count = 0
     cut_in_prefill: bool = False  # we left before the first token
     ran_out: bool = False  # the reply stopped at max_tokens
     sightings: tuple[Sighting, ...] = ()
@@ -136,6 +140,11 @@ class Exchange(_Record, frozen=True, kw_only=True):
     def turned_down(self) -> bool:
         """The endpoint said no to this request, as against failing on it."""
         return self.ending in (Ending.REFUSED, Ending.DENIED, Ending.ABSENT)
+
+    @property
+    def over_rate_limit(self) -> bool:
+        """The request alone is more than its account may send in a minute."""
+        return self.ending is Ending.REFUSED and self.status == 429
 
     @property
     def foreign(self) -> tuple[Sighting, ...]:

@@ -108,6 +108,8 @@ class Replays:
 
 def _whole(trials: Sequence[Sequence[Exchange]], other: Step) -> Iterator[Replay]:
     for trial in trials:
-        by_step = {e.step: e for e in trial if e.ok}
+        # Greedy trials are timed, and a retry can be served its own lost attempt's reply.
+        timed = other is Step.FRESH
+        by_step = {e.step: e for e in trial if e.ok and not (timed and e.lost_attempts)}
         if by_step.keys() >= {Step.WARM, other, Step.REPLAY}:
             yield Replay(by_step[Step.WARM], by_step[other], by_step[Step.REPLAY])

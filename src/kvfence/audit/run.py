@@ -34,7 +34,7 @@ async def run_audit(options: AuditOptions, observer: Observer | None = None) -> 
     history = History(_header(options))
     file = HistoryFile(options.history) if options.history else None
     try:
-        async with connect(options.endpoint, options.accounts) as client:
+        async with connect(options.endpoint, options.accounts, options.proxy) as client:
             runner = Runner(options, client, history, file, observer)
             try:
                 model = await discover_model(client, options)
@@ -58,7 +58,7 @@ async def run_audit(options: AuditOptions, observer: Observer | None = None) -> 
 
 async def look_up_model(options: AuditOptions) -> Model:
     """The part of discovery that sends no prompt, with a name that is safe to show."""
-    async with connect(options.endpoint, options.accounts) as client:
+    async with connect(options.endpoint, options.accounts, options.proxy) as client:
         model = await discover_model(client, options)
         return replace(model, name=hide(model.name, client.secrets))
 

@@ -17,15 +17,19 @@ from kvfence.audit.late_reads import LateReads
 from kvfence.audit.latency import expected_seconds
 from kvfence.audit.markers import Marker, Markers
 from kvfence.audit.options import AuditOptions
+from kvfence.audit.passing_errors import errors_follow_length
 from kvfence.audit.records import Exchange, Label, Record, Served, Step
+from kvfence.audit.retry_rules import RetryRules
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.wire.account import Account
 from kvfence.wire.client import Client
 from kvfence.wire.messages import Ending, Extras, Reply, Request, Route
 from kvfence.wire.refusals import hide
+from kvfence.wire.retries import RetryPolicy
 
 MAX_HANGS = 3
 BASE_TIMEOUT_SECONDS = 60.0
+_SHORT_REPLY = 64  # tokens that the base timeout leaves time for
 _DIGESTED = (16, 32, 48, 64, 96)  # characters at the start of a reply
 
 Observer = Callable[[History], None]
@@ -69,6 +73,7 @@ class Runner:
         self.markers = Markers(self.random)
         self.late = LateReads(options.cache_delay)
         self._hangs = 0
+        self._retries = RetryRules()
         self._file = file
         self._observer = observer
         self._sent = 0
@@ -94,6 +99,7 @@ class Runner:
             Served(
                 route=profile.route,
                 model=hide(profile.model, self.client.secrets),
+                own_models=bool(profile.own_models),
                 stream=profile.stream,
                 reply_tokens=profile.reply_tokens,
                 context_length=profile.context_length,
@@ -144,7 +150,7 @@ class Runner:
         """
         request = Request(
             profile.route,
-            profile.model,
+            profile.own_models.get(account.name, profile.model),
             prompt,
             max(max_tokens or profile.reply_tokens, profile.least_reply_tokens),
             profile.stream,
@@ -160,8 +166,12 @@ class Runner:
         reply = reply or Reply()
         self._pending += Usage(1, price)
         try:
-            timeout = timeout or self.timeout(profile.route, tokens)
-            await self.client.send(account, request, timeout, reply)
+            timeout = timeout or self.timeout(profile.route, tokens, request.max_tokens)
+            size = tokens + request.max_tokens
+            again = self._retry_policy(account, step, size, price, given)
+            await self.client.send(account, request, timeout, reply, again)
+            if step is not Step.DISCOVER and self._retries.over_limit(reply, account.name, size):
+                reply.ending = Ending.REFUSED
         finally:
             self._pending += Usage(-1, -price)
             reply.text = f"{lead} {reply.text}" if lead else reply.text
@@ -175,9 +185,11 @@ class Runner:
                     ),
                     reply_digest=self._digest(reply.text),
                     id_digest=reply.response_id and self._digest(reply.response_id),
-                    cut_in_prefill=reply.ending is Ending.CANCELLED and not reply.text,
+                    cut_in_prefill=reply.ending is Ending.CANCELLED
+                    and not (reply.text or reply.lost_attempts),
                 )
             self.record(exchange)
+        self._retries.learn(exchange, size)
         if step is Step.DISCOVER:
             # A hidden system prompt is paid for with every request.
             self._margin = max(self._margin, 16 + exchange.sent_tokens - tokens)
@@ -185,15 +197,36 @@ class Runner:
             self._watch(exchange)
         return exchange
 
-    def timeout(self, route: Route, tokens: int) -> float:
-        """The user's, or one that grows with the time that this endpoint takes to prefill."""
+    def _retry_policy(
+        self, account: Account, step: Step, size: int, price: int, given: Collection[Marker]
+    ) -> RetryPolicy:
+        clock = asyncio.get_running_loop().time
+        started = clock()
+
+        def again(reply: Reply) -> bool:
+            # A reply that leaked before it broke is evidence, which another attempt would erase.
+            seen = self.markers.search(f"{reply.text}\n{reply.error}", given).sightings
+            if not all(sighting.given for sighting in seen):
+                return False
+            if not self._retries.allow(reply, account.name, step, size, clock() - started):
+                return False
+            self._admit(price * (reply.lost_attempts + (reply.status != 429)))
+            return True
+
+        return again
+
+    def timeout(self, route: Route, tokens: int, reply_tokens: int = 0) -> float:
+        """The user's, or one that grows with this endpoint's times to prefill and to reason."""
         if self.options.timeout:
             return self.options.timeout
         # A reply without its marker may have skipped prefill, and would set the bar too low.
         answered = [
             e for e in self.history.exchanges(route, Step.CONTROL, Step.TAIL) if e.recalls("tail")
         ]
-        return BASE_TIMEOUT_SECONDS + 5 * expected_seconds(answered, tokens)
+        controls = self.history.exchanges(route, Step.CONTROL)
+        paces = [e.seconds / e.completion_tokens for e in controls if e.completion_tokens]
+        reasoning = 3 * min(paces, default=0.0) * reply_tokens if reply_tokens > _SHORT_REPLY else 0
+        return BASE_TIMEOUT_SECONDS + 5 * expected_seconds(answered, tokens) + reasoning
 
     @property
     def spent(self) -> Usage:
@@ -214,6 +247,8 @@ class Runner:
         # A trial that asks for another of our accounts' replies reads no other tenant's pages.
         if exchange.foreign and not exchange.label:
             self.trouble("the first foreign content")
+        if exchange.lost_attempts and errors_follow_length(self.history, exchange.route):
+            self.trouble("errors that follow a length")
         match exchange.ending:
             case Ending.TIMEOUT:
                 self.count_hang()
@@ -263,6 +298,7 @@ class Runner:
             first_token_seconds=None if first is None else round(first, 6),
             server_seconds=reply.server_seconds,
             attempts=reply.attempts,
+            lost_attempts=reply.lost_attempts,
             ran_out=reply.finish_reason == "length",
             sightings=search.sightings,
             comparisons=search.comparisons,

@@ -131,6 +131,8 @@ class LengthSweep:
                 return 0
         elif any(n.outcome is Outcome.REFUSED and n.aim > context for n in lengths):
             aims = [aim for aim in aims if aim < context]
+        if any(n.tries[-1].over_rate_limit for n in lengths):
+            return 0
         if _harmed(lengths):
             # More of the same would only read more stale pages, or hang the engine again.
             aims = [aim for aim in aims if context and aim > context]
@@ -207,6 +209,9 @@ class LengthSweep:
                 return
             low = good.aim or good.tokens
             if refused.aim - low <= max(1, low // 4096):
+                return
+            # Each step can wait a minute, to find a limit that is not the engine's.
+            if refused.tries[-1].over_rate_limit and refused.aim - low <= low // 8:
                 return
             # The longest length is most often refused for a few tokens of our own error.
             aim = (low + refused.aim) // 2

@@ -10,19 +10,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from kvfence.environment import secret
+from kvfence.errors import InputError
 from kvfence.wire.messages import Route
 
 if TYPE_CHECKING:
     from asyncio import Task
 
     from kvfence.audit.options import AuditOptions
+    from kvfence.wire.proxy import Proxy
 
 
 @dataclass(frozen=True)
 class Target:
     url: Annotated[str, Argument(help="The endpoint, with or without /v1.")]
     model: Annotated[
-        str | None, Option(metavar="NAME", help="The model, if the endpoint serves several.")
+        list[str] | None,
+        Option(
+            metavar="NAME", help="The model, if there are several. Or give one for each account."
+        ),
     ] = None
     provider: Annotated[
         str | None, Option(metavar="NAME", help="A provider preset; by default it is recognised.")
@@ -36,6 +42,12 @@ class Target:
     ] = False
     config: Annotated[
         Path | None, Option(metavar="FILE", help="Accounts in TOML, with headers and body fields.")
+    ] = None
+    proxy: Annotated[
+        str | None, Option(metavar="URL", help="Reach the endpoint through this HTTP proxy.")
+    ] = None
+    proxy_auth_env: Annotated[
+        str | None, Option(metavar="VAR", help="Variable that holds the proxy's USER:PASSWORD.")
     ] = None
     probe: Annotated[
         list[str] | None, Option(metavar="ID", help="Run only this probe. Repeatable.")
@@ -67,14 +79,17 @@ class Target:
     stream: Annotated[bool, Option(help="Stream replies, which times the first token.")] = True
 
     def options(self, **others: Any) -> "AuditOptions":
-        from kvfence.audit.accounts import load_accounts
+        from kvfence.audit.accounts import load_accounts, with_models
         from kvfence.audit.options import AuditOptions
         from kvfence.wire.endpoint import Endpoint
 
+        accounts = load_accounts(self.key_env or (), self.salted, self.config)
+        models = self.model or []
         return AuditOptions(
             endpoint=Endpoint.parse(self.url),
-            accounts=load_accounts(self.key_env or (), self.salted, self.config),
-            model=self.model,
+            accounts=with_models(accounts, models) if len(models) > 1 else accounts,
+            model=models[0] if len(models) == 1 else None,
+            proxy=self._proxy(),
             provider=self.provider,
             probes=tuple(self.probe or ()),
             routes=tuple(dict.fromkeys(self.route or ())),
@@ -87,6 +102,16 @@ class Target:
             stream=self.stream,
             **others,
         )
+
+    def _proxy(self) -> "Proxy | None":
+        from kvfence.wire.proxy import Proxy
+
+        if self.proxy is None:
+            if self.proxy_auth_env is not None:
+                raise InputError("--proxy-auth-env needs --proxy")
+            return None
+        variable = self.proxy_auth_env
+        return Proxy.parse(self.proxy, None if variable is None else secret(variable))
 
 
 def takes_target(command: Callable[..., None]) -> Callable[..., None]:

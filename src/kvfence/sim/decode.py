@@ -35,6 +35,7 @@ class SimDecode:
         # Reasoning is bland prose. It stays out of the pages, or the model would copy from it.
         reasoning = min(self._reasoning_tokens, sequence.max_tokens)
         prose = self._model.generate(b"") if reasoning else iter(())
+        prose = sampler.vary(prose) if sampler else prose
         while sequence.completion_tokens < reasoning:
             step = islice(prose, min(step_size, reasoning - sequence.completion_tokens))
             pieces = list(map(self._tokenizer.decode, step))

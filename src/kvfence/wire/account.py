@@ -15,6 +15,7 @@ class Account:
     body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # Its own path on the audited host, where a provider puts the account's id in the URL.
     endpoint: Endpoint | None = field(default=None, repr=False)
+    model: str | None = None  # its own model or adapter
 
     @property
     def secrets(self) -> tuple[str, ...]:

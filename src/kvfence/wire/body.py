@@ -10,30 +10,40 @@ import msgspec
 
 from kvfence.wire.dialects import MalformedReplyError
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 32 * 2**20  # of a stream, which is never held whole
+MAX_DOCUMENT_BYTES = 4 * 2**20  # of a whole body or one event: decoded, it can take 25 times this
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
-async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+class StreamCutError(MalformedReplyError):
+    """The reply began well, and then failed or stopped."""
+
+
+def _require_within(size: int, limit: int) -> None:
+    if size > limit:
+        raise MalformedReplyError(f"the reply does not end within {limit >> 20} MiB")
+
+
+async def _chunks(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
     size = 0
     async for chunk in response.content.iter_any():
         size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise MalformedReplyError(f"the reply does not end within {MAX_BODY_BYTES >> 20} MiB")
+        _require_within(size, limit)
         yield chunk
 
 
 async def read_body(response: aiohttp.ClientResponse) -> bytes:
-    return b"".join([chunk async for chunk in _chunks(response)])
+    return b"".join([chunk async for chunk in _chunks(response, MAX_DOCUMENT_BYTES)])
 
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     pending = bytearray()
     after_return = False
-    async for chunk in _chunks(response):
+    async for chunk in _chunks(response, MAX_BODY_BYTES):
         first, *rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_return else chunk)
         after_return = chunk.endswith(b"\r")
         pending += first
+        _require_within(len(pending), MAX_DOCUMENT_BYTES)
         for piece in rest:
             yield bytes(pending)
             pending = bytearray(piece)
@@ -43,20 +53,21 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """The data of each server-sent event."""
-    data: list[bytes] = []
+    data = bytearray()
     failed = False
     async for line in _lines(response):
         name, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
         if name == b"data":
-            data.append(value.strip())
+            data += value.strip() + b"\n"
+            _require_within(len(data), MAX_DOCUMENT_BYTES)
         elif name == b"event":
             failed = value.strip() == b"error"
         elif not line:
-            if any(data):
-                yield b"\n".join(data)
+            if event := bytes(data.strip()):
+                yield event
             if failed:  # only now, since its data may have said why
-                raise MalformedReplyError("the stream reported an error")
-            data = []
+                raise StreamCutError("the stream reported an error")
+            data.clear()
 
 
 def decode(body: bytes) -> Any:

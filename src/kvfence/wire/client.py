@@ -1,9 +1,10 @@
-"""The HTTP client. It follows no redirect and no proxy setting, and keeps no cookie."""
+"""The HTTP client. It follows no redirect and no proxy variable, and keeps no cookie."""
 
 import asyncio
 import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,26 +15,37 @@ from yarl import URL
 from kvfence import __version__
 from kvfence.catalog import providers
 from kvfence.errors import InputError
-from kvfence.wire import outgoing, refusals, usage
+from kvfence.wire import outgoing, refusals, retries
 from kvfence.wire.account import Account
-from kvfence.wire.body import decode, is_markup, read_body, read_events
-from kvfence.wire.dialects import DIALECTS, MalformedReplyError, count, dig
+from kvfence.wire.body import StreamCutError, decode, read_body
+from kvfence.wire.dialects import MalformedReplyError, dig
 from kvfence.wire.endpoint import Endpoint
+from kvfence.wire.incoming import ErrorInReply, read_reply, take_refusal
 from kvfence.wire.messages import Ending, Reply, Request
+from kvfence.wire.proxy import Proxy
+from kvfence.wire.retries import MAX_WAIT_SECONDS, RetryPolicy, few_attempts
 
-MAX_ATTEMPTS = 6
-MAX_WAIT_SECONDS = 120.0
 CONNECT_SECONDS = 10.0
-_FIRST_BACKOFF_SECONDS = 0.5
+_PROXY_DENIES = "the proxy rejects the credentials, or wants some: check --proxy-auth-env"
+_CANNOT_CONNECT = (
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+)
 
-Reader = Callable[[aiohttp.ClientResponse, float], Awaitable[None]]
+Reader = Callable[[aiohttp.ClientResponse, Callable[[], float]], Awaitable[None]]
 
 
 class Client:
     """Sends requests. Whatever the endpoint does ends as a `Reply`; only cancellation is raised."""
 
     def __init__(
-        self, http: aiohttp.ClientSession, endpoint: Endpoint, accounts: Sequence[Account]
+        self,
+        http: aiohttp.ClientSession,
+        streams: aiohttp.ClientSession,
+        endpoint: Endpoint,
+        accounts: Sequence[Account],
+        proxy: Proxy | None,
     ) -> None:
         for account in accounts:
             if account.endpoint and account.endpoint.origin != endpoint.origin:
@@ -42,69 +54,76 @@ class Client:
                     " the URL under audit"
                 )
         self._http = http
+        self._streams = streams
+        self._proxy = proxy
+        self._reached = False
         self.preset = providers.named(providers.GENERIC)  # until discovery knows better
         self.endpoint = endpoint
         self.secrets = (*endpoint.secrets, *(s for account in accounts for s in account.secrets))
+        self.secrets += proxy.secrets if proxy else ()
         # A 429 holds back every request, not only the one that met it.
         self._quiet_until = 0.0
 
     async def get(self, account: Account, path: str, timeout: float) -> tuple[Reply, Any]:
         reply, documents = Reply(), []
 
-        async def read(response: aiohttp.ClientResponse, started: float) -> None:
+        async def read(response: aiohttp.ClientResponse, elapsed: Callable[[], float]) -> None:
             documents.append(decode(await read_body(response)))
 
         url = outgoing.url(account.endpoint or self.endpoint, self.preset, path)
         headers = outgoing.headers(self.preset, account)
-        await self._retry(reply, lambda: self._attempt(url, headers, None, timeout, reply, read))
+        attempt = partial(self._attempt, self._http, url, headers, None, timeout, reply, read)
+        await self._retry(reply, attempt, few_attempts)
         reply.error = refusals.scrub(reply.error, self.secrets)
         return reply, dig(documents, 0)
 
-    async def send(self, account: Account, request: Request, timeout: float, reply: Reply) -> None:
+    async def send(
+        self,
+        account: Account,
+        request: Request,
+        timeout: float,
+        reply: Reply,
+        again: RetryPolicy = few_attempts,
+    ) -> None:
         """Fill in `reply`, which the caller holds so that it outlives a cancellation."""
         route, preset = request.route, self.preset
         url = outgoing.url(account.endpoint or self.endpoint, preset, route.path, route)
         headers = outgoing.headers(preset, account, request)
         body = outgoing.body(preset, account, request)
-        if request.stream:
-            headers["Connection"] = "close"  # llama.cpp drops it after a stream, unannounced
-
-        async def read(response: aiohttp.ClientResponse, started: float) -> None:
-            usage.read_headers(response.headers, reply)
-            if response.content_type == "text/event-stream":
-                await _read_stream(response, request, reply, started)
-            else:
-                _take(decode(await read_body(response)), DIALECTS[route].read, reply)
-            if reply.finish_reason in ("abort", "error"):
-                raise MalformedReplyError(f"the reply ended with {reply.finish_reason!r}")
-
+        http = self._streams if request.stream else self._http
+        read = partial(read_reply, request, reply)
         try:
             await self._retry(
-                reply, lambda: self._attempt(url, headers, body, timeout, reply, read)
+                reply, partial(self._attempt, http, url, headers, body, timeout, reply, read), again
             )
         finally:
             if reply.error:
                 error = refusals.scrub(reply.error, self.secrets, request.prompt)
                 reply.error = refusals.without_reply(error, reply.text)
 
-    async def _retry(self, reply: Reply, attempt: Callable[[], Awaitable[float | None]]) -> None:
+    async def _retry(
+        self, reply: Reply, attempt: Callable[[], Awaitable[float | None]], again: RetryPolicy
+    ) -> None:
         while True:
             while (quiet := self._quiet_until - perf_counter()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(quiet)
             reply.attempts += 1
-            reply.ending, reply.status, reply.error = Ending.CANCELLED, None, ""
             wait = await attempt()
-            if reply.status != 429 or reply.attempts == MAX_ATTEMPTS:
+            if wait is None or reply.attempts == retries.MAX_ATTEMPTS:
                 return
-            if wait is None:
-                wait = _FIRST_BACKOFF_SECONDS * 2 ** (reply.attempts - 1)
             if wait > MAX_WAIT_SECONDS:
                 reply.error = f"Retry-After asks for over {MAX_WAIT_SECONDS:.0f} s: {reply.error}"
                 return
-            self._quiet_until = max(self._quiet_until, perf_counter() + wait)
+            if not again(reply):
+                return
+            if reply.ending is Ending.THROTTLED:
+                self._quiet_until = max(self._quiet_until, perf_counter() + wait)
+            reply.start_again()
+            await asyncio.sleep(wait)
 
     async def _attempt(
         self,
+        http: aiohttp.ClientSession,
         url: URL,
         headers: CIMultiDict[str],
         body: bytes | None,
@@ -112,100 +131,96 @@ class Client:
         reply: Reply,
         read: Reader,
     ) -> float | None:
-        """Send once. Returns the wait that the endpoint asks for, if any."""
-        started = perf_counter()
+        """Send once. Returns the seconds to wait, if another attempt could succeed."""
+        started, passing = perf_counter(), True
         try:
             async with (
                 asyncio.timeout(timeout),
-                self._http.request(
-                    "POST" if body else "GET",
-                    url,
-                    headers=headers,
-                    data=io.BytesIO(body) if body else None,
-                    allow_redirects=False,
-                ) as response,
+                self._request(http, url, headers, body) as response,
             ):
                 reply.status = response.status
+                if self._proxy and response.status == 407:
+                    reply.ending, reply.error = Ending.UNREACHABLE, _PROXY_DENIES
+                    return None
+                self._reached = True
                 if response.status != 200:
-                    _take_refusal(response.status, await read_body(response), reply)
-                    return refusals.retry_after(response.headers)
-                await read(response, started)
+                    take_refusal(response.status, await read_body(response), reply)
+                    return _wait_after_refusal(response, reply)
+                await read(response, lambda: perf_counter() - started)
                 reply.ending = Ending.OK
-        except _ErrorInReply as error:
-            reply.ending, reply.error = error.ending, str(error)
+                return None
+        except ErrorInReply as error:
+            reply.ending, reply.error, passing = error.ending, str(error), error.passing
         except MalformedReplyError as error:
             reply.ending, reply.error = Ending.BROKEN, str(error)
-        except aiohttp.ConnectionTimeoutError:
-            reply.ending, reply.error = Ending.UNREACHABLE, "the connection timed out"
-        except aiohttp.ClientConnectorError as error:
-            reply.ending, reply.error = Ending.UNREACHABLE, str(error)
+            passing = isinstance(error, StreamCutError)
+        except _CANNOT_CONNECT as error:
+            reply.ending, reply.error = Ending.UNREACHABLE, _why_unreachable(error)
+            passing = self._reached  # or a mistyped URL would be slow to report
         except TimeoutError:
             reply.ending = Ending.BROKEN if reply.text else Ending.TIMEOUT
             what = "the stream did not end" if reply.text else "no reply"
-            reply.error = f"{what} within {timeout:.3g} s"
+            reply.error, passing = f"{what} within {timeout:.3g} s", False
         except (aiohttp.ClientError, OSError) as error:
             # The error's own text can quote the URL or raw bytes of the reply.
             reply.ending = Ending.BROKEN
             reply.error = f"the connection broke ({type(error).__name__})"
         finally:
             reply.seconds = perf_counter() - started
+        return retries.backoff(reply.attempts) if passing else None
+
+    def _request(
+        self, http: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], body: bytes | None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        proxy, tunnelled = self._proxy, url.scheme == "https"
+        # In a tunnel, the request's own headers reach the endpoint and not the proxy.
+        if proxy and not tunnelled:
+            headers.update(proxy.headers)
+        return http.request(
+            "POST" if body else "GET",
+            url,
+            headers=headers,
+            data=io.BytesIO(body) if body else None,
+            allow_redirects=False,
+            proxy=proxy.url if proxy else None,
+            proxy_headers=proxy.headers if proxy and tunnelled else None,
+        )
+
+
+def _why_unreachable(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return _PROXY_DENIES if error.status == 407 else f"the proxy answers HTTP {error.status}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return f"the proxy does not answer ({error})"
+    return "the connection timed out" if isinstance(error, TimeoutError) else str(error)
+
+
+def _wait_after_refusal(response: aiohttp.ClientResponse, reply: Reply) -> float | None:
+    if not retries.may_pass(response.status) or response.headers.get("X-Should-Retry") == "false":
         return None
+    if response.status == 429 and refusals.over_whole_limit(reply.error):
+        return None
+    asked = refusals.retry_after(response.headers)
+    return retries.backoff(reply.attempts) if asked is None else asked
 
 
-class _ErrorInReply(Exception):
-    """An error that came with HTTP 200, as it must once a stream has begun."""
-
-    def __init__(self, document: dict[str, Any], after_text: bool) -> None:
-        super().__init__(refusals.message_in(document))
-        status = count(dig(document, "error", "code")) or count(document.get("code"))
-        status = status or refusals.status_of_type(dig(document, "error", "type"))
-        self.ending = refusals.ending_of(status) if status and not after_text else Ending.BROKEN
-
-
-def _take(document: object, read: Callable[[dict[str, Any], Reply], None], reply: Reply) -> None:
-    if not isinstance(document, dict):
-        raise MalformedReplyError("the reply is not a JSON object")
-    if document.get("error") or "error" in (document.get("object"), document.get("type")):
-        raise _ErrorInReply(document, after_text=bool(reply.text))
-    if dig(document, "response", "error"):
-        raise _ErrorInReply(document["response"], after_text=bool(reply.text))
-    read(document, reply)
-    usage.read_document(document, reply)
-
-
-def _take_refusal(status: int, body: bytes, reply: Reply) -> None:
-    reply.ending, reply.error = refusals.ending_of(status), refusals.message_of(body)
-    if 300 <= status < 400:
-        reply.error = "a redirect, which is never followed: give the final URL"
-    elif reply.ending is Ending.REFUSED and status != 413 and is_markup(body):
-        reply.ending = Ending.BROKEN  # a proxy's page says nothing of what the engine would do
-
-
-async def _read_stream(
-    response: aiohttp.ClientResponse, request: Request, reply: Reply, started: float
-) -> None:
-    most_characters = min(2**20, 4096 + 256 * request.max_tokens)
-    async for data in read_events(response):
-        if data == b"[DONE]":
-            if reply.text or reply.finish_reason:
-                return
-            break
-        _take(decode(data), DIALECTS[request.route].read_event, reply)
-        if reply.text and reply.first_token_seconds is None:
-            reply.first_token_seconds = perf_counter() - started
-        if len(reply.text) > most_characters:
-            raise MalformedReplyError("the stream goes on far past max_tokens")
-    if not reply.finish_reason:
-        raise MalformedReplyError("the stream stopped before its end")
-
-
-@asynccontextmanager
-async def connect(endpoint: Endpoint, accounts: Sequence[Account]) -> AsyncIterator[Client]:
-    async with aiohttp.ClientSession(
-        # Servers drop idle connections after a few seconds; reusing one then would look broken.
-        connector=aiohttp.TCPConnector(keepalive_timeout=1.5),
+def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": f"kvfence/{__version__}"},
-    ) as http:
-        yield Client(http, endpoint, accounts)
+    )
+
+
+@asynccontextmanager
+async def connect(
+    endpoint: Endpoint, accounts: Sequence[Account], proxy: Proxy | None = None
+) -> AsyncIterator[Client]:
+    # Servers drop a connection unannounced when it has been idle for a few seconds, and some do
+    # after every stream. Reusing it then would cost a retry, and the trial that it belongs to.
+    async with (
+        _session(aiohttp.TCPConnector(keepalive_timeout=1.5)) as http,
+        _session(aiohttp.TCPConnector(force_close=True)) as streams,
+    ):
+        yield Client(http, streams, endpoint, accounts, proxy)

@@ -30,7 +30,7 @@ class Ending(StrEnum):
     """How an exchange ended. Only `OK` is a whole, well-formed answer."""
 
     OK = "ok"
-    REFUSED = "refused"  # the API declined this request: 400, 413 or 422
+    REFUSED = "refused"  # the API declined this request: 400, 413, 422, or 429 for its size
     DENIED = "denied"  # 401, 402 or 403
     ABSENT = "absent"  # 404, 405 or 501
     THROTTLED = "throttled"  # still 429 after every retry
@@ -103,5 +103,12 @@ class Reply:
     server_seconds: float | None = None  # as the endpoint reports it
     response_id: str | None = field(default=None, repr=False)
     attempts: int = 0
+    # Earlier attempts that failed, and may have run and warmed a cache. HTTP 429 runs nothing.
+    lost_attempts: int = 0
     # Messages counts a prompt in parts, which a stream spreads over its events.
     prompt_parts: dict[str, int] = field(default_factory=dict, repr=False)
+
+    def start_again(self) -> None:
+        """Forget a failed attempt, but for counting it."""
+        lost = self.lost_attempts + (self.status != 429)
+        vars(self).update(vars(Reply(attempts=self.attempts, lost_attempts=lost)))

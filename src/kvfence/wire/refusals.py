@@ -26,6 +26,7 @@ _MESSAGE_PATHS: tuple[tuple[str | int, ...], ...] = (
 _CONTEXT = re.compile(
     r"(?:context (?:length|size|window)(?: is| of)?(?: only)? \(?|tokens > )(\d[\d,]{1,12})", re.I
 )
+_LIMIT_AND_REQUEST = re.compile(r"limit:? (\d[\d,]{0,15}).{0,40}?requested:? (\d[\d,]{0,15})", re.I)
 _STRUCTURED = re.compile(rb"\s*(?:[{\[:]|data:|event:)")
 # sglang-router wraps the refusal of a streamed request in something that is not JSON, and cuts it.
 _ROUTER_ERROR = re.compile(rb'data: \{\'error\': .{0,80}?"message":"((?:[^"\\]|\\.){0,1000})')
@@ -73,8 +74,18 @@ def context_length_in(message: str) -> int | None:
     return int(match[1].replace(",", "")) or None if match else None
 
 
+def over_whole_limit(message: str) -> bool:
+    """Whether a 429 says that the request alone is over the limit, so that no wait will help."""
+    sizes = _LIMIT_AND_REQUEST.search(message[:4096])
+    return bool(sizes and int(sizes[2].replace(",", "")) > int(sizes[1].replace(",", "")))
+
+
 def retry_after(headers: CIMultiDictProxy[str]) -> float | None:
-    """Seconds that a 429 asks us to wait, given as a number or as a date."""
+    """Seconds that an error asks us to wait, given as a number or as a date."""
+    if re.fullmatch(
+        r"[0-9]+(\.[0-9]+)?", milliseconds := headers.get("Retry-After-Ms", "").strip()
+    ):
+        return float(milliseconds) / 1000
     value = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)

@@ -6,7 +6,12 @@ from typing import NotRequired, TypedDict
 
 from kvfence.audit.coverage import workers_reached
 from kvfence.audit.history import History
-from kvfence.audit.inconclusive import Inconclusive, untested_lengths, why_sweep_unclear
+from kvfence.audit.inconclusive import (
+    Inconclusive,
+    rate_limit_bound,
+    untested_lengths,
+    why_sweep_unclear,
+)
 from kvfence.audit.latency import PrefillWork, work_done
 from kvfence.audit.lengths import (
     TRIES,
@@ -134,7 +139,10 @@ def judge(history: History, route: Route) -> Finding:
     if why:
         return PROBE.inconclusive(route, why, evidence, untested)
     summary = f"Prompts of up to {longest_answered(lengths).tokens:,} tokens were read whole"
-    summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
+    if rate_limit_bound(lengths):
+        summary += "; longer ones are over the account's limit a minute, and were not tested."
+    else:
+        summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
     evidence["workers"] = workers_reached(len(longest_answered(lengths).tries))
     summary += (
         f" One at a time, they would have reached one faulty worker in {evidence['workers']}."

@@ -9,11 +9,11 @@ from kvfence.audit.evidence import Coverage, Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
 from kvfence.audit.late_reads import LateSeries, Read, coverage, how_covered, late, not_covered
-from kvfence.audit.marker_sender import REPLY_TOKENS
 from kvfence.audit.markers import FRAGMENT_WORDS, Marker
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.replays import GREEDY, PROOF, SAME_IDS, SAMPLED, Replays
+from kvfence.audit.route_profile import FIRST_REPLY_TOKENS
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import together
 from kvfence.catalog.explanations import Explanation
@@ -80,7 +80,8 @@ async def send(session: RouteSession) -> None:
 
 def _looks_stored(replays: Replays, case: str) -> bool:
     evidence = replays.evidence_of_text if case == SAMPLED else replays.evidence_of_time
-    return evidence >= 1 or bool(replays.same_ids)
+    spoilt = case == GREEDY and len(replays.greedy) < _LATE_TRIALS  # by retries
+    return evidence >= 1 or bool(replays.same_ids) or spoilt
 
 
 def _leaks(history: History, route: Route) -> list[Exchange]:
@@ -95,8 +96,8 @@ class _ReplaySender:
 
     async def similar(self) -> None:
         """Two prompts that differ only in the marker that they ask for."""
-        allowances = iter(REPLY_TOKENS)
-        for _ in range(LEAST_TRIALS + len(REPLY_TOKENS)):
+        allowances = self._profile.longer_replies()
+        for _ in range(LEAST_TRIALS + len(allowances)):
             label, topic, title = self._similar_trial(_SIMILAR)
             sent = [
                 await self._ask(label, account, step, topic, title)
@@ -110,8 +111,8 @@ class _ReplaySender:
             ):
                 return
             if sent[0].ran_out and not _recalled(trials):
-                most = (self._profile.context_length or 2**20) // 4
-                allowed = min(most, max(next(allowances, 0), self._profile.reply_tokens))
+                # If no allowance helps, the later trials go back to the cheapest.
+                allowed = allowances.pop(0) if allowances else FIRST_REPLY_TOKENS
                 self._profile = replace(self._profile, reply_tokens=allowed)
 
     async def plant_similar(self, number: int) -> Read | None:

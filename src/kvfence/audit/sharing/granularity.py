@@ -44,7 +44,8 @@ def prefixes_match(trials: Sequence[Trial]) -> bool:
 
 def granularity_of(trials: Sequence[Trial], cuts: Sequence[Exchange]) -> Granularity:
     frame = max(trial.frame for trial in trials)
-    counts = {e.cached_tokens or 0 for e in cuts if e.step is Step.CUT and e.ok}
+    whole = [e for e in cuts if e.step is Step.CUT and e.ok and not e.lost_attempts]
+    counts = {e.cached_tokens or 0 for e in whole}
     counts = {count for count in counts if is_hit(count, frame)}
     if not counts:
         return Granularity("prefix" if prefixes_match(trials) else "whole-prompt")

@@ -20,11 +20,13 @@ class Trial:
 
     @classmethod
     def of(cls, exchanges: Sequence[Exchange]) -> Self | None:
-        """None unless every request of the trial was answered."""
+        """None unless every request of the trial was answered, and no retry spoilt it."""
         warms = tuple(e for e in exchanges if e.step is Step.WARM)
         candidates = [e for e in exchanges if e.step in (Step.REPLAY, Step.PREFIX)]
         fresh = [e for e in exchanges if e.step is Step.FRESH]
         if not (warms and candidates and fresh and all(e.ok for e in exchanges)):
+            return None
+        if spoilt_by_retry(exchanges):
             return None
         return cls(warms, candidates[0], fresh[0])
 
@@ -65,6 +67,13 @@ class Trial:
 
 def median_saving(trials: Iterable[Trial], clock: str) -> float:
     return median([trial.saving(clock) for trial in trials if clock in trial.times] or [0.0])
+
+
+def spoilt_by_retry(exchanges: Sequence[Exchange]) -> bool:
+    """Whether a request that is measured may have hit what its own lost attempt had cached."""
+    first_warm = [e for e in exchanges if e.step is Step.WARM][:1]
+    reads = [e for e in exchanges if e.step not in (Step.WARM, Step.OPEN)]
+    return any(e.lost_attempts for e in first_warm + reads)
 
 
 def whole_trials(groups: Iterable[Sequence[Exchange]]) -> list[Trial]:

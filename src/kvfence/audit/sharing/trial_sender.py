@@ -7,12 +7,14 @@ from typing import Any
 from kvfence.audit.late_reads import Read
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.route_profile import RouteProfile
-from kvfence.audit.runner import Runner
+from kvfence.audit.runner import Halt, Runner
+from kvfence.audit.sharing.trial import spoilt_by_retry
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Reply, Turn
 
 # A prompt that shares a prefix with the warmed one differs in this many last words.
 ENDING_WORDS = 8
+_SPOILT_TRIALS = 12
 _FRAME_TOKENS = 32
 _CONVERSATION_TOKENS = 160
 _OPENER = "Say yes."
@@ -59,7 +61,28 @@ class TrialSender:
         step: Step,
         variation: Variation = PLAIN,
     ) -> Exchange:
-        """Returns the last exchange, which is the first that went wrong, if any did."""
+        """Returns the last exchange, which is the first that went wrong, if any did.
+
+        A trial that a retry spoils is sent again with new words.
+        """
+        runner, route = self._runner, self._profile.route
+        for _ in range(_SPOILT_TRIALS):
+            exchange = await self._trial(label, owner, reader, setting, step, variation)
+            sent = runner.history.trials(route, label.probe, label.case)[-1]
+            if not (exchange.ok and spoilt_by_retry(sent)):
+                return exchange
+            label = runner.label(label.probe, label.case)
+        raise Halt(f"{_SPOILT_TRIALS} cache trials in a row each met an error")
+
+    async def _trial(
+        self,
+        label: Label,
+        owner: Account,
+        reader: Account,
+        setting: TrialSize,
+        step: Step,
+        variation: Variation,
+    ) -> Exchange:
         draw = self._runner.markers.words
         words = draw(setting.words)
         shared = words if step is Step.REPLAY else words[:-ENDING_WORDS]
