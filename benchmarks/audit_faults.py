@@ -11,6 +11,7 @@ Exits 1 if a fault fails in under 99% of its runs, or if a sound simulator ever 
 """
 
 import argparse
+import asyncio
 import os
 import sys
 import time
@@ -20,6 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 from kvfence.findings import ExitStatus, Report, Verdict
 from kvfence.sim import Fault
@@ -64,7 +66,8 @@ def audit(name: str, seed: int, route: Route, **options: Any) -> Report:
     workers = [harness.sim(*faults, seed=seed * count + n, **settings) for n in range(count)]
     network = [harness.jitter(JITTER_SECONDS, seed)]
     options = {"probes": (), **harness.DEFAULT_DEPTH, **options}
-    return harness.run(*workers, middlewares=network, route=route, **options).report
+    with patch("kvfence.wire.client.perf_counter", lambda: asyncio.get_running_loop().time()):
+        return harness.run(*workers, middlewares=network, route=route, **options).report
 
 
 def locate(name: str, seed: int) -> tuple[Route, bool, tuple[str, ...]]:
