@@ -25,6 +25,7 @@ MEAN_REPLY_TOKENS = 4  # most requests ask for one token, and the rest for a mar
 _CEILING_FACTOR = 3
 _ROUTE_ALLOWANCE = Usage(requests=3000, tokens=1_500_000)
 _SLOW_REQUEST_SECONDS, _SLOW_TOKENS_A_SECOND = 1.0, 500
+_LATE_WAITS = 8  # the batches of late reads that one case can take
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def ceiling(options: AuditOptions, stages: Sequence[PlanStage]) -> Usage:
     tokens = options.budget or most.tokens
     most *= max(1, tokens / most.tokens)
     seconds = most.requests * _SLOW_REQUEST_SECONDS + most.tokens / _SLOW_TOKENS_A_SECOND
+    seconds += _LATE_WAITS * options.cache_delay
     return Usage(math.ceil(most.requests), tokens, 60 * math.ceil(seconds / 60))
 
 

@@ -107,9 +107,12 @@ async def start_late(session: RouteSession, pairs: int | None = None) -> None:
     """
     runner, profile, accounts = session.runner, session.profile, session.runner.options.accounts
     by_pair, least, size = cases(len(accounts)), _LATE_TRIALS, None
-    if experiment := await session.experiment():
-        size = experiment.setting
-    elif tried := whole_trials(runner.history.trials(session.route, *CALIBRATION)):
+    experiment = await session.experiment()
+    tried = whole_trials(runner.history.trials(session.route, *CALIBRATION))
+    if experiment:
+        # Not its setting, which may be a size that the endpoint has yet to answer.
+        size = TrialSize(tried[-1].candidate.aim, len(tried[-1].warms))
+    elif tried:
         least, size = 2 * LEAST_TRIALS, TrialSize(max(t.candidate.aim for t in tried), 1)
         own = replace(by_pair[0, 1], name=CALIBRATION[1])
         await late_trials.start(runner, profile, own, (accounts[0], accounts[0]), size=size)
