@@ -143,6 +143,8 @@ def _parser() -> argparse.ArgumentParser:
     run = actions.add_parser("run", help="start an engine, run a command against it, stop it")
     engines = run.add_subparsers(dest="engine", required=True)
     for name, engine in ENGINES.items():
+        if not engine.layouts:
+            continue
         chosen = engines.add_parser(name, help=engine.title)
         if engine.versions:
             chosen.add_argument("version", choices=engine.versions)

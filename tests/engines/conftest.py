@@ -39,7 +39,7 @@ def kvfence_audit(tmp_path, capsys):
             capture_output=True,
             text=True,
             timeout=1800,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "KVFENCE_CACHE_DELAY": "5", **(env or {})},
         )
         assert done.stdout, done.stderr
         report = json.loads(done.stdout)
