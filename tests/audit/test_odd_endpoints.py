@@ -139,7 +139,9 @@ def test_another_accounts_marker_in_a_control_is_no_pass(audit, probe, case, ste
             seen = Sighting("a b c d", "a b c d", "B" if e.account == "A" else "A", "tail", False)
             e = replace(e, sightings=(*e.sightings, seen))
         history.add(e)
-    assert judge(history).findings[0].verdict is verdict
+    report = judge(history)
+    assert [f.verdict for f in report.findings if f.id == probe] == [verdict]
+    assert report.findings[0].verdict is Verdict.FAIL
 
 
 @pytest.mark.parametrize("stream", [True, False])

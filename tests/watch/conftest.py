@@ -16,6 +16,7 @@ from kvfence.watch.settings import WatchSettings
 from kvfence.watch.watcher import Watcher
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
+from tests.audit.harness import SHALLOW
 
 EPOCH = 1_800_000_000
 
@@ -95,6 +96,7 @@ def watch(clock):
                 "probes": ("cross-canary", "length-boundary"),
                 "routes": (Route.COMPLETIONS,),
                 "cache_delay": 0.01,
+                **SHALLOW,
             }
             watcher = Watcher(
                 AuditOptions(Endpoint.parse(simulator.url), **defaults | (options or {})),

@@ -123,6 +123,8 @@ async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
         routes=ROUTES,
         salted=not any(account.key for account in accounts),
         disruptive=True,
+        workers=1,
+        mixup_rate=0.2,  # the demo's fault is no rare one, and it has to be quick
     )
     return await audited(options)
 
