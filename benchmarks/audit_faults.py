@@ -2,8 +2,8 @@
 
     python -m benchmarks.audit_faults [--runs 100] [--only NAME ...] [--whole]
 
-Each run is in one process, on the tests' virtual clock, with a network's jitter. For each fault a
-first audit, which is not counted, finds a route and a probe that show it, and whether they need
+Each run is in one process, on the tests' virtual clock, with a network's jitter. For each fault,
+first audits, which are not counted, find a route and a probe that show it, and whether they need
 `--disruptive`. The counted runs send that probe alone, or all with `--whole`. A sound simulator
 always gets every probe, and each seed takes the next route.
 
@@ -23,7 +23,9 @@ from itertools import product
 from typing import Any
 from unittest.mock import patch
 
-from kvfence.findings import ExitStatus, Report, Verdict
+from kvfence.audit.probes import PROBES
+from kvfence.audit.probes.probe import Phase
+from kvfence.findings import ExitStatus, Report
 from kvfence.sim import Fault
 from kvfence.wire.messages import Route
 from tests.audit import harness
@@ -72,10 +74,17 @@ def audit(name: str, seed: int, route: Route, **options: Any) -> Report:
 
 def locate(name: str, seed: int) -> tuple[Route, bool, tuple[str, ...]]:
     """A route, whether `--disruptive` is needed, and a probe; all probes if none shows it."""
-    for route, disruptive in product(_ROUTES, (False, True)):
-        for finding in audit(name, seed, route, disruptive=disruptive).findings:
-            if finding.verdict is Verdict.FAIL:
-                return route, disruptive, (finding.id,)
+    # Cheapest first: cross-canary's load costs more than most of the others together.
+    probes = sorted(
+        PROBES.values(),
+        key=lambda probe: (probe.phase is Phase.DISRUPTIVE, probe.id == "cross-canary"),
+    )
+    for route, probe in product(_ROUTES, probes):
+        if route in probe.routes:
+            disruptive = probe.phase is Phase.DISRUPTIVE
+            report = audit(name, seed, route, disruptive=disruptive, probes=(probe.id,))
+            if report.exit_status is ExitStatus.FAILED:
+                return route, disruptive, (probe.id,)
     return Route.CHAT, True, ()
 
 
