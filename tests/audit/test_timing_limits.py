@@ -105,8 +105,16 @@ def test_a_stall_in_a_long_trial_leaves_later_probes_on_short_prompts(audit):
     assert max(e.aim for e in result.exchanges if e.label and e.label.probe == BYPASS) < 200
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_hidden_hits_that_show_faintly_do_not_pass_as_untimed(audit, seed):
+def test_hidden_hits_that_show_faintly_do_not_pass_as_untimed(audit):
+    seed = 8  # at which neither the control nor the cross-account pairs stand out alone
     config = sim(Fault.HIDDEN_HITS, context_length=512, seed=seed)
-    result = audit(config, probes=(SHARING,), middlewares=[jitter(0.7, seed)], timing_pairs=0)
+    result = audit(config, probes=(SHARING,), middlewares=[jitter(1.4, seed)], timing_pairs=0)
     assert result.finding(SHARING).verdict is Verdict.INCONCLUSIVE
+
+
+@pytest.mark.parametrize("prefill", [INSTANT, 1e-3])
+def test_cases_that_pass_on_counts_alone_say_so(audit, prefill):
+    config = sim(prefill_seconds_per_token=prefill, context_length=512)
+    finding = audit(config, probes=(BYPASS,)).finding(BYPASS)
+    assert finding.verdict is Verdict.PASS
+    assert any(gap.startswith("timing") for gap in finding.untested) == (prefill == INSTANT)

@@ -43,6 +43,7 @@ class CaseOutcomes:
     unclear: list[Inconclusive] = field(default_factory=list)
     cases: dict[str, TrialEvidence | RefusedCase] = field(default_factory=dict)
     warming: list[int] = field(default_factory=list)  # of each case that held
+    untimed: list[str] = field(default_factory=list)  # held by counts alone
 
     @property
     def evidence(self) -> CasesEvidence:
@@ -70,6 +71,9 @@ class CaseOutcomes:
         """A pass's summary, evidence and gaps, with what it could have seen."""
         covered = coverage(history, min(self.warming, default=1))
         evidence: CasesEvidence = {**self.evidence, "coverage": covered}
+        if self.untimed:
+            blind = f"timing with {listing(self.untimed)}: it did not show an account's own hits"
+            untested = [*untested, blind]
         return f"{summary} {how_covered(covered)}", evidence, [*untested, not_covered(covered)]
 
     def _add_late(self, what: str, early: TrialCounts) -> None:
@@ -82,6 +86,8 @@ class CaseOutcomes:
             self.unclear.append(Inconclusive(f"With {what}: {why.summary}", why.remedy))
         else:
             self.held.append(what)
+            if not early.sensitive_clocks:
+                self.untimed.append(what)
             self.warming.append(len(early.cross[-1].warms))
 
 
