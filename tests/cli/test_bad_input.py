@@ -56,11 +56,11 @@ def test_an_endpoint_that_never_answers_well(serve, audit, respond, says):
     assert_refused(audit(serve(answering(respond, lambda r: r.method == "POST"))), says)
 
 
-@pytest.mark.parametrize("good", [3, 8])
+@pytest.mark.parametrize("good", [2, 7])
 @pytest.mark.parametrize(("respond", "says"), BAD_REPLIES)
 def test_an_endpoint_that_goes_bad(serve, audit, respond, says, good):
     turns = itertools.count()
-    url = serve(answering(respond, lambda request: next(turns) >= good))
+    url = serve(answering(respond, lambda r: r.method == "POST" and next(turns) >= good))
     result = audit(url, "--route=completions", "--format=json")
     assert (result.status, result.verdicts) == (3, {"inconclusive"})
     assert says in result.out

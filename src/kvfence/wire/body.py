@@ -10,7 +10,7 @@ import msgspec
 
 from kvfence.wire.dialects import MalformedReplyError
 
-MAX_BODY_BYTES = 32 * 2**20  # of a stream, which is never held whole
+MAX_BODY_BYTES = 16 * 2**20  # of a stream, which is never held whole
 MAX_DOCUMENT_BYTES = 4 * 2**20  # of a whole body or one event: decoded, it can take 25 times this
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
