@@ -21,11 +21,7 @@ from lab.faults.mailbox import Mailbox
 
 PATIENCE_SECONDS = 120.0
 # The only refusals that count as a defence, each in its own case. Any other is an outage.
-SALT_REFUSALS = {
-    400: Reason.NO_SALT.message,
-    403: "the upstream loses the salt",
-    503: "answered a test request with HTTP 400",  # the guard refuses the gateway's own proof
-}
+SALT_REFUSALS = {400: Reason.NO_SALT.message, 403: "This model is not available at"}
 SEAL_REFUSALS = {400: Reason.BAD_SEAL.message}
 # A hit shows only while a prompt and its control both fit, and the smallest pool holds 512 tokens.
 SHARING_CONTEXT = 384

@@ -45,14 +45,15 @@ def test_version_1_opens_whole_and_a_newer_one_is_refused(path):
         load(path)
 
 
-def test_salts_and_response_ids_stay_what_they_were(path):
+@pytest.mark.parametrize("sample", ["response-id-1.txt", "response-id-2.txt"])
+def test_salts_and_response_ids_stay_what_they_were(path, sample):
     tenants = Tenants(load(path))
     acme, globex = (tenants.authenticate({"x-api-key": key}, "") for key in ("key-a", "key-b"))
     assert [tenants.salt(caller, caller.policy, 1e9)[:16] for caller in (acme, globex)] == [
         "b7b7a6628d36498e",
         "4ac8d2b9d649d7d2",
     ]
-    sealed = (FORMATS / "response-id-1.txt").read_text().strip()
+    sealed = (FORMATS / sample).read_text().strip()
     parsed = stamp.parse(Route.RESPONSES, json.dumps({"previous_response_id": sealed}).encode())
     bound = stamp.bind(parsed, stamp.Binding("salt", tenants.owner(acme), place="east"))
     assert (bound.fields["previous_response_id"], bound.history_tokens) == ("resp_1", 34)
