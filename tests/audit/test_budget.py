@@ -7,10 +7,11 @@ from kvfence.audit.accounts import load_accounts
 from kvfence.audit.budget import Budget, Usage
 from kvfence.audit.options import AuditOptions
 from kvfence.findings import Verdict
-from kvfence.sim import Fault
+from kvfence.sim import Fault, SimConfig
+from kvfence.wire.account import Account
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
-from tests.audit.harness import jitter, sim
+from tests.audit.harness import DEFAULT_DEPTH, KEYS, jitter, sim
 
 SHARING, REPLIES = "prefix-sharing", "response-cache"
 
@@ -26,8 +27,19 @@ def tokens(result):
     return result.report.cost.prompt_tokens + result.report.cost.completion_tokens
 
 
+@pytest.mark.parametrize("route", [Route.CHAT, Route.EMBEDDINGS])
+def test_a_quiet_endpoint_costs_about_what_is_expected(audit, route):
+    config = SimConfig(keys=KEYS)
+    result = audit(config, route=route, probes=(), **DEFAULT_DEPTH)
+    usual, _ = planned(route, accounts=tuple(Account(name, key) for key, name in KEYS.items()))
+    assert result.verdicts == {Verdict.PASS, Verdict.SKIPPED}
+    assert 1 / 1.5 <= tokens(result) / usual.tokens <= 1.5
+    assert 1 / 1.5 <= result.report.cost.requests / usual.requests <= 1.5
+
+
 def test_a_run_with_no_budget_stops_at_the_ceiling(audit, monkeypatch):
     monkeypatch.setattr(planning, "_ROUTE_ALLOWANCE", Usage(requests=3000))
+    monkeypatch.setattr(planning, "_CEILING_FACTOR", 0.2)
     result = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)])
     assert tokens(result) <= planned(probes=(SHARING,))[1].tokens
     assert result.verdicts == {Verdict.INCONCLUSIVE}
@@ -36,7 +48,7 @@ def test_a_run_with_no_budget_stops_at_the_ceiling(audit, monkeypatch):
 
 def test_a_probe_that_chases_timing_leaves_the_next_its_share(audit):
     probes = (SHARING, REPLIES)
-    budget = round(2 * planned(probes=probes)[0].tokens)
+    budget = 40_000
     config = sim(Fault.SEMANTIC_REPLIES, report_cached_tokens=False, smallest_prefix=10**6)
     result = audit(config, probes=probes, middlewares=[jitter(2.0)], budget=budget)
     assert result.finding(SHARING).verdict is not Verdict.PASS

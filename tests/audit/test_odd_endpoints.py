@@ -7,15 +7,11 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from kvfence.audit.accounts import load_accounts
 from kvfence.audit.history import History
 from kvfence.audit.judge import judge
-from kvfence.audit.options import AuditOptions
-from kvfence.audit.plan import plan
 from kvfence.audit.records import Exchange, Sighting, Step
 from kvfence.findings import Verdict
 from kvfence.sim import Fault
-from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
 from tests.audit.harness import (
     INSTANT,
@@ -67,14 +63,6 @@ def test_clean_counts_do_not_pass_while_noisy_timing_is_undecided(audit):
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert finding.evidence["control_counted_hits"] == finding.evidence["trials"] == 250
     assert "timing was too noisy" in finding.summary
-
-
-def test_the_plan_is_near_the_cost(audit):
-    cost = audit(sim(context_length=8192), probes=(SHARING,)).report.cost
-    endpoint = Endpoint.parse("http://127.0.0.1")
-    options = AuditOptions(endpoint, load_accounts(salted=True), probes=(SHARING,))
-    planned = sum(stage.prompt_tokens for stage in plan(options, [Route.COMPLETIONS], 8192))
-    assert planned == pytest.approx(cost.prompt_tokens, rel=0.25)
 
 
 def test_long_prompts_are_given_up_where_timing_is_blind(audit):

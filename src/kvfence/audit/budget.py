@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 # A request that is let through may be sent this often before it counts as failed.
 _ATTEMPTS = 8
@@ -25,6 +25,13 @@ class Usage:
         return Usage(self.requests * factor, self.tokens * factor, self.seconds * factor)
 
 
+def _share(left: float, own: float, later: float) -> float:
+    if left >= own + later:
+        return own + (left - own - later) / 2
+    # Too little for all: halving what is left lets some probes finish, and each one begin.
+    return max(left - later, min(own, left / 2))
+
+
 class Budget:
     """A run's ceiling, and the part of it that the probe in progress may reach."""
 
@@ -34,11 +41,10 @@ class Budget:
 
     @contextmanager
     def share(self, spent: Usage, own: Usage, later: Usage) -> Iterator[None]:
-        """Hold a probe to its `own` need and half of what is spare, so `later` ones get theirs."""
+        """Hold a probe that plans to spend `own`, so that the `later` ones can still run."""
         if later.requests:
-            spare = self.ceiling + (spent + own + later) * -1
-            half = Usage(max(spare.requests, 0), max(spare.tokens, 0), max(spare.seconds, 0)) * 0.5
-            self._share = spent + own + half
+            left = self.ceiling + spent * -1
+            self._share = spent + Usage(*map(_share, *map(astuple, (left, own, later))))
         try:
             yield
         finally:

@@ -19,7 +19,7 @@ from kvfence.wire.messages import Route
 ASSUMED_CONTEXT = 131_072
 # The endpoint that the expected time assumes. A dry run sends no prompt, so it cannot measure one.
 REQUEST_SECONDS, PROMPT_TOKENS_A_SECOND, REPLY_TOKENS_A_SECOND = 0.2, 10_000, 50
-MEAN_REPLY_TOKENS = 4  # most requests ask for one token, and the rest for a marker
+MEAN_REPLY_TOKENS = 8  # a cache trial asks for one token, and the rest for a marker
 # The ceiling is so many times the plan, plus an allowance for each route. That pays for what no
 # plan can know: noisy timing, a balancer, a model that reasons, and narrowing down a fault.
 _CEILING_FACTOR = 3

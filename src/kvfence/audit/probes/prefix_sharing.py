@@ -25,7 +25,7 @@ ID = "prefix-sharing"
 # Three tell an organisation's cache from everyone's.
 MAX_ACCOUNTS = 3
 _GRANULARITY = "grain"
-_PLANNED_ROUNDS = 8  # what a comparison takes when counts and timing are clean
+_PLANNED_ROUNDS = 14  # what a comparison takes when counts and timing are clean
 _LATE_TRIALS = 8
 
 
@@ -63,7 +63,8 @@ def _long_case(accounts: int) -> TrialCase:
 
 def plan(size: Sizes) -> Stages:
     pairs = len(cases(len(size.options.accounts)))
-    yield "hits and misses", size.trials(1 + 2 * _PLANNED_ROUNDS * pairs)
+    # At the largest size, which the trials climb to where timing shows no hit.
+    yield "hits and misses", size.cached[-1:] * len(size.trials(1 + 2 * _PLANNED_ROUNDS * pairs))
     if len(size.cached) > 1:
         yield "a long prompt each way", size.cached[-1:] * len(size.trials(2))
         yield "late reads of long prompts", size.cached[-1:] * len(size.trials(LEAST_TRIALS))

@@ -38,7 +38,8 @@ class Sizes:
     cached: list[int]  # those that a cache trial may use, ascending
 
     def trials(self, count: int) -> list[int]:
-        return self.cached[:1] * 3 * count
+        """At the second size: on a quick engine, a hit at the first saves too little to time."""
+        return self.cached[:2][-1:] * 3 * count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import Variation
 from kvfence.wire.messages import Route
 
-PLANNED_ROUNDS = 5  # what a case takes when counts and timing are clean
+PLANNED_ROUNDS = 6  # what a case takes when counts and timing are clean
 
 
 async def try_variation(
