@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from kvfence.wire.retries import FIRST_BACKOFF_SECONDS
 from tests.audit.harness import Audit, run
 
 # Commands that the tests run wait this long for a late cache tier. The harness's clock is virtual.
@@ -12,10 +13,9 @@ os.environ["KVFENCE_CACHE_DELAY"] = "0.01"
 
 
 @pytest.fixture(autouse=True)
-def _short_backoff(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+def _short_backoff(monkeypatch: pytest.MonkeyPatch) -> None:
     """Retries wait no real time. On the virtual clock they wait as long as ever."""
-    if "audit" not in request.fixturenames:
-        monkeypatch.setattr("kvfence.wire.retries.FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr("kvfence.wire.retries.FIRST_BACKOFF_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -24,4 +24,5 @@ def audit(monkeypatch: pytest.MonkeyPatch) -> Audit:
     monkeypatch.setattr(
         "kvfence.wire.client.perf_counter", lambda: asyncio.get_running_loop().time()
     )
+    monkeypatch.setattr("kvfence.wire.retries.FIRST_BACKOFF_SECONDS", FIRST_BACKOFF_SECONDS)
     return run
