@@ -181,3 +181,22 @@ def test_a_spent_quota_is_no_bound_on_length(audit):
     result = audit(sim(), probes=LENGTHS, middlewares=[quota])
     assert result.verdicts == {Verdict.INCONCLUSIVE}
     assert result.exchanges[-1].ending is Ending.THROTTLED
+
+
+def test_races_are_not_timed_by_a_retry(audit):
+    lost = []
+
+    @web.middleware
+    async def lose_first_long_fill(request, handler):
+        response = await handler(request)
+        long = await prompt_tokens(request) > 1500
+        if long and not lost and (await request.json())["max_tokens"] == 1:
+            fill = len(set((await request.json())["prompt"].split())) < 25
+            if fill:
+                lost.append(request)
+                return error(502)
+        return response
+
+    how = {"probes": ("abort-race",), "disruptive": True, "races": 1, "stream": False}
+    result = audit(sim(), middlewares=[lose_first_long_fill], **how)
+    assert [e.lost_attempts for e in result.exchanges if e.step is Step.WARM] == [0, 1, 0]

@@ -62,6 +62,8 @@ async def send(session: RouteSession) -> None:
     control = runner.label(ID, _CONTROL)
     await sender.fill(tokens // 2, Step.WARM, label=control)  # its count sizes the rest
     whole = await sender.fill(tokens, Step.WARM, label=control)
+    while whole.ok and whole.lost_attempts:  # a retry may be cached, and so time no prefill
+        whole = await sender.fill(tokens, Step.WARM, label=control)
     wave = await _wave(sender, control, tokens)
     if not all(e.ok for e in (whole, *wave)):
         return
