@@ -278,7 +278,7 @@ PROBE = Probe[SharingEvidence](
 
         **Costs** about 85 requests and 15,000 tokens to pass, plus up to 56,000 for the long
         trials. Failing takes about 20 requests by counts (33 if only one direction shares) or 130
-        by timing. Noisy timing costs far more: give a `--budget`.
+        by timing. Noisy timing costs more, up to the ceiling that `--dry-run` shows.
 
         **Cannot see** a saving under half of an account's own; workers or tiers that it did not
         reach, as when a balancer pins each key to a worker; or a cache that starts above 4,608
