@@ -96,7 +96,7 @@ def test_ctrl_c_keeps_the_history_and_reports(serve, keys, kvfence, tmp_path):
         held.set()
         await asyncio.Event().wait()
 
-    url = serve(answering(hold, lambda request: next(turns) == 8))
+    url = serve(answering(hold, lambda request: request.method == "POST" and next(turns) == 7))
     command = [sys.executable, "-m", "kvfence", "audit", url, JSON, f"--history={history}"]
     command += [f"--key-env={name}" for name in keys]
     with subprocess.Popen(
