@@ -41,6 +41,7 @@ SOUND: dict[str, dict[str, Any]] = {
 }
 # What a fault needs before it does anything.
 _SETTINGS: dict[Fault, dict[str, Any]] = {
+    Fault.SALT_DROPPED: {"keys": {}},  # keys would keep the accounts apart with no salt
     Fault.ORGANISATION_CACHE: {"organisations": {"A": "acme", "B": "acme"}},
 }
 _ROUTES = (Route.CHAT, Route.RESPONSES, Route.COMPLETIONS, Route.MESSAGES, Route.EMBEDDINGS)

@@ -75,7 +75,10 @@ def sim(
     ] = 5e-6,
     decode_seconds_per_token: Annotated[
         float | None,
-        Option(help="Time between generated tokens.", show_default="0; 0.002 with late-write"),
+        Option(
+            help="Time between generated tokens.",
+            show_default="0; 0.002 with late-write, 0.02 with abort-residue",
+        ),
     ] = None,
     attention_window: Annotated[
         int | None, Option(metavar="N", help="A weak model that sees only the last N tokens.")

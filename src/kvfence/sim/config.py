@@ -108,6 +108,8 @@ class SimConfig:
     def decode_step_seconds(self) -> float:
         if self.decode_seconds_per_token is not None:
             return self.decode_seconds_per_token
+        if Fault.ABORT_RESIDUE in self.faults:
+            return 0.02  # a client needs time to leave in the middle of a reply
         # A late write does harm only if it lands while its victim is decoding.
         return 0.002 if Fault.LATE_WRITE in self.faults else 0.0
 
