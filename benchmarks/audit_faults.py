@@ -69,7 +69,10 @@ def audit(name: str, seed: int, route: Route, **options: Any) -> Report:
     workers = [harness.sim(*faults, seed=seed * count + n, **settings) for n in range(count)]
     network = [harness.jitter(JITTER_SECONDS, seed)]
     options = {"probes": (), **harness.DEFAULT_DEPTH, **options}
-    with patch("kvfence.wire.client.perf_counter", lambda: asyncio.get_running_loop().time()):
+    with (
+        patch("kvfence.wire.client.perf_counter", lambda: asyncio.get_running_loop().time()),
+        patch.object(harness, "MAX_REQUESTS", sys.maxsize),  # the audit's own ceiling ends a run
+    ):
         return harness.run(*workers, middlewares=network, route=route, **options).report
 
 

@@ -23,7 +23,7 @@ MEAN_REPLY_TOKENS = 8  # a cache trial asks for one token, and the rest for a ma
 # The ceiling is so many times the plan, plus an allowance for each route. That pays for what no
 # plan can know: noisy timing, a balancer, a model that reasons, and narrowing down a fault.
 _CEILING_FACTOR = 3
-_ROUTE_ALLOWANCE = Usage(requests=3000, tokens=1_500_000)
+_ROUTE_ALLOWANCE = Usage(requests=6000, tokens=3_000_000)
 _SLOW_REQUEST_SECONDS, _SLOW_TOKENS_A_SECOND = 1.0, 500
 _LATE_WAITS = 8  # the batches of late reads that one case can take
 
