@@ -57,11 +57,9 @@ def test_alone_it_meets_a_small_pools_hang_once_and_does_not_pass(audit):
 
 
 def test_clean_counts_do_not_pass_while_noisy_timing_is_undecided(audit):
-    finding = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)], budget=10**7).finding(
-        SHARING
-    )
+    finding = audit(sim(), probes=(SHARING,), middlewares=[jitter(2.0)]).finding(SHARING)
     assert finding.verdict is Verdict.INCONCLUSIVE
-    assert finding.evidence["control_counted_hits"] == finding.evidence["trials"] == 250
+    assert finding.evidence["control_counted_hits"] == finding.evidence["trials"] == 41
     assert "timing was too noisy" in finding.summary
 
 

@@ -6,7 +6,7 @@ from kvfence.findings import Verdict
 from kvfence.sim import Fault
 from tests.audit.harness import INSTANT, ROUTES, SLOW, sim
 
-RUNS = 200
+RUNS = 50  # benchmarks.audit_faults has the long runs
 CONTEXT = 1024
 
 

@@ -7,6 +7,7 @@ import pytest
 from kvfence.audit.records import Exchange, Step
 from kvfence.audit.sharing.trial_counts import QUICK, TrialCase, TrialCounts
 from kvfence.gateway.proof.samples import Arm, Sample, Samples
+from kvfence.stats.hits import BIAS_SECONDS
 from kvfence.wire.messages import Ending, Route
 
 TEMPLATE, WORDS = 40, 176
@@ -33,7 +34,7 @@ def trial(beyond):
 def audit(own, cross):
     """Twenty rounds whose counts pass the template by so many tokens, and whose times are equal."""
     history = SimpleNamespace(
-        header=SimpleNamespace(alpha=1e-8, routes=[Route.CHAT]),
+        header=SimpleNamespace(alpha=1e-8, routes=[Route.CHAT], least_saving=BIAS_SECONDS),
         trials=lambda route, probe, case: [trial(own if case == "own" else cross)] * 20,
     )
     return TrialCounts(history, Route.CHAT, TrialCase("p", "cross", ("p", "own"), QUICK, 1))
