@@ -224,12 +224,12 @@ async def test_interleaved_streams_never_mix_while_others_leave():
             _, name = await peer.message()
             reply = CHUNKED + chunk(name) * 10 + LAST
             while reply:
+                await asyncio.sleep(rng.random() / 500)
                 cut = rng.randint(1, 60)
                 if peer.writer.is_closing():
                     return
                 peer.send(reply[:cut])
                 reply = reply[cut:]
-                await asyncio.sleep(rng.random() / 500)
             if rng.random() < 0.2:  # as llama.cpp does
                 return
 
