@@ -42,7 +42,7 @@ def test_less_than_that_is_not(markers, order):
 
 
 @pytest.mark.parametrize("case", [str.upper, str.title])
-@pytest.mark.parametrize("gap", [" ", "-", ",\n", '** "', "_"])
+@pytest.mark.parametrize("gap", [" ", "-", ",\n", '** "', "_", "", "\\n", "\\"])
 def test_case_and_marks_do_not_hide_a_marker(markers, case, gap):
     marker = markers.fresh("A", "fill")
     (seen,) = markers.search(case(marker.text.replace(" ", gap)), ()).sightings

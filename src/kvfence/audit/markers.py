@@ -20,6 +20,7 @@ FRAGMENT_WORDS = 3
 FRAGMENTS_PER_MARKER = MARKER_WORDS - FRAGMENT_WORDS + 1
 
 _VOCABULARY = frozenset(WORDS)
+_ANY_WORD = re.compile("|".join(sorted(WORDS, key=len, reverse=True)))
 # With other text mixed in, a marker must lie within so many marker words, of any marker.
 _WINDOW = 20
 # One that also lacks a word must lie within so many words of any kind.
@@ -46,6 +47,19 @@ class MarkerSearch:
 
 def words_of(text: str) -> list[str]:
     return re.findall("[a-z]+", text.lower())
+
+
+def _spaced(text: str) -> str:
+    """Sets apart marker words that have lost their spaces, or follow an escape such as `\\n`."""
+
+    def split(run: re.Match[str]) -> str:
+        words = _ANY_WORD.findall(run[0])
+        return " ".join(words) if len(words) >= FRAGMENT_WORDS else run[0]
+
+    def unescape(word: re.Match[str]) -> str:
+        return word[0] if word[0][1:] in _VOCABULARY else f" {word[1]}"
+
+    return re.sub("[a-z]{12,}", split, re.sub(r"\\[nrt]([a-z]+)", unescape, text.lower()))
 
 
 def runs(words: list[str], size: int) -> list[tuple[str, ...]]:
@@ -90,7 +104,7 @@ class Markers:
 
     def search(self, text: str, given: Collection[Marker]) -> MarkerSearch:
         """Find markers in a reply to a prompt that held `given`, whatever its case or marks."""
-        words = words_of(text)
+        words = words_of(_spaced(text))
         own = {word for marker in given for word in marker.text.split()}
         longest: dict[Marker, str] = {}
         unexplained = set()

@@ -15,7 +15,7 @@ from kvfence.audit.budget import Budget, Usage
 from kvfence.audit.history import History, HistoryFile
 from kvfence.audit.late_reads import LateReads
 from kvfence.audit.latency import expected_seconds
-from kvfence.audit.markers import Marker, Markers
+from kvfence.audit.markers import Marker, Markers, MarkerSearch
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.passing_errors import errors_follow_length
 from kvfence.audit.records import Exchange, Label, Record, Served, Step
@@ -205,7 +205,7 @@ class Runner:
 
         def again(reply: Reply) -> bool:
             # A reply that leaked before it broke is evidence, which another attempt would erase.
-            seen = self.markers.search(f"{reply.text}\n{reply.error}", given).sightings
+            seen = self._search(reply, given).sightings
             if not all(sighting.given for sighting in seen):
                 return False
             if not self._retries.allow(reply, account.name, step, size, clock() - started):
@@ -263,6 +263,16 @@ class Runner:
         if self._hangs >= MAX_HANGS:
             self._halt = f"it stops after {MAX_HANGS} hangs"
 
+    def _search(self, reply: Reply, given: Collection[Marker]) -> MarkerSearch:
+        """A marker of its own counts only in the answer, as other fields may echo the request."""
+        answer = self.markers.search(reply.text, given)
+        rest = self.markers.search("\n".join(reply.strings.besides(reply.text)), given)
+        seen = {sighting.marker for sighting in answer.sightings}
+        foreign = tuple(s for s in rest.sightings if not s.given and s.marker not in seen)
+        return MarkerSearch(
+            answer.sightings + foreign, min(2**39, answer.comparisons + rest.comparisons)
+        )
+
     def _digest(self, text: str) -> str:
         return hmac.digest(self._digest_key, text.encode(errors="replace"), "sha256")[:8].hex()
 
@@ -278,7 +288,7 @@ class Runner:
         least: int,
     ) -> Exchange:
         self._sent += 1
-        search = self.markers.search(f"{reply.text}\n{reply.error}", given)
+        search = self._search(reply, given)
         first = reply.first_token_seconds
         return Exchange(
             id=self._sent,

@@ -1,6 +1,7 @@
 """Reads a response into a `Reply`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -32,18 +33,31 @@ async def read_reply(
     if response.content_type == "text/event-stream":
         await _read_stream(response, request, reply, elapsed)
     else:
-        _take(decode(await read_body(response)), DIALECTS[request.route].read, reply)
+        _take(_decode(await read_body(response), reply), DIALECTS[request.route].read, reply)
     if reply.finish_reason in ("abort", "error"):
         raise StreamCutError(f"the reply ended with {reply.finish_reason!r}")
 
 
 def take_refusal(status: int, body: bytes, reply: Reply) -> None:
+    with suppress(MalformedReplyError):
+        _decode(body, reply)
     reply.ending = refusals.ending_of(status)
     reply.error = refusals.message_of(body)[:_MAX_ERROR_CHARACTERS]
     if 300 <= status < 400:
         reply.error = "a redirect, which is never followed: give the final URL"
     elif reply.ending is Ending.REFUSED and status != 413 and is_markup(body):
         reply.ending = Ending.BROKEN  # a proxy's page says nothing of what the engine would do
+
+
+def _decode(body: bytes, reply: Reply) -> object:
+    """The document in `body`. Its strings are kept, or the whole body if it is not JSON."""
+    try:
+        document = decode(body)
+    except MalformedReplyError:
+        reply.strings.add(body.decode(errors="replace"))
+        raise
+    reply.strings.add(document)
+    return document
 
 
 def _take(document: object, read: Callable[[dict[str, Any], Reply], None], reply: Reply) -> None:
@@ -57,6 +71,8 @@ def _take(document: object, read: Callable[[dict[str, Any], Reply], None], reply
     if len(reply.text) > MAX_TEXT_CHARACTERS:
         reply.text = reply.text[:MAX_TEXT_CHARACTERS]
         raise MalformedReplyError(f"the reply goes on past {MAX_TEXT_CHARACTERS:,} characters")
+    if reply.strings.full:
+        raise MalformedReplyError("the reply has too much text outside its answer")
     usage.read_document(document, reply)
 
 
@@ -69,7 +85,7 @@ async def _read_stream(
                 if reply.text or reply.finish_reason:
                     return
                 break
-            _take(decode(data), DIALECTS[request.route].read_event, reply)
+            _take(_decode(data, reply), DIALECTS[request.route].read_event, reply)
             if reply.text and reply.first_token_seconds is None:
                 reply.first_token_seconds = elapsed()
             if len(reply.text) > 4096 + 256 * request.max_tokens:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from kvfence.wire.strings import Strings
+
 
 class Route(StrEnum):
     COMPLETIONS = "completions"
@@ -94,6 +96,7 @@ class Reply:
     status: int | None = None
     error: str = ""
     text: str = field(default="", repr=False)
+    strings: Strings = field(default_factory=Strings, repr=False, compare=False)
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
