@@ -2,16 +2,16 @@
 
 import pytest
 
-torch = pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
-if not torch.cuda.is_available():
-    pytest.skip("needs a GPU", allow_module_level=True)
+pytest.importorskip("torch", reason="needs an engine's torch: make test-guard")
 
 import numpy as np
+import torch
 
 from kvfence.guard.digest import Buffer, Digester, Region
 from kvfence.guard.sglang.page_log import PageLog, upload
 from kvfence.guard.sweep import PASS_STEPS, Sweep
 
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU, PAGES = torch.device("cuda"), np.arange(64)
 
 
