@@ -10,7 +10,7 @@ from kvfence.sim.pool import PagePool, Pages
 from kvfence.sim.request import Sequence
 from kvfence.sim.sampler import Sampler
 from kvfence.sim.stop import StopFilter
-from kvfence.sim.tokenizer import Tokenizer
+from kvfence.sim.tokenizer import Tokenizer, count
 
 _BURST = 256  # tokens in a step that takes no time, before other requests get a turn
 
@@ -33,14 +33,14 @@ class SimDecode:
             seed = f"{self._seed}:{sequence.serial}"
             sampler = Sampler(self._tokenizer, sequence.temperature, seed)
         # Reasoning is bland prose. It stays out of the pages, or the model would copy from it.
+        # A reasoner's long reply comes in one piece a step, as from an engine ahead of its stream.
         reasoning = min(self._reasoning_tokens, sequence.max_tokens)
         prose = self._model.generate(b"") if reasoning else iter(())
         prose = sampler.vary(prose) if sampler else prose
         while sequence.completion_tokens < reasoning:
-            step = islice(prose, min(step_size, reasoning - sequence.completion_tokens))
-            pieces = list(map(self._tokenizer.decode, step))
-            sequence.completion_tokens += len(pieces)
-            yield pieces
+            size = min(step_size, reasoning - sequence.completion_tokens)
+            sequence.completion_tokens += size
+            yield [self._tokenizer.decode(b"".join(islice(prose, size)))]
             await asyncio.sleep(self._step_seconds)
         context = b""
         while True:
@@ -52,9 +52,10 @@ class SimDecode:
                     tokens = sampler.vary(tokens)
             remaining = sequence.max_tokens - sequence.completion_tokens
             generated, pieces = bytearray(), []
-            for token in islice(tokens, min(step_size, remaining)):
+            step = islice(tokens, min(step_size, remaining))
+            for token in [b"".join(step)] if reasoning and not sequence.stop else step:
                 generated += token
-                sequence.completion_tokens += 1
+                sequence.completion_tokens += count(token)
                 pieces.append(stop.feed(self._tokenizer.decode(token)))
                 if stop.stopped_by:
                     sequence.finish_reason, sequence.stopped_by = "stop", stop.stopped_by
