@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,6 +51,7 @@ class History:
         self.cost = Cost()
         self.unsaved: InputError | None = None  # why its file is not whole
         self._exchanges: defaultdict[Route, list[Exchange]] = defaultdict(list)
+        self._places: defaultdict[tuple[Route, Step], list[int]] = defaultdict(list)  # in those
         self._trials: dict[tuple[Route, str], dict[str, dict[int, list[Exchange]]]] = {}
         self._omitted: defaultdict[tuple[str, Route], list[str]] = defaultdict(list)
 
@@ -61,7 +63,9 @@ class History:
                     cases = self._trials.setdefault((record.route, label.probe), {})
                     cases.setdefault(label.case, {}).setdefault(label.trial, []).append(record)
                 else:
-                    self._exchanges[record.route].append(record)
+                    exchanges = self._exchanges[record.route]
+                    self._places[record.route, record.step].append(len(exchanges))
+                    exchanges.append(record)
                 self.cost = Cost(
                     self.cost.requests + record.attempts,
                     self.cost.prompt_tokens + record.sent_tokens * (1 + record.lost_attempts),
@@ -82,7 +86,11 @@ class History:
 
     def exchanges(self, route: Route, *steps: Step) -> list[Exchange]:
         """Those of discovery and the sweep."""
-        return [e for e in self._exchanges[route] if not steps or e.step in steps]
+        exchanges = self._exchanges[route]
+        if not steps:
+            return list(exchanges)
+        places = sorted(chain.from_iterable(self._places[route, step] for step in set(steps)))
+        return [exchanges[at] for at in places]
 
     def cases(self, route: Route, probe: str) -> list[str]:
         return list(self._trials.get((route, probe), {}))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import compress
 from math import ceil, comb, perm
 from random import Random
 
@@ -21,6 +22,9 @@ FRAGMENTS_PER_MARKER = MARKER_WORDS - FRAGMENT_WORDS + 1
 
 _VOCABULARY = frozenset(WORDS)
 _ANY_WORD = re.compile("|".join(sorted(WORDS, key=len, reverse=True)))
+_SHORTEST_JOINED = 12  # letters in a fragment that has lost its spaces
+# Turns all but a to z into spaces: splitting then is several times quicker than a pattern.
+_LETTERS_ONLY = bytes(byte if bytes([byte]).islower() else ord(" ") for byte in range(256))
 # With other text mixed in, a marker must lie within so many marker words, of any marker.
 _WINDOW = 20
 # One that also lacks a word must lie within so many words of any kind.
@@ -46,24 +50,28 @@ class MarkerSearch:
 
 
 def words_of(text: str) -> list[str]:
-    return re.findall("[a-z]+", text.lower())
+    return text.lower().encode("ascii", "replace").translate(_LETTERS_ONLY).decode().split()
 
 
-def _spaced(text: str) -> str:
+def _spaced_words(text: str) -> list[str]:
     """Sets apart marker words that have lost their spaces, or follow an escape such as `\\n`."""
 
-    def split(run: re.Match[str]) -> str:
-        words = _ANY_WORD.findall(run[0])
-        return " ".join(words) if len(words) >= FRAGMENT_WORDS else run[0]
+    def split(run: str) -> list[str]:
+        found = _ANY_WORD.findall(run)
+        return found if len(found) >= FRAGMENT_WORDS else [run]
 
     def unescape(word: re.Match[str]) -> str:
         return word[0] if word[0][1:] in _VOCABULARY else f" {word[1]}"
 
-    return re.sub("[a-z]{12,}", split, re.sub(r"\\[nrt]([a-z]+)", unescape, text.lower()))
+    words = words_of(re.sub(r"\\[nrt]([a-z]+)", unescape, text.lower()))
+    joined = {word: split(word) for word in set(words) if len(word) >= _SHORTEST_JOINED}
+    if all(len(parts) == 1 for parts in joined.values()):
+        return words
+    return [part for word in words for part in joined.get(word, (word,))]
 
 
 def runs(words: list[str], size: int) -> list[tuple[str, ...]]:
-    return [tuple(words[at : at + size]) for at in range(len(words) - size + 1)]
+    return list(zip(*(words[at:] for at in range(size)), strict=False))
 
 
 def false_match_chance(comparisons: int) -> float:
@@ -104,20 +112,24 @@ class Markers:
 
     def search(self, text: str, given: Collection[Marker]) -> MarkerSearch:
         """Find markers in a reply to a prompt that held `given`, whatever its case or marks."""
-        words = words_of(_spaced(text))
+        words = _spaced_words(text)
         own = {word for marker in given for word in marker.text.split()}
         longest: dict[Marker, str] = {}
         unexplained = set()
-        for at, run in enumerate(runs(words, FRAGMENT_WORDS)):
+        places = list(compress(range(len(words)), map(_VOCABULARY.__contains__, words)))
+        for at, last in zip(places, places[FRAGMENT_WORDS - 1 :], strict=False):
+            if last - at >= FRAGMENT_WORDS:
+                continue  # other words stand between them
+            run = tuple(words[at : last + 1])
             marker = self._by_fragment.get(run)
-            if marker not in given and _VOCABULARY.issuperset(run):
+            if marker not in given:
                 if sum(word in own for word in run) >= FRAGMENT_WORDS - 1:
                     continue  # the model has garbled a marker of its own
                 unexplained.add(run)
             if marker:
                 longest[marker] = max(longest.get(marker, ""), _extend(words, at, marker), key=len)
         scattered = 0.0
-        for window, near in set(_windows(words, own)):
+        for window, near in set(_windows(words, places, own)):
             scattered += _chances(window, near, own)
             for marker in self._by_word.get(window[0], ()):
                 if marker not in given and (found := _scattered(marker, window, near, own)):
@@ -136,9 +148,12 @@ def _extend(words: list[str], at: int, marker: Marker) -> str:
     return next(run for run in candidates if f" {run} " in f" {marker.text} ")
 
 
-def _windows(words: list[str], own: Set[str]) -> Iterator[tuple[tuple[str, ...], int]]:
+def _windows(
+    words: list[str], places: list[int], own: Set[str]
+) -> Iterator[tuple[tuple[str, ...], int]]:
     """The marker words from each one on, and how many of them stand near it in the text."""
-    places = [at for at, word in enumerate(words) if word in _VOCABULARY]
+    if len({words[at] for at in places} - own) < FRAGMENT_WORDS:
+        return
     for start, first in enumerate(places):
         within = places[start : start + _WINDOW]
         window = tuple(words[at] for at in within)

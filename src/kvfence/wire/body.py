@@ -1,7 +1,6 @@
 """Reading a response's body, whole or as server-sent events, within a limit."""
 
 import codecs
-import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,7 +11,6 @@ from kvfence.wire.dialects import MalformedReplyError
 
 MAX_BODY_BYTES = 16 * 2**20  # of a stream, which is never held whole
 MAX_DOCUMENT_BYTES = 4 * 2**20  # of a whole body or one event: decoded, it can take 25 times this
-_LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
 class StreamCutError(MalformedReplyError):
@@ -36,33 +34,36 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
     return b"".join([chunk async for chunk in _chunks(response, MAX_DOCUMENT_BYTES)])
 
 
-async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
+    """The lines that each chunk completes."""
     pending = bytearray()
     after_return = False
     async for chunk in _chunks(response, MAX_BODY_BYTES):
-        first, *rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_return else chunk)
+        fresh = chunk.removeprefix(b"\n") if after_return else chunk
         after_return = chunk.endswith(b"\r")
-        pending += first
+        lines = fresh.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        pending += lines[0]
         _require_within(len(pending), MAX_DOCUMENT_BYTES)
-        for piece in rest:
-            yield bytes(pending)
-            pending = bytearray(piece)
-    yield bytes(pending)
-    yield b""  # some servers leave out the blank line that ends the last event
+        if len(lines) > 1:
+            lines[0], pending = bytes(pending), bytearray(lines.pop())
+            yield lines
+    yield [bytes(pending), b""]  # some servers leave out the blank line that ends the last event
 
 
 async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """The data of each server-sent event."""
     data = bytearray()
     failed = False
-    async for line in _lines(response):
-        name, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
-        if name == b"data":
-            data += value.strip() + b"\n"
-            _require_within(len(data), MAX_DOCUMENT_BYTES)
-        elif name == b"event":
-            failed = value.strip() == b"error"
-        elif not line:
+    async for lines in _lines(response):
+        for line in lines:
+            if line:
+                name, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
+                if name == b"data":
+                    data += value.strip() + b"\n"
+                    _require_within(len(data), MAX_DOCUMENT_BYTES)
+                elif name == b"event":
+                    failed = value.strip() == b"error"
+                continue
             if event := bytes(data.strip()):
                 yield event
             if failed:  # only now, since its data may have said why

@@ -65,7 +65,7 @@ def _take(document: object, read: Callable[[dict[str, Any], Reply], None], reply
         raise MalformedReplyError("the reply is not a JSON object")
     if document.get("error") or "error" in (document.get("object"), document.get("type")):
         raise ErrorInReply(document, after_text=bool(reply.text))
-    if dig(document, "response", "error"):
+    if "response" in document and dig(document, "response", "error"):
         raise ErrorInReply(document["response"], after_text=bool(reply.text))
     read(document, reply)
     if len(reply.text) > MAX_TEXT_CHARACTERS:

@@ -54,7 +54,7 @@ def _harmless(header: str) -> bool:
 
 def body(preset: Preset, account: Account, request: Request) -> bytes:
     extras, route = request.extras, request.route
-    if route.value not in preset.cache_control:
+    if extras.cache_through and route.value not in preset.cache_control:
         request = replace(request, extras=replace(extras, cache_through=0))
     fields: dict[str, Any] = DIALECTS[route].body(request)
     if affinity_field := preset.affinity_fields.get(route.value):

@@ -26,10 +26,11 @@ _DURATION = re.compile(r';\s*dur="?([^",;\s]+)')
 
 
 def read_headers(headers: CIMultiDictProxy[str], reply: Reply) -> None:
-    values = (headers.get(name, "").strip() for name in _CACHED_HEADERS)
+    values = (headers[name].strip() for name in _CACHED_HEADERS if name in headers)
     _note_cached((int(v) for v in values if re.fullmatch("[0-9]{1,12}", v)), reply)
     for name, unit in _TIME_HEADERS:
-        given = headers.getall(name, [])
+        if not (given := headers.getall(name, [])):
+            continue
         if name == "server-timing":
             given = _DURATION.findall(",".join(given))
         if times := [s for value in given if (s := _seconds(value, unit)) is not None]:
@@ -42,9 +43,9 @@ def read_document(document: dict[str, Any], reply: Reply) -> None:
     for holder in (document, document.get("response"), document.get("message")):
         if not isinstance(holder, dict) or _HOLDERS.isdisjoint(holder):
             continue
-        _note_cached((dig(holder, *path) for path in _CACHED_FIELDS), reply)
+        _note_cached([dig(holder, *path) for path in _CACHED_FIELDS if path[0] in holder], reply)
         for path, unit in _TIME_FIELDS.items():
-            if (seconds := _seconds(dig(holder, *path), unit)) is not None:
+            if path[0] in holder and (seconds := _seconds(dig(holder, *path), unit)) is not None:
                 reply.server_seconds = seconds
                 break
 

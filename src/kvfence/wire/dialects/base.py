@@ -28,9 +28,9 @@ class Dialect(Protocol):
 def dig(document: object, *path: str | int) -> Any:
     """The value at `path`, or None where the document has another shape."""
     for step in path:
-        if isinstance(step, str) and isinstance(document, dict):
+        if isinstance(document, dict):
             document = document.get(step)
-        elif isinstance(step, int) and isinstance(document, list) and step < len(document):
+        elif isinstance(document, list) and isinstance(step, int) and step < len(document):
             document = document[step]
         else:
             return None
