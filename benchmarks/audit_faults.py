@@ -16,10 +16,11 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import Any
 from unittest.mock import patch
 
@@ -45,6 +46,15 @@ _SETTINGS: dict[Fault, dict[str, Any]] = {
     Fault.ORGANISATION_CACHE: {"organisations": {"A": "acme", "B": "acme"}},
 }
 _ROUTES = (Route.CHAT, Route.RESPONSES, Route.COMPLETIONS, Route.MESSAGES, Route.EMBEDDINGS)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    seed: int
+    route: Route
+    disruptive: bool
+    probes: tuple[str, ...]  # none means all
 
 
 @dataclass(frozen=True)
@@ -92,23 +102,36 @@ def locate(name: str, seed: int) -> tuple[Route, bool, tuple[str, ...]]:
     return Route.CHAT, True, ()
 
 
-def measure(name: str, runs: int, whole: bool) -> Row:
-    plans: list[tuple[Route, bool, tuple[str, ...]]]
+def plan(name: str, runs: int, whole: bool) -> tuple[str, list[Run]]:
+    """How a simulator is audited, in words, and its counted runs."""
     if name in SOUND:
-        how, wanted = "all probes, routes in turn", ExitStatus.CLEAN
-        plans = [(_ROUTES[seed % len(_ROUTES)], seed % 2 == 1, ()) for seed in range(runs)]
-    else:
-        route, disruptive, probes = locate(name, seed=runs)
-        probes = () if whole else probes
-        how = f"{', '.join(probes) or 'all probes'} on {route}{', disruptive' * disruptive}"
-        wanted, plans = ExitStatus.FAILED, [(route, disruptive, probes)] * runs
+        return "all probes, routes in turn", [
+            Run(name, seed, _ROUTES[seed % len(_ROUTES)], seed % 2 == 1, ()) for seed in range(runs)
+        ]
+    route, disruptive, probes = locate(name, seed=runs)
+    probes = () if whole else probes
+    how = f"{', '.join(probes) or 'all probes'} on {route}{', disruptive' * disruptive}"
+    return how, [Run(name, seed, route, disruptive, probes) for seed in range(runs)]
+
+
+def outcome(run: Run) -> tuple[ExitStatus, float]:
+    """A run's exit status, and its CPU seconds."""
     started = time.process_time()
-    statuses = [
-        audit(name, seed, route, disruptive=disruptive, probes=probes).exit_status
-        for seed, (route, disruptive, probes) in enumerate(plans)
-    ]
-    wrong = [seed for seed, status in enumerate(statuses) if status is not wanted]
-    return Row(name, how, Counter(statuses), wrong, time.process_time() - started)
+    report = audit(run.name, run.seed, run.route, disruptive=run.disruptive, probes=run.probes)
+    return report.exit_status, time.process_time() - started
+
+
+def measure(
+    names: Sequence[str], runs: int, whole: bool, spread: Callable[..., Iterator[Any]] = map
+) -> Iterator[Row]:
+    """Each row as it finishes. `spread` is a pool's `map`, to share every row among its workers."""
+    plans = list(spread(partial(plan, runs=runs, whole=whole), names))
+    outcomes = spread(outcome, [run for _, counted in plans for run in counted])
+    for name, (how, _) in zip(names, plans, strict=True):
+        statuses, seconds = zip(*islice(outcomes, runs), strict=True)
+        wanted = ExitStatus.CLEAN if name in SOUND else ExitStatus.FAILED
+        wrong = [seed for seed, status in enumerate(statuses) if status is not wanted]
+        yield Row(name, how, Counter(statuses), wrong, sum(seconds))
 
 
 def main() -> int:
@@ -122,15 +145,18 @@ def main() -> int:
     if min(args.runs, args.jobs) < 1:
         parser.error("--runs and --jobs must be 1 or more")
     print("| Simulator | Audit | Fail | Inconclusive | Pass | CPU s a run | Seeds to look at |")
-    print("|---|---|--:|--:|--:|--:|---|")
+    print("|---|---|--:|--:|--:|--:|---|", flush=True)
     rows = []
-    with ProcessPoolExecutor(args.jobs) as pool:
-        for row in pool.map(partial(measure, runs=args.runs, whole=args.whole), args.only):
+    pool = ProcessPoolExecutor(args.jobs)
+    try:
+        for row in measure(args.only, args.runs, args.whole, pool.map):
             rows.append(row)
             order = (ExitStatus.FAILED, ExitStatus.INCONCLUSIVE, ExitStatus.CLEAN)
             cells = [row.name, row.how, *(str(row.statuses[status]) for status in order)]
             cells += [f"{row.cpu_seconds / args.runs:.2f}", " ".join(map(str, row.wrong_seeds[:5]))]
             print(f"| {' | '.join(cells)} |", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)  # or an interrupt would wait for every run
     print(f"\nThe counted runs took {sum(row.cpu_seconds for row in rows):,.0f} s of CPU time.")
     if missed := [row.name for row in rows if not row.holds]:
         print(f"FAILED: {', '.join(missed)}", file=sys.stderr)

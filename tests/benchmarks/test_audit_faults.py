@@ -6,9 +6,10 @@ from benchmarks.audit_faults import Row, measure
 from kvfence.findings import ExitStatus
 
 
-def test_a_fault_is_located_and_counted():
-    row = measure("stale-pages", runs=2, whole=False)
-    assert (row.statuses, row.wrong_seeds) == ({ExitStatus.FAILED: 2}, [])
+def test_each_fault_is_located_and_counted():
+    names = ["stale-pages", "hang"]
+    rows = [(r.name, r.statuses, r.wrong_seeds) for r in measure(names, runs=2, whole=False)]
+    assert rows == [(name, {ExitStatus.FAILED: 2}, []) for name in names]
 
 
 @pytest.mark.parametrize(
