@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import compress
@@ -117,17 +117,15 @@ class Markers:
         longest: dict[Marker, str] = {}
         unexplained = set()
         places = list(compress(range(len(words)), map(_VOCABULARY.__contains__, words)))
-        for at, last in zip(places, places[FRAGMENT_WORDS - 1 :], strict=False):
-            if last - at >= FRAGMENT_WORDS:
-                continue  # other words stand between them
-            run = tuple(words[at : last + 1])
+        for phrase in _phrases(words, places):
+            run = phrase[:FRAGMENT_WORDS]
             marker = self._by_fragment.get(run)
             if marker not in given:
                 if sum(word in own for word in run) >= FRAGMENT_WORDS - 1:
                     continue  # the model has garbled a marker of its own
                 unexplained.add(run)
             if marker:
-                longest[marker] = max(longest.get(marker, ""), _extend(words, at, marker), key=len)
+                longest[marker] = max(longest.get(marker, ""), _extend(phrase, marker), key=len)
         scattered = 0.0
         for window, near in set(_windows(words, places, own)):
             scattered += _chances(window, near, own)
@@ -143,8 +141,15 @@ class Markers:
         )
 
 
-def _extend(words: list[str], at: int, marker: Marker) -> str:
-    candidates = (" ".join(words[at : at + n]) for n in range(MARKER_WORDS, 0, -1))
+def _phrases(words: list[str], places: list[int]) -> Iterable[tuple[str, ...]]:
+    """A marker's length of words from each run of marker words on, once, as models repeat."""
+    spans = zip(places, places[FRAGMENT_WORDS - 1 :], strict=False)
+    starts = (at for at, last in spans if last - at < FRAGMENT_WORDS)
+    return dict.fromkeys(tuple(words[at : at + MARKER_WORDS]) for at in starts)
+
+
+def _extend(phrase: tuple[str, ...], marker: Marker) -> str:
+    candidates = (" ".join(phrase[:n]) for n in range(MARKER_WORDS, 0, -1))
     return next(run for run in candidates if f" {run} " in f" {marker.text} ")
 
 

@@ -62,4 +62,6 @@ def fill(nonce: str, marker: Marker, lines: int) -> str:
 
 
 def continues_filler(reply: str) -> bool:
-    return not _FILLER_RUNS.isdisjoint(runs(words_of(reply), 4))
+    words = words_of(reply)
+    possible = set(filter(set(words).issuperset, _FILLER_RUNS))
+    return bool(possible) and not possible.isdisjoint(runs(words, 4))
