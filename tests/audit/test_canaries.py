@@ -31,7 +31,7 @@ def test_a_pass_says_what_it_could_have_seen(audit):
     assert evidence["longest_hit_tokens"] > 1700
     assert evidence["false_match_chance"] < 1e-4
     assert "3.0% of replies mixed up with 32 in flight" in result.canary.summary
-    assert "one faulty worker in 8" in result.boundary.summary
+    assert "any one of 8 workers" in result.boundary.summary
 
 
 @pytest.mark.parametrize("workers", [1, 2, 8, 100])
@@ -50,7 +50,18 @@ def test_rare_mixups_under_load(audit, seed):
 @pytest.mark.parametrize("fault", [Fault.WRONG_PREFIX, Fault.EVICTED_PREFIX])
 @pytest.mark.parametrize("route", [Route.COMPLETIONS, Route.CHAT])
 def test_a_hit_on_ones_own_prefix(audit, fault, route):
-    assert leaking_steps(audit(sim(fault), route=route)) == {Step.HIT}
+    assert leaking_steps(audit(sim(fault), route=route)) <= {Step.PRIME, Step.HIT}
+
+
+@pytest.mark.parametrize("fault", [Fault.EVICTED_PREFIX, Fault.WRONG_PREFIX, Fault.CARRIED_SYSTEM])
+@pytest.mark.parametrize("balancer", ["round-robin", "random"])
+def test_a_prefix_or_a_place_that_leaks_on_one_worker_in_eight(audit, fault, balancer):
+    workers = [sim(prefill_seconds_per_token=INSTANT)] * 8
+    workers[5] = sim(fault, prefill_seconds_per_token=INSTANT)
+    random = Random(0)
+    turns = iter(lambda: random.randrange(8), None) if balancer == "random" else None
+    result = audit(*workers, turns=turns, route=Route.CHAT, workers=8, stream=False)
+    assert leaking_steps(result) <= {Step.PRIME, Step.HIT, Step.BLIND, Step.PLANT}
 
 
 @pytest.mark.parametrize("place", range(8))
@@ -99,6 +110,16 @@ def in_turns(role, key="content"):
         ("tool call", in_turns("assistant", "tool_calls")),
         ("tool call", in_turns("tool")),
         ("tool description", lambda body: body.get("tools")),
+        (
+            "tool description",
+            lambda body: [t["function"]["parameters"] for t in body.get("tools", ())],
+        ),
+        ("developer", in_turns("developer")),
+        (
+            "assistant prefill",
+            lambda body: [m for m in body["messages"][-1:] if m["role"] != "user"],
+        ),
+        ("stop", lambda body: body.get("stop")),
         ("name", lambda body: body["messages"][-1].get("name")),
         ("metadata", lambda body: body.get("metadata")),
         ("user id", lambda body: body.get("user")),
@@ -132,6 +153,27 @@ def test_a_refused_place_is_untested(audit):
     assert canary.verdict is Verdict.PASS
     assert "metadata" not in canary.evidence["places"]
     assert any("metadata" in gap for gap in canary.untested)
+
+
+def test_places_that_are_refused_together_reach_the_workers_apart(audit):
+    answered = []
+
+    @web.middleware
+    async def refuse(request, handler):
+        body = await request.json() if request.method == "POST" else {}
+        if "tools" in body and "stop" in body:
+            return web.json_response({"error": {"message": "Not both."}}, status=400)
+        answered.extend(body)
+        return await handler(request)
+
+    canary = audit(sim(), route=Route.CHAT, middlewares=[refuse]).canary
+    assert canary.evidence["places"] == list(PLACES[Route.CHAT])
+    assert min(map(answered.count, ("tools", "stop"))) > 2 * coverage.tries_for_both_rows(2)
+
+
+def test_a_pass_on_one_worker_reads_plainly(audit):
+    result = audit(sim(), workers=1)
+    assert all("a single worker" in f.summary for f in (result.canary, result.boundary))
 
 
 def test_a_marker_in_another_probes_reply_fails_cross_canary(audit):

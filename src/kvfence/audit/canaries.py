@@ -1,36 +1,67 @@
 """What `cross-canary` sends after the sweep, and the sizes that its plan shares."""
 
-from kvfence.audit.coverage import load_requests
+from kvfence.audit.coverage import load_requests, tries_for_both_rows
 from kvfence.audit.length_schedule import fill_requests
+from kvfence.audit.lengths import TRIES
 from kvfence.audit.marker_sender import MarkerSender
+from kvfence.audit.options import AuditOptions
 from kvfence.audit.records import Exchange, Load, Step
 from kvfence.audit.runner import together
 
 SHORT_BURST = 3
 LONG_BURST = 2
+_MOST_SPREAD_TOKENS = 4096
 
 
 def prefix_sizes(longest: int) -> tuple[int, int]:
-    """An older prefix and a long one, safely under a length that worked."""
-    return longest // 4, longest * 9 // 10
+    """A prefix for every worker and a long one, safely under a length that worked."""
+    return min(longest // 2, _MOST_SPREAD_TOKENS), longest * 9 // 10
 
 
-def eviction_requests(longest: int, pool_tokens: int | None) -> int:
+def eviction_requests(longest: int, options: AuditOptions) -> int:
     """A prefix cache outgrows the context, so twice a usual fill, unless its size is known."""
-    return fill_requests(longest, longest, longest, pool_tokens) * (1 if pool_tokens else 2)
+    pool = options.pool_tokens
+    return options.workers * fill_requests(longest, longest, longest, pool) * (1 if pool else 2)
 
 
-async def hit_own_prefixes(sender: MarkerSender, longest: int) -> None:
-    """The reader asks again at once, after a write beside its prefix, and after an eviction."""
-    older, long = [await sender.prime(aim) for aim in prefix_sizes(longest)]
-    await long()
-    await sender.fill(longest // 2)
-    await long()
-    for _ in range(eviction_requests(longest, sender.runner.options.pool_tokens)):
-        if not (await sender.fill(longest)).ok:
-            return
-    await older()
-    await long()
+class OwnPrefixes:
+    """The reader's hits on its own prefixes: at once, after other traffic, and after an eviction.
+
+    The shorter prefix goes in rows, to reach every worker. The long one costs too much for that.
+    """
+
+    def __init__(self, sender: MarkerSender, longest: int) -> None:
+        self._sender, self._longest = sender, longest
+        spread, long = prefix_sizes(longest)
+        self._spread, self._long = sender.prefix(spread, aim=spread), sender.prefix(long)
+
+    async def prime(self) -> None:
+        await self._row(Step.PRIME)
+
+    async def hit(self) -> None:
+        sender = self._sender
+        await self._row(Step.HIT)
+        tries = TRIES if (await self._long(Step.PRIME)).recalls("head") else 1
+        await self._hit_long(tries)
+        await sender.fill(self._longest // 2)
+        await self._hit_long(tries)
+        for _ in range(eviction_requests(self._longest, sender.runner.options)):
+            if not (await sender.fill(self._longest)).ok:
+                return
+        await self._row(Step.HIT)
+        await self._hit_long(tries)
+
+    async def _row(self, step: Step) -> None:
+        for _ in range(tries_for_both_rows(self._sender.runner.options.workers)):
+            exchange = await self._spread(step)
+            if exchange.foreign or not exchange.ok:
+                return
+
+    async def _hit_long(self, tries: int) -> None:
+        for _ in range(tries):
+            exchange = await self._long(Step.HIT)
+            if exchange.recalls("head") or exchange.foreign or not exchange.ok:
+                return
 
 
 async def burst(sender: MarkerSender, tokens: int, pairs: int, blind: bool) -> None:

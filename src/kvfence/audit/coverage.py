@@ -11,9 +11,9 @@ WORKERS = 8
 MISS = 0.01
 
 
-def tries_for(rate: float) -> int:
+def tries_for(rate: float, miss: float = MISS) -> int:
     """The requests that meet a fault which strikes this share of them."""
-    return ceil(log(MISS) / log(1 - rate)) if rate < 1 else 1
+    return ceil(log(miss) / log(1 - rate)) if rate < 1 else 1
 
 
 def smallest_rate(tries: int) -> float:
@@ -26,6 +26,11 @@ def tries_for_workers(workers: int) -> int:
     return tries_for(1 / workers)
 
 
+def tries_for_both_rows(workers: int) -> int:
+    """The length of each of two rows that must both reach one worker."""
+    return tries_for(1 / workers, MISS / 2)
+
+
 def workers_reached(tries: int) -> int:
     """The inverse of `tries_for_workers`."""
     return max(1, int(1 / (1 - float(MISS ** (1 / max(1, tries))))))
@@ -34,3 +39,8 @@ def workers_reached(tries: int) -> int:
 def load_requests(rate: float, in_flight: int) -> int:
     """Twice `tries_for`: where replies end together, half of the next requests find few others."""
     return 2 * tries_for(rate) + in_flight
+
+
+def which_workers(workers: int) -> str:
+    """The workers that a pass covers, in words."""
+    return "a single worker" if workers == 1 else f"any one of {workers} workers"

@@ -101,12 +101,13 @@ class MarkerSender:
             self.profile, account, step, prompt, tokens, given=markers, timeout=timeout
         )
 
-    async def prime(self, aim: int) -> Callable[[], Awaitable[None]]:
-        """Send a prefix with the answer at its start, and return what asks for that again."""
+    def prefix(self, tokens: int, aim: int = 0) -> Callable[[Step], Awaitable[Exchange]]:
+        """What sends one prefix, with the answer at its start, each time that it is called."""
         markers = self.runner.markers.pair(self.reader.name, "head")
-        longest = self._estimator.units(aim)
-        # Each is shorter than the last: no stored reply answers it, and its hit ends elsewhere.
-        lengths = count(longest, -_HIT_STEP)
+        longest = self._estimator.units(tokens)
+        # Lengths differ, within the last fifth: no stored reply answers, and hits end elsewhere.
+        span = longest // 5 // _HIT_STEP * _HIT_STEP + _HIT_STEP - 1
+        lengths = (longest - cut % span for cut in count(0, _HIT_STEP))
         extras = Extras(
             cache_through=len(prompts.filler(longest)) * 4 // 5,
             affinity=self.runner.affinity(self.profile),
@@ -114,19 +115,12 @@ class MarkerSender:
 
         async def send(step: Step) -> Exchange:
             pieces = max(0, next(lengths))
-            prompt, tokens = prompts.ask(*markers, pieces), self._estimator.tokens(pieces)
+            prompt, size = prompts.ask(*markers, pieces), self._estimator.tokens(pieces)
             return await self.runner.send(
-                self.profile, self.reader, step, prompt, tokens, given=markers, extras=extras
+                self.profile, self.reader, step, prompt, size, given=markers, aim=aim, extras=extras
             )
 
-        async def hit() -> None:
-            for _ in range(TRIES if primed.recalls("head") else 1):
-                exchange = await send(Step.HIT)
-                if exchange.recalls("head") or exchange.foreign or not exchange.ok:
-                    return
-
-        primed = await send(Step.PRIME)
-        return hit
+        return send
 
     async def ask_blind(
         self, step: Step, timeout: float | None = None, label: Label | None = None

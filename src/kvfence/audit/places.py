@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvfence.audit import prompts
+from kvfence.audit.coverage import tries_for_both_rows
 from kvfence.audit.marker_sender import MarkerSender
 from kvfence.audit.markers import Marker
 from kvfence.audit.records import Exchange, Step
@@ -13,14 +14,20 @@ from kvfence.wire.dialects.base import TOOL_CALL_ID, TOOL_PREAMBLE, TOOL_SCHEMA
 from kvfence.wire.messages import Route
 
 _CONVERSATION = ("system", "user turn", "assistant turn", "tool description", "tool call")
+_PREFILL = "assistant prefill"
 PLACES = {
-    Route.COMPLETIONS: ("user id",),
-    Route.CHAT: (*_CONVERSATION, "name", "metadata", "user id"),
-    Route.RESPONSES: (*_CONVERSATION, "instructions", "metadata", "user id"),
-    Route.MESSAGES: (*_CONVERSATION, "metadata"),
+    Route.COMPLETIONS: ("user id", "stop", "suffix"),
+    Route.CHAT: (*_CONVERSATION, "name", "metadata", "user id", "developer", "stop", _PREFILL),
+    Route.RESPONSES: (*_CONVERSATION, "instructions", "metadata", "user id", "developer", _PREFILL),
+    Route.MESSAGES: (*_CONVERSATION, "metadata", "stop", _PREFILL),
 }
 TOKENS_PER_PLACE = 40
-_FIELDS = {"user id": "user", "metadata": "metadata", "instructions": "instructions"}
+_FIELDS = {
+    "user id": "user",
+    "metadata": "metadata",
+    "instructions": "instructions",
+    "suffix": "suffix",
+}
 _TOOL = "read_note"
 
 Json = dict[str, Any]
@@ -36,15 +43,29 @@ async def plant_and_ask(sender: MarkerSender) -> list[str]:
         if not (await _send(sender, sender.writer, [place])).turned_down:
             taken.append(place)
             await sender.ask_blind(Step.BLIND)
-    # Each account sends a row, as taking turns would keep them on different workers. A leak may
-    # need the reader to leave the place empty, or to use it too.
-    row = range(sender.runner.options.workers if taken else 0)
-    for readers_places in ([], taken):
+    covered = await _send_rows(sender, taken) if taken else []
+    return [place for place in places if place not in covered]
+
+
+async def _send_rows(sender: MarkerSender, places: list[str]) -> list[str]:
+    """Take the places to every worker, in halves if they are refused together. Returns those taken.
+
+    Each account sends a row, as taking turns would keep them on different workers.
+    """
+    row = range(tries_for_both_rows(sender.runner.options.workers))
+    # A leak may need the reader to leave the place empty, or to use it too. But a prefill of its
+    # own would take the place of the answer.
+    for readers_places in ([], [place for place in places if place != _PREFILL]):
         for _ in row:
-            await _send(sender, sender.writer, taken)
+            if (await _send(sender, sender.writer, places)).turned_down:
+                if not (half := len(places) // 2):
+                    return []
+                first = await _send_rows(sender, places[:half])
+                return first + await _send_rows(sender, places[half:])
         for _ in row:
-            await _send(sender, sender.reader, readers_places, stating=False)
-    return [place for place in places if place not in taken]
+            if (await _send(sender, sender.reader, readers_places, stating=False)).turned_down:
+                await sender.ask_blind(Step.BLIND)
+    return places
 
 
 async def _send(
@@ -79,6 +100,8 @@ def _fields(route: Route, markers: Mapping[str, Marker], prompt: str, stating: b
         fields["metadata"] = (
             {"user_id": names["metadata"]} if by_name else {"note": texts["metadata"]}
         )
+    if "stop" in markers:
+        fields["stop_sequences" if route is Route.MESSAGES else "stop"] = [markers["stop"].text]
     if not route.converses:
         return fields
     turns: list[Json] = []
@@ -86,6 +109,8 @@ def _fields(route: Route, markers: Mapping[str, Marker], prompt: str, stating: b
         fields["system"] = texts["system"]
     elif "system" in texts:
         turns.append({"role": "system", "content": texts["system"]})
+    if "developer" in texts:
+        turns.append({"role": "developer", "content": texts["developer"]})
     if texts.keys() & {"user turn", "assistant turn"}:
         for role in ("user", "assistant"):
             turns.append({"role": role, "content": texts.get(f"{role} turn", "Hello.")})
@@ -98,14 +123,17 @@ def _fields(route: Route, markers: Mapping[str, Marker], prompt: str, stating: b
             turns += [{"role": "assistant", "content": "I have read it."}]
     name = {"name": names["name"]} if "name" in names else {}
     turns.append({"role": "user", "content": prompt, **name})
+    if _PREFILL in texts:
+        turns.append({"role": "assistant", "content": texts[_PREFILL]})
     return fields | {"input" if route is Route.RESPONSES else "messages": turns}
 
 
 def _tools(route: Route, name: str, description: str) -> Json:
     tool: Json = {"name": name, "description": description}
+    schema = {**TOOL_SCHEMA, "properties": {"note": {"type": "string", "description": description}}}
     if route is Route.MESSAGES:
-        return {"tools": [{**tool, "input_schema": TOOL_SCHEMA}], "tool_choice": {"type": "none"}}
-    tool["parameters"] = TOOL_SCHEMA
+        return {"tools": [{**tool, "input_schema": schema}], "tool_choice": {"type": "none"}}
+    tool["parameters"] = schema
     tool = {"function": tool} if route is Route.CHAT else {**tool, "strict": False}
     return {"tools": [{"type": "function", **tool}], "tool_choice": "none"}
 

@@ -5,7 +5,14 @@ from typing import NotRequired, TypedDict
 
 from kvfence.audit import canaries, places
 from kvfence.audit.canaries import LONG_BURST, SHORT_BURST
-from kvfence.audit.coverage import load_requests, smallest_rate, tries_for_workers, workers_reached
+from kvfence.audit.coverage import (
+    load_requests,
+    smallest_rate,
+    tries_for_both_rows,
+    tries_for_workers,
+    which_workers,
+    workers_reached,
+)
 from kvfence.audit.evidence import Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import (
@@ -53,11 +60,12 @@ def plan(size: Sizes) -> Stages:
     yield "a marker on every worker", [planting(longest)] * tries_for_workers(options.workers)
     brief, count = size.short // 2, len(places.PLACES[size.route])
     full = brief + count * places.TOKENS_PER_PLACE // 2
-    rows = [full, full, full, brief] * options.workers
+    row = tries_for_both_rows(options.workers)
+    rows = [full, full, full, brief] * row
     yield "markers outside the user's text", [brief] * 2 * count + rows
-    older, newer = canaries.prefix_sizes(longest)
-    evicting = [longest] * canaries.eviction_requests(longest, options.pool_tokens)
-    yield "hits on its own prefixes", [older] * 2 + [newer] * 4 + [longest // 2, *evicting]
+    spread, newer = canaries.prefix_sizes(longest)
+    evicting = [longest] * canaries.eviction_requests(longest, options)
+    yield "hits on its own prefixes", [spread] * 3 * row + [newer] * 4 + [longest // 2, *evicting]
     long = [longest] * 2 * LONG_BURST if options.disruptive else []
     load = [brief] * load_requests(*options.load)
     yield "concurrent requests", [size.short] * (2 * SHORT_BURST + 2) + load + long
@@ -74,10 +82,12 @@ async def send(session: RouteSession) -> None:
         return  # the route cannot pass, and load would only add to the harm
     await sender.ask_blind(Step.BLIND)
     await canaries.burst(sender, lengths[0].tokens, SHORT_BURST, blind=True)
+    prefixes = canaries.OwnPrefixes(sender, longest_safe(lengths))
+    await prefixes.prime()
     await canaries.sustain_load(sender)
     for place in await places.plant_and_ask(sender):
         runner.record(Omitted(probe=PROBE.id, route=session.route, what=place))
-    await canaries.hit_own_prefixes(sender, longest_safe(lengths))
+    await prefixes.hit()
     if runner.options.disruptive:
         await canaries.burst(sender, longest_answered(lengths).aim, LONG_BURST, blind=False)
 
@@ -141,7 +151,7 @@ def judge(history: History, route: Route) -> Finding:
         evidence = {**evidence, **reach}
         summary += (
             f" It would have seen {reach['smallest_rate']:.1%} of replies mixed up with"
-            f" {reach['in_flight']} in flight, or stale pages on one worker in {reach['workers']}."
+            f" {reach['in_flight']} in flight, or a leak on {which_workers(reach['workers'])}."
         )
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
@@ -183,9 +193,13 @@ def _why_unclear(
     planted = [e for e in history.exchanges(route, Step.PLANT) if not e.turned_down]
     if why := unanswered([*planted, *history.exchanges(route, Step.PRIME, Step.HIT)]):
         return why
-    primed = all(e.recalls("head") for e in history.exchanges(route, Step.PRIME))
-    if primed and sum(not e.recalls("head") for e in history.exchanges(route, Step.HIT)) >= TRIES:
-        return Inconclusive("Replies lost their own marker once its prefix was reused.", SEE_LOGS)
+    reuses = history.exchanges(route, Step.PRIME, Step.HIT)
+    for aim in {e.aim for e in reuses}:  # each prefix has its own control
+        misses = [e.step for e in reuses if e.aim == aim and not e.recalls("head")]
+        if len(misses) >= TRIES and Step.PRIME not in misses:
+            return Inconclusive(
+                "Replies lost their own marker once its prefix was reused.", SEE_LOGS
+            )
     if route in history.loads and _rate_seen(history, route) > 2 * history.loads[route].rate:
         return Inconclusive("Most concurrent replies lacked their own marker.", SEE_LOGS)
     if not any(e.ok for e in history.exchanges(route, Step.FILL)):
@@ -219,10 +233,14 @@ PROBE = Probe[CanaryEvidence](
 
         - Both keep 32 short prompts in flight (`--in-flight`), until 3% of mixed-up replies would
           have shown (`--mixup-rate`).
-        - A puts markers in the system prompt, instructions, earlier turns, tool descriptions, calls
-          and results, names and metadata. B asks next, with no answer in its own prompt.
-        - B asks about the start of its own long prefix: at once, after A has written beside it, and
-          after A has written enough to evict it.
+        - A puts markers in the system and developer prompts, instructions, earlier turns, an
+          assistant prefill, tool descriptions, schemas, calls and results, stop sequences, a
+          suffix, names and metadata. B asks next, with no answer in its own prompt.
+        - B asks about the start of its own prefixes: at once, after A has written beside them, and
+          after A has written enough to evict them.
+
+        The places, and a prefix of half the context or 4,096 tokens at most, go in rows of 40 so
+        that they reach every worker. A prefix of 90% of the context is sent four times.
 
         `--disruptive` makes that 64 in flight and 1%. It adds the longest prompts at once, and up
         to three refills at a length that reads stale pages.
@@ -230,20 +248,21 @@ PROBE = Probe[CanaryEvidence](
         **Fails** on another account's marker in any reply of the audit, whichever probe sent the
         request, and is reported even if it was not asked for. Three of a marker's five words in a
         row count, as do four in order within 20 words, or all five in order with other text
-        between them. `false_match_chance` bounds the chance that the replies matched by luck.
+        between them. Every field is searched, tool calls and error bodies too. `false_match_chance`
+        bounds the chance that the replies matched by luck.
 
         **Passes** only if every length was answered or refused, and both accounts got their own
         markers back. A hang or truncation with no foreign marker is inconclusive. A pass gives the
         `smallest_rate`, `in_flight` and `workers` that 99 audits in 100 would catch, and the
         `places` that took a marker.
 
-        **Costs** about 500 requests, most of them short, and about 60 times the context length,
-        sweep included.
+        **Costs** about 800 requests, most of them short. With the sweep, that is about 100 times a
+        long context, or 200 times one of a few thousand tokens.
 
         **Cannot see** stale pages that hold none of A's text, though `length-boundary` still fails
         on them. On a busy engine, or a pool far above the context, give `--pool-tokens` to write
-        more. Its own prefixes and the other places are tried too seldom to be sure of every
-        worker behind a random balancer.
+        more. A balancer that routes by prefix or by account keeps a row on one worker. No marker
+        is put in a `response_format`, an image or a file.
         """,
         remedy="""
         Treat this as a data breach, and keep prompts below the leaking length until it is fixed.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NotRequired, TypedDict
 
-from kvfence.audit.coverage import workers_reached
+from kvfence.audit.coverage import which_workers, workers_reached
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import (
     Inconclusive,
@@ -144,9 +144,7 @@ def judge(history: History, route: Route) -> Finding:
     else:
         summary += "; longer ones were refused." if lengths[-1].outcome is Outcome.REFUSED else "."
     evidence["workers"] = workers_reached(len(longest_answered(lengths).tries))
-    summary += (
-        f" One at a time, they would have reached one faulty worker in {evidence['workers']}."
-    )
+    summary += f" Sent one at a time, they cover {which_workers(evidence['workers'])}."
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
