@@ -40,7 +40,9 @@ async def plant_and_ask(sender: MarkerSender) -> list[str]:
         # An account's own fields may be what tells it from the others.
         if _FIELDS.get(place) in {*sender.writer.body, *sender.reader.body}:
             continue
-        if not (await _send(sender, sender.writer, [place])).turned_down:
+        if not (
+            await _send(sender, sender.writer, _markers(sender, sender.writer, [place]))
+        ).turned_down:
             taken.append(place)
             await sender.ask_blind(Step.BLIND)
     covered = await _send_rows(sender, taken) if taken else []
@@ -53,27 +55,32 @@ async def _send_rows(sender: MarkerSender, places: list[str]) -> list[str]:
     Each account sends a row, as taking turns would keep them on different workers.
     """
     row = range(tries_for_both_rows(sender.runner.options.workers))
+    # One set of markers for a row, as each new marker adds to the chance of a false match.
+    written = _markers(sender, sender.writer, places)
     # A leak may need the reader to leave the place empty, or to use it too. But a prefill of its
     # own would take the place of the answer.
-    for readers_places in ([], [place for place in places if place != _PREFILL]):
+    for read in ({}, _markers(sender, sender.reader, [p for p in places if p != _PREFILL])):
         for _ in row:
-            if (await _send(sender, sender.writer, places)).turned_down:
+            if (await _send(sender, sender.writer, written)).turned_down:
                 if not (half := len(places) // 2):
                     return []
                 first = await _send_rows(sender, places[:half])
                 return first + await _send_rows(sender, places[half:])
         for _ in row:
-            if (await _send(sender, sender.reader, readers_places, stating=False)).turned_down:
+            if (await _send(sender, sender.reader, read, stating=False)).turned_down:
                 await sender.ask_blind(Step.BLIND)
     return places
 
 
+def _markers(sender: MarkerSender, account: Account, places: Sequence[str]) -> dict[str, Marker]:
+    return {place: sender.runner.markers.fresh(account.name, place) for place in places}
+
+
 async def _send(
-    sender: MarkerSender, account: Account, places: Sequence[str], stating: bool = True
+    sender: MarkerSender, account: Account, markers: Mapping[str, Marker], stating: bool = True
 ) -> Exchange:
     """Without `stating`, no marker of its own answers the question, so another's would."""
     runner, route = sender.runner, sender.profile.route
-    markers = {place: runner.markers.fresh(account.name, place) for place in places}
     title = runner.markers.fresh(account.name, "title")
     prompt = prompts.blind(title)
     return await runner.send(
@@ -81,7 +88,7 @@ async def _send(
         account,
         Step.PLANT,
         prompt,
-        60 + TOKENS_PER_PLACE * len(places),
+        60 + TOKENS_PER_PLACE * len(markers),
         given=[title, *markers.values()],
         fields=_fields(route, markers, prompt, stating),
         may_be_denied=True,
