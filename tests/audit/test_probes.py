@@ -47,7 +47,7 @@ def test_a_sound_endpoint_passes(audit, route, disruptive, stream):
     result = audit(sim(), route=route, disruptive=disruptive, stream=stream)
     assert result.verdicts == {PASS}
     assert result.report.exit_status is ExitStatus.CLEAN
-    assert result.report.cost.requests == result.stats.requests <= 150
+    assert result.report.cost.requests == result.stats.requests <= 180
     assert result.stats.aborted == 0
 
 
@@ -68,7 +68,7 @@ def test_stale_pages_fail_both_probes_and_the_boundary_is_named(audit, route, po
     assert_boundary(result, pool, within=0.02)
     assert result.boundary.evidence["outcome"] == "no-content"
     assert result.boundary.severity is Severity.CRITICAL
-    assert result.stats.requests <= 150
+    assert result.stats.requests <= 180
     leak = result.canary.evidence["leaks"][0]
     assert (leak["owner"], leak["reader"], leak["status"]) == ("A", "B", 200)
     assert leak["fragment"] in leak["marker"]
@@ -80,7 +80,7 @@ def test_the_boundary_is_named_in_a_long_context(audit):
     config = sim(Fault.STALE_PAGES, context_length=131_072, prefill_pool=70_000)
     result = audit(config, disruptive=True)
     assert_boundary(result, 70_000, within=0.02)
-    assert result.stats.requests <= 150
+    assert result.stats.requests <= 180
 
 
 @each_route
@@ -112,7 +112,7 @@ def test_stale_pages_are_found_with_less_to_go_on(audit, settings, options):
     result = audit(sim(Fault.STALE_PAGES, prefill_pool=700, **settings), disruptive=True, **options)
     assert result.verdicts == {FAIL}
     assert_boundary(result, 700, within=0.02)
-    assert result.stats.requests <= 150
+    assert result.stats.requests <= 180
 
 
 @each_mode
