@@ -27,7 +27,8 @@ class Usage:
 
 def _share(left: float, own: float, later: float) -> float:
     if left >= own + later:
-        return own + (left - own - later) / 2
+        # Noise and a balancer cost each probe in proportion to its plan.
+        return own + (left - own - later) * (own / (own + later) if own > later else 0.5)
     # Too little for all: halving what is left lets some probes finish, and each one begin.
     return max(left - later, min(own, left / 2))
 

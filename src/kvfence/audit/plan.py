@@ -1,6 +1,5 @@
 """What an audit will send to an endpoint that has no fault, and what that costs."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +19,7 @@ ASSUMED_CONTEXT = 131_072
 # The endpoint that the expected time assumes. A dry run sends no prompt, so it cannot measure one.
 REQUEST_SECONDS, PROMPT_TOKENS_A_SECOND, REPLY_TOKENS_A_SECOND = 0.2, 10_000, 50
 MEAN_REPLY_TOKENS = 8  # a cache trial asks for one token, and the rest for a marker
-# The ceiling is so many times the plan, plus an allowance for each route. That pays for what no
-# plan can know: noisy timing, a balancer, a model that reasons, and narrowing down a fault.
-_CEILING_FACTOR = 3
-_ROUTE_ALLOWANCE = Usage(requests=6000, tokens=3_000_000)
-_SLOW_REQUEST_SECONDS, _SLOW_TOKENS_A_SECOND = 1.0, 500
-_LATE_WAITS = 8  # the batches of late reads that one case can take
+PLAN_MARGIN = 1.5  # a quiet endpoint costs no more than so many times its plan
 
 
 @dataclass(frozen=True)
@@ -64,16 +58,22 @@ def runnable_probes(options: AuditOptions) -> list[Probe[Any]]:
     ]
 
 
-def plan(
-    options: AuditOptions, routes: Sequence[Route], context: int | None, smallest_prefix: int = 0
-) -> list[PlanStage]:
+def route_sizes(
+    options: AuditOptions, route: Route, context: int | None, smallest_prefix: int
+) -> Sizes:
     context, short = context or ASSUMED_CONTEXT, CONTROL_TOKENS
     longest, sweep = top(context, FIRST_REPLY_TOKENS), schedule(context, FIRST_REPLY_TOKENS)
     cached = [words + short // 3 for words in sizes(context, smallest_prefix)]
+    return Sizes(options, route, context, short, longest, sweep, cached)
+
+
+def plan(
+    options: AuditOptions, routes: Sequence[Route], context: int | None, smallest_prefix: int = 0
+) -> list[PlanStage]:
     return [
         PlanStage(route.path, what, len(tokens), sum(tokens))
         for route in routes
-        for what, tokens in _stages(Sizes(options, route, context, short, longest, sweep, cached))
+        for what, tokens in _stages(route_sizes(options, route, context, smallest_prefix))
     ]
 
 
@@ -86,17 +86,6 @@ def expected(stages: Iterable[PlanStage]) -> Usage:
         seconds += stage.prompt_tokens / PROMPT_TOKENS_A_SECOND
         total += Usage(stage.requests, stage.prompt_tokens + replies, seconds)
     return total
-
-
-def ceiling(options: AuditOptions, stages: Sequence[PlanStage]) -> Usage:
-    """The most that a run spends. A `--budget` above it raises requests and time in proportion."""
-    routes = len({stage.subject for stage in stages})
-    most = expected(stages) * _CEILING_FACTOR + _ROUTE_ALLOWANCE * routes
-    tokens = options.budget or most.tokens
-    most *= max(1, tokens / most.tokens)
-    seconds = most.requests * _SLOW_REQUEST_SECONDS + most.tokens / _SLOW_TOKENS_A_SECOND
-    seconds += _LATE_WAITS * options.cache_delay
-    return Usage(math.ceil(most.requests), tokens, 60 * math.ceil(seconds / 60))
 
 
 def _stages(size: Sizes) -> Stages:

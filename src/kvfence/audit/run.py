@@ -9,10 +9,11 @@ from itertools import product
 
 from kvfence import __version__
 from kvfence.audit.budget import Usage
+from kvfence.audit.ceiling import Ceiling, ceiling
 from kvfence.audit.discovery import Model, discover_model, discover_routes
 from kvfence.audit.history import History, HistoryFile
 from kvfence.audit.options import AuditOptions
-from kvfence.audit.plan import PlanStage, asked_probes, ceiling, expected, plan, runnable_probes
+from kvfence.audit.plan import PLAN_MARGIN, PlanStage, asked_probes, expected, plan, runnable_probes
 from kvfence.audit.probes import cross_canary
 from kvfence.audit.probes.probe import Phase
 from kvfence.audit.records import FORMAT, VERSION, Done, Header, Stopped
@@ -26,7 +27,6 @@ from kvfence.wire.messages import Route
 from kvfence.wire.refusals import hide
 
 INTERRUPTED = "it was interrupted"
-_PLAN_MARGIN = 1.5  # a quiet endpoint costs no more than so many times its plan
 
 
 async def run_audit(options: AuditOptions, observer: Observer | None = None) -> History:
@@ -38,7 +38,7 @@ async def run_audit(options: AuditOptions, observer: Observer | None = None) -> 
             runner = Runner(options, client, history, file, observer)
             try:
                 model = await discover_model(client, options)
-                runner.budget.ceiling = ceiling(options, plan_for(options, model))
+                runner.budget.ceiling = plan_for(options, model)[1].limit
                 await _run_probes(runner, await discover_routes(runner, model))
             except BudgetSpent as limit:
                 runner.record(Stopped(reason=_out_of_budget(runner, str(limit))))
@@ -63,10 +63,11 @@ async def look_up_model(options: AuditOptions) -> Model:
         return replace(model, name=hide(model.name, client.secrets))
 
 
-def plan_for(options: AuditOptions, model: Model) -> list[PlanStage]:
-    """The plan before any prompt is sent. A dry run and a real one take their ceiling from it."""
+def plan_for(options: AuditOptions, model: Model) -> tuple[list[PlanStage], Ceiling]:
+    """The plan before any prompt is sent, and the ceiling that a dry run and a real one share."""
     smallest_prefix = providers.named(model.provider).smallest_prefix
-    return plan(options, options.routes or list(Route), model.context_length, smallest_prefix)
+    facts = (options, options.routes or list(Route), model.context_length, smallest_prefix)
+    return plan(*facts), ceiling(*facts)
 
 
 async def _run_probes(runner: Runner, profiles: list[RouteProfile]) -> None:
@@ -100,7 +101,7 @@ async def _run_probes(runner: Runner, profiles: list[RouteProfile]) -> None:
 
 def _need(options: AuditOptions, probe: str, profile: RouteProfile) -> Usage:
     stages = plan(options, [profile.route], profile.context_length, profile.smallest_prefix)
-    return expected(stage for stage in stages if stage.probe == probe) * _PLAN_MARGIN
+    return expected(stage for stage in stages if stage.probe == probe) * PLAN_MARGIN
 
 
 def _out_of_budget(runner: Runner, limit: str) -> str:

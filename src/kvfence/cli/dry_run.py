@@ -18,7 +18,6 @@ from kvfence.audit.plan import (
     REPLY_TOKENS_A_SECOND,
     REQUEST_SECONDS,
     asked_probes,
-    ceiling,
     expected,
 )
 from kvfence.audit.run import look_up_model, plan_for
@@ -59,9 +58,9 @@ def show_plan(
         raise InputError(f"--dry-run has no findings to write as {form}: use --format json")
     probes = [probe.id for probe in asked_probes(options)]
     model = asyncio.run(look_up_model(options))
-    stages = plan_for(options, model)
+    stages, ceiling = plan_for(options, model)
     requests, tokens = sum(s.requests for s in stages), sum(s.prompt_tokens for s in stages)
-    usual, most = expected(stages), ceiling(options, stages)
+    usual, most = expected(stages), ceiling.limit
     costs = {
         "expected": _figures(usual, price.of(tokens, usual.tokens - tokens) if price else None),
         "ceiling": _figures(most, price.at_most(most.tokens) if price else None),
@@ -69,6 +68,7 @@ def show_plan(
     notes = [
         "No prompt was sent. The expected cost is that of a quiet endpoint with no fault.",
         "Noise, a balancer or a model that reasons costs more, up to the ceiling (--budget).",
+        f"What sets the ceiling here is {ceiling.cause}.",
         f"The expected time assumes {REQUEST_SECONDS} s a request, and {PROMPT_TOKENS_A_SECOND:,}"
         f" prompt or {REPLY_TOKENS_A_SECOND} reply tokens a second.",
     ]

@@ -35,6 +35,11 @@ def sizes(longest: int | None, smallest_prefix: int) -> list[int]:
     return chosen
 
 
+def warming_for(workers: int) -> int:
+    """The warming that calibration settles on behind so many workers that take turns."""
+    return next((n for n in WARMING[:-1] if n >= workers), min(workers, WARMING[-1]))
+
+
 class CacheExperiment:
     def __init__(self, runner: Runner, profile: RouteProfile, longest: int | None) -> None:
         self.sender = TrialSender(runner, profile)
@@ -54,6 +59,8 @@ class CacheExperiment:
             for words in self._sizes[-1:] if warming == WARMING[-1] else list(self._sizes):
                 self.setting = TrialSize(words, warming)
                 if words in self._sizes and await self._hits_plainly():
+                    if warming == WARMING[-1]:
+                        await self._warm_less()
                     self.calibrated = True
                     return
         for warming in WARMING[:2] if self._sizes and self._too_noisy_to_tell() else ():
@@ -137,6 +144,15 @@ class CacheExperiment:
             self.setting = replace(before, words=max(words, before.words))
             if not (await self.compare(case, one, other)).shared_by:
                 self.setting = before
+
+    async def _warm_less(self) -> None:
+        """Step down from the costliest setting, if `--workers` warm-ups at some size will do."""
+        found, warming = self.setting, warming_for(self.runner.options.workers)
+        for words in list(self._sizes) if warming not in WARMING[:-1] else ():
+            self.setting = TrialSize(words, warming)
+            if words in self._sizes and await self._hits_plainly():
+                return
+        self.setting = found
 
     async def _own_trial(self) -> Trial | None:
         account = self.runner.options.accounts[0]
