@@ -55,7 +55,8 @@ def last_release(shell):
 def results(shell):
     save = "--format json --output"
     given(shell, f"kvfence check http://prefill:30000 {save} check.json", 1)
-    given(shell, f"kvfence audit http://router:30000 --salted {save} audit.json", 1)
+    audit = "kvfence audit http://router:30000 --salted --route chat --probe cross-canary"
+    given(shell, f"{audit} {save} audit.json", 1)
 
 
 def clone(shell):
