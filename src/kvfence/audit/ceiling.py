@@ -29,6 +29,7 @@ _UNLISTED_CONTEXTS = 3  # so many times the assumed context
 # Retries, replies that are asked for again, and replays that look stored.
 _SPARE_REQUESTS = 600
 _SLOW_REQUEST_SECONDS, _SLOW_TOKENS_A_SECOND = 1.0, 500
+_SLOW_ROUTE_SECONDS = 2 * 3600  # waiting out a rate limit, or for long replies
 _LATE_WAITS = 8  # the batches of late reads that one case can take
 
 
@@ -52,11 +53,11 @@ def ceiling(
     cause = max(extras, key=lambda condition: extras[condition].tokens)
     # Short prompts let conditions combine within the tokens, so the requests allow for them all.
     most += Usage(sum(extra.requests for extra in extras.values()), extras[cause].tokens)
-    tokens = options.budget or math.ceil(most.tokens)
-    most *= max(1, tokens / math.ceil(most.tokens))
     seconds = most.requests * _SLOW_REQUEST_SECONDS + most.tokens / _SLOW_TOKENS_A_SECOND
-    seconds += _LATE_WAITS * options.cache_delay
-    limit = Usage(math.ceil(most.requests), tokens, 60 * math.ceil(seconds / 60))
+    seconds += _SLOW_ROUTE_SECONDS * len(routes) + _LATE_WAITS * options.cache_delay
+    tokens = options.budget or math.ceil(most.tokens)
+    raised = max(1, tokens / math.ceil(most.tokens))
+    limit = Usage(math.ceil(most.requests * raised), tokens, 60 * math.ceil(seconds * raised / 60))
     return Ceiling(limit, "--budget" if options.budget else cause)
 
 
