@@ -8,14 +8,12 @@ match only on a token boundary.
 import re
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
 
 WIDTH = 4
 BLANK = bytes(WIDTH)  # a slot that was never written
 
 _TOKEN = re.compile(r" ?\w{1,64}|\W")
 _CHUNK = 1 << 17  # characters split at a time, to bound the list of words
-_REMEMBERED = 32  # texts of up to a chunk, since a cache's trial sends one prompt many times
 
 
 def count(tokens: bytes | bytearray) -> int:
@@ -40,7 +38,6 @@ class Tokenizer:
     def __init__(self) -> None:
         self._vocabulary = _Vocabulary()
         self.control_tokens: list[bytes] = []
-        self._encode_short = lru_cache(_REMEMBERED)(self._encode_whole)
 
     def add_control_token(self, name: str) -> bytes:
         """Return a token that no text encodes to."""
@@ -50,8 +47,6 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int | None = None) -> bytes:
         """Encode `text`. Past `limit` tokens it may stop early, as the rest would be refused."""
-        if len(text) <= _CHUNK:
-            return self._encode_short(text)
         tokens = bytearray()
         start = 0
         while start < len(text) and (limit is None or count(tokens) <= limit):
@@ -65,9 +60,6 @@ class Tokenizer:
 
     def decode(self, tokens: bytes) -> str:
         return "".join(map(self._vocabulary.words.__getitem__, array("I", tokens)))
-
-    def _encode_whole(self, text: str) -> bytes:
-        return self._pack(_TOKEN.findall(text))
 
     def _pack(self, words: Iterable[str]) -> bytes:
         return array("I", map(self._vocabulary.__getitem__, words)).tobytes()
