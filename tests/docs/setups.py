@@ -19,9 +19,10 @@ def given(shell, line, status=0):
 
 
 def endpoint(shell):
-    """A sound one."""
+    """A sound one. It serves no embeddings, whose cache only timing could show."""
     given(shell, "export KEY_A=trial-KEY_A KEY_B=trial-KEY_B")
-    options = f"{UNTIMED} --context-length 512 --key-env KEY_A --key-env KEY_B"
+    options = f"{UNTIMED} --context-length 512 --route completions --route chat"
+    options += " --key-env KEY_A --key-env KEY_B"
     shell.simulate(options, "https://llm.example.com")
 
 
