@@ -142,7 +142,7 @@ def report_study() -> bool:
         f"Study: found {found} of {len(marked)} at a median of {pairs} pairs "
         f"(KS {sum(peer < ALPHA for _, peer in marked)}); flagged {sum(clear)} of {len(clear)}"
     )
-    return found == len(marked) and pairs <= 71 and not any(clear)
+    return found == len(marked) and pairs <= 66 and not any(clear)
 
 
 def report_power(runs: int = 200) -> None:

@@ -50,7 +50,7 @@ def test_a_hidden_late_tier_fails_on_a_noisy_network(probe):
 def test_the_delay_is_a_setting_and_a_pass_gives_it(probe):
     config = sim(Fault.LATE_TIER, tier_delay=60, **QUICK)
     missed = probe(SHARING, config)
-    assert missed.evidence["coverage"] == {"longest_delay_seconds": 5, "workers": 1}
+    assert missed.evidence["coverage"].items() >= {("longest_delay_seconds", 5), ("workers", 1)}
     assert probe(SHARING, config, cache_delay=61).verdict is Verdict.FAIL
 
 
@@ -118,7 +118,8 @@ def test_a_sound_audit_waits_once_and_says_what_it_covered(audit):
     assert result.verdicts == {Verdict.PASS}
     assert 900 < times[-1] - times[0] < 1000
     for finding in result.report.findings:
-        assert finding.evidence["coverage"] == {"longest_delay_seconds": 900, "workers": 1}
+        covered = finding.evidence["coverage"]
+        assert (covered["longest_delay_seconds"], covered["workers"]) == (900, 1)
         assert "up to 900 s late, on 1 worker" in finding.summary
 
 

@@ -128,6 +128,17 @@ def test_behind_a_balancer(probe, counts, order, workers):
         assert probe(*fleet, turns=turns())[0].verdict is verdict
 
 
+@pytest.mark.parametrize("faulty", [5, None])
+def test_one_sharing_worker_in_eight_is_found(probe, faulty):
+    fleet = [
+        sim(*[SHARED] * (n == faulty), context_length=512, prefill_pool=16384) for n in range(8)
+    ]
+    finding, result = probe(*fleet, workers=8)
+    assert finding.verdict is (Verdict.PASS if faulty is None else Verdict.FAIL)
+    reads = [e for e in result.exchanges if e.label and e.label.case == "late 0-1"]
+    assert {e.id % 8 for e in [e for e in reads if e.step == "replay"][:8]} == set(range(8))
+
+
 def test_one_affinity_key_takes_both_accounts_to_one_worker(probe):
     keys = []
 

@@ -118,3 +118,35 @@ def test_cases_that_pass_on_counts_alone_say_so(audit, prefill):
     finding = audit(config, probes=(BYPASS,)).finding(BYPASS)
     assert finding.verdict is Verdict.PASS
     assert any(gap.startswith("timing") for gap in finding.untested) == (prefill == INSTANT)
+
+
+@pytest.mark.parametrize("probe", [SHARING, BYPASS])
+@pytest.mark.parametrize(
+    ("prefill", "noise", "least", "most"), [(INSTANT, 0.1, 0.01, 0.4), (1e-3, 0, 0.05, 0.4)]
+)
+def test_a_pass_states_the_saving_that_timing_could_have_seen(
+    audit, probe, prefill, noise, least, most
+):
+    config = sim(prefill_seconds_per_token=prefill, context_length=512)
+    finding = audit(config, probes=(probe,), middlewares=[jitter(noise)]).finding(probe)
+    assert finding.verdict is Verdict.PASS
+    assert least < finding.evidence["coverage"]["smallest_saving_seconds"] < most
+    assert "Timing could have seen an uncounted hit that saves" in finding.summary
+
+
+def test_a_saving_lost_in_noise_is_found_on_longer_prompts(audit):
+    config = sim(Fault.HIDDEN_HITS, context_length=8192)
+    finding = audit(config, probes=(SHARING,), middlewares=[jitter(1.4)]).finding(SHARING)
+    assert (finding.verdict, finding.evidence["prompt_tokens"] > 1000) == (Verdict.FAIL, True)
+
+
+def test_a_short_case_is_not_blind_to_own_hits_that_earlier_trials_timed(audit):
+    proxy = repeats_save(0.3, lambda body, request: "x-tenant-id" in request.headers)
+    config = sim(keys=KEYS, prefill_seconds_per_token=INSTANT, context_length=512)
+    result = audit(
+        config, probes=(SHARING, BYPASS), middlewares=[jitter(0.6), proxy], timing_pairs=60
+    )
+    finding = result.finding(BYPASS)
+    assert finding.verdict is Verdict.INCONCLUSIVE
+    assert "own hits save about" in finding.summary
+    assert "--timing-pairs" in finding.remedy

@@ -34,7 +34,9 @@ def trial(beyond):
 def audit(own, cross):
     """Twenty rounds whose counts pass the template by so many tokens, and whose times are equal."""
     history = SimpleNamespace(
-        header=SimpleNamespace(alpha=1e-8, routes=[Route.CHAT], least_saving=BIAS_SECONDS),
+        header=SimpleNamespace(
+            alpha=1e-8, routes=[Route.CHAT], least_saving=BIAS_SECONDS, timing_rules=1
+        ),
         trials=lambda route, probe, case: [trial(own if case == "own" else cross)] * 20,
     )
     return TrialCounts(history, Route.CHAT, TrialCase("p", "cross", ("p", "own"), QUICK, 1))

@@ -23,6 +23,8 @@ from benchmarks.timing_power import (
     study,
 )
 from kvfence.stats import SequentialTest, TimingResult, timing_test
+from kvfence.stats.fitted_bet import FittedBet
+from kvfence.stats.saving_bound import saving_ruled_out
 
 
 def fed(pairs):
@@ -49,6 +51,32 @@ def test_distances_find_hits_far_below_the_misses_sooner_than_ranks():
         return math.log(test.evidence)
 
     assert fmean(log_evidence(True, seed) - log_evidence(False, seed) for seed in range(20)) > 0
+
+
+def test_the_fitted_bet_gains_where_some_hits_land():
+    def log_evidence(fitted, seed):
+        test = SequentialTest(fitted=fitted)
+        for pair in zip(*sample(Noise(0.1, heavy=True), 0.5, seed, 60), strict=True):
+            test.add(*pair)
+        return math.log(test.evidence)
+
+    assert max(log_evidence(True, seed) - log_evidence(False, seed) for seed in range(10)) > 1
+
+
+def test_the_fitted_bet_never_backs_the_slower_time():
+    bet = FittedBet()
+    for hit, miss in zip(*sample(Noise(1, True, 0, 0.25), 1, 0, 200)[::-1], strict=True):
+        assert (bet.factor(hit, miss) - 1) * (miss - hit) >= -1e-12
+
+
+def test_a_bound_on_the_saving_holds_and_is_near_the_noise():
+    def bounds(chance):
+        runs = (zip(*sample(Noise(2), chance, seed, 40), strict=True) for seed in range(30))
+        return [saving_ruled_out(list(pairs), 0.01, 0.001) for pairs in runs]
+
+    assert sum(bound < 1 for bound in bounds(1)) <= allowed(0.01, 30)
+    assert 1 < median(bounds(0)) < 2.5
+    assert saving_ruled_out([(1, 1)] * 3, 0.01, 0.001) is None
 
 
 def test_slower_hits_are_not_sharing():
@@ -151,5 +179,5 @@ def test_the_published_runs():
     runs = [(p, timing_test(hits, misses)) for p, hits, misses in study(Path(folder))]
     marked = [result for p, result in runs if p < 1e-8]
     assert sum(result.shared for result in marked) == len(marked)
-    assert median(result.pairs for result in marked) <= 71
+    assert median(result.pairs for result in marked) <= 66
     assert not any(result.shared for p, result in runs if p > 0.01)

@@ -42,6 +42,7 @@ class TrialEvidence(TypedDict):
 class Coverage(TypedDict):
     longest_delay_seconds: float | None  # None in a history with no late reads
     workers: int
+    smallest_saving_seconds: NotRequired[float]  # across accounts, that timing ruled out
 
 
 class RefusedCase(TypedDict):

@@ -38,6 +38,7 @@ class Header(_Record, frozen=True, kw_only=True):
     alpha: Annotated[float, Meta(gt=0, lt=1)] = DEFAULT_ALPHA
     # A steady difference under this is no cache hit. 0 in histories judged without such a floor.
     least_saving: Seconds = 0.0
+    timing_rules: int = 1  # a history is judged by the rules that stopped its trials
 
 
 class Served(_Record, frozen=True, kw_only=True):

@@ -21,7 +21,7 @@ from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.route_session import RouteSession
 from kvfence.audit.runner import BudgetSpent, Halt, Observer, Runner, ShareSpent
 from kvfence.catalog import providers
-from kvfence.stats.hits import BIAS_SECONDS
+from kvfence.stats.hits import BIAS_SECONDS, TIMING_RULES
 from kvfence.wire.client import connect
 from kvfence.wire.messages import Route
 from kvfence.wire.refusals import hide
@@ -135,6 +135,7 @@ def _header(options: AuditOptions) -> Header:
         probes_named=bool(options.probes),
         alpha=options.alpha,
         least_saving=BIAS_SECONDS,
+        timing_rules=TIMING_RULES,
         cache_delay=options.cache_delay,
         salted=options.salted,
         disruptive=options.disruptive,

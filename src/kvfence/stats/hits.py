@@ -4,6 +4,8 @@ LEAST_SAVING_SECONDS = 0.002  # an answer that is sooner by less is not plainly 
 # A repeated prompt can be steadily quicker with no KV hit, as in a tokenizer's or a CPU's cache.
 BIAS_SECONDS = 0.00025
 BIAS_SHARE = 0.05  # of what an account's own hit saves
+NOISE_SHARE = 0.5  # a saving of so much of the noise is ruled out before timing is called blind
+TIMING_RULES = 2  # 1 had neither that nor the fitted bet
 FAINT = 3.0  # timing evidence under this is noise; at or over it, nothing is called isolated
 # Under this can be chance, such as a first word in common. More would hide a short shared prefix.
 _MARGIN_TOKENS = 8

@@ -11,6 +11,7 @@ from kvfence.stats.bets import (
     rank_factors,
     sign_factors,
 )
+from kvfence.stats.fitted_bet import FittedBet
 from kvfence.stats.samples import Window, seconds
 from kvfence.stats.wealth import BettingTest
 
@@ -27,15 +28,19 @@ class SequentialTest(BettingTest):
     It is valid if, without a shared cache, a pair and its swap are equally likely given the
     earlier pairs. Sending the two requests in random order makes that so.
 
-    Without `distances` it bets on order and ranks alone, as stored histories may require.
+    Without `distances` it bets on order and ranks alone, and without `fitted` it learns no
+    scoring function from the pairs. Stored histories may require either.
     """
 
-    def __init__(self, *, distances: bool = True) -> None:
+    def __init__(self, *, distances: bool = True, fitted: bool = True) -> None:
         weights = [_SIGN_WEIGHT / len(SIGN_STAKES)] * len(SIGN_STAKES)
         for _, weight in _WINDOWS:
             weights += [weight / RANK_BETS] * RANK_BETS
         if distances:
             weights += [_DISTANCE_WEIGHT / DISTANCE_BETS] * DISTANCE_BETS
+        self._fitted = FittedBet() if distances and fitted else None
+        if self._fitted:
+            weights.append(sum(weights))
         super().__init__(weights)
         self._windows = [Window(size) for size, _ in _WINDOWS]
         self._misses = Window(_MISSES) if distances else None
@@ -54,6 +59,8 @@ class SequentialTest(BettingTest):
         if misses := self._misses:
             factors += distance_factors(hit, miss, misses.quantile(0.5), misses.deviation())
             misses.add(miss)
+        if self._fitted:
+            factors += (self._fitted.factor(hit, miss),)
         self._settle(factors)
         self._savings.append(miss - hit)
         self._wins += 0.5 if hit == miss else hit < miss

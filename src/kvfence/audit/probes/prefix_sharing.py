@@ -119,7 +119,9 @@ async def start_late(session: RouteSession, pairs: int | None = None) -> None:
         await late_trials.start(runner, profile, own, (accounts[0], accounts[0]), size=size)
     for (one, other), case in list(by_pair.items())[:pairs]:
         pair = accounts[one], accounts[other]
-        await late_trials.start(runner, profile, case, pair, least=least, size=size)
+        await late_trials.start(
+            runner, profile, case, pair, least=least, size=size, each_worker=True
+        )
 
 
 async def _measure_granularity(experiment: CacheExperiment, counts: TrialCounts) -> None:
@@ -182,10 +184,10 @@ def judge(history: History, route: Route) -> Finding:
     untested.append(f"prompts over {longest:,} tokens")
     untested.append("workers and cache tiers that these requests did not reach")
     workers = min(len(counts.cross[-1].warms) for counts in by_pair.values())
-    covered = coverage(history, workers)
+    covered = verdicts.with_saving(coverage(history, workers), by_pair.values())
     passed: Covered = {**evidence, "coverage": covered}
     untested.append(not_covered(covered))
-    summary = f"{verdicts.how_isolated(first)} {how_covered(covered)}"
+    summary = f"{verdicts.how_isolated(first)} {verdicts.how_timed(covered)} {how_covered(covered)}"
     return PROBE.finding(route, Verdict.PASS, summary, passed, untested)
 
 
@@ -269,7 +271,9 @@ PROBE = Probe[SharingEvidence](
         that fits, with a full comparison if either looks like a hit.
 
         Before a pass, or a report of no cache, eight more prompts and two long ones are [read
-        late](../guides/audit.md#caches-that-are-written-late).
+        late](../guides/audit.md#caches-that-are-written-late). Behind a balancer that goes round,
+        these reach each of `--workers` (8), or of a number that divides it, so the counts show one
+        worker that shares its cache.
 
         A failure gives `evidence.granularity`: `token` (a prompt can be worked out), `block`,
         `whole-prompt` (a guess can only be confirmed), or `prefix` if timing cannot measure it. A
@@ -280,9 +284,9 @@ PROBE = Probe[SharingEvidence](
         trials. Failing takes about 20 requests by counts (33 if only one direction shares) or 130
         by timing. Noisy timing costs more, up to the ceiling that `--dry-run` shows.
 
-        **Cannot see** a saving under half of an account's own; workers or tiers that it did not
-        reach, as when a balancer pins each key to a worker; or a cache that starts above 4,608
-        tokens or is written later than `--cache-delay`.
+        **Cannot see** an uncounted hit that saves less than a pass states; workers or tiers that
+        it did not reach, as when a balancer pins each key to a worker; or a cache that starts above
+        4,608 tokens or is written later than `--cache-delay`.
         """,
         remedy="""
         Give each customer a cache_salt of their own, set by your proxy and never by the caller, or

@@ -9,6 +9,7 @@ from kvfence.audit.late_reads import LEAST_TRIALS, LateSeries, Read, late
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
 from kvfence.audit.sharing import verdicts
+from kvfence.audit.sharing.read_rows import ReadRows
 from kvfence.audit.sharing.trial import whole_trials
 from kvfence.audit.sharing.trial_counts import TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import PLAIN, TrialSender, TrialSize, Variation
@@ -34,6 +35,7 @@ async def start(
     variation: Variation = PLAIN,
     least: int = LEAST_TRIALS,
     size: TrialSize | None = None,
+    each_worker: bool = False,
 ) -> None:
     """Begin a case's late trials, at the size of its last trial or else `size`. Only once."""
     history, route = runner.history, profile.route
@@ -43,11 +45,13 @@ async def start(
     if not size or counts.case.name in history.cases(route, case.probe):
         return
     sender, chosen = TrialSender(runner, profile), size
+    # Only a balancer makes a prompt need more than one warming.
+    rows = ReadRows(runner.options.workers) if each_worker and size.warming > 1 else None
 
     async def plant(number: int) -> Read | None:
         owner, reader = accounts[::-1] if number % 2 else accounts
         label = runner.label(case.probe, counts.case.name)
-        return await sender.plant(label, owner, reader, chosen, variation)
+        return await sender.plant(label, owner, reader, chosen, variation, rows)
 
     def proven() -> bool:
         counts.update()
@@ -60,7 +64,7 @@ async def start(
     series = LateSeries((case.probe, route, accounts[0] is accounts[1]), plant, proven, unsettled)
     # Where noise made the comparison long, a few late trials would show little.
     noisy = len(early.cross) // 2 if early.isolated and early.sensitive_clocks else 0
-    await runner.late.start(series, max(least, noisy))
+    await runner.late.start(series, max(least, noisy, rows.workers if rows else 0))
 
 
 def how_shared(counts: TrialCounts) -> str:

@@ -80,12 +80,12 @@ def whole_trials(groups: Iterable[Sequence[Exchange]]) -> list[Trial]:
     return list(filter(None, map(Trial.of, groups)))
 
 
-def clock_tests(trials: Iterable[Trial]) -> list[SequentialTest]:
-    """A test of whether the candidates are quicker, for each clock that timed them."""
+def clock_tests(trials: Iterable[Trial], least: float = 0.0) -> list[SequentialTest]:
+    """A test of whether the candidates are over `least` quicker, for each clock that timed them."""
     tests = defaultdict[str, SequentialTest](lambda: SequentialTest(distances=False))
     for trial in trials:
-        for clock, times in trial.times.items():
-            tests[clock].add(*times)
+        for clock, (hit, miss) in trial.times.items():
+            tests[clock].add(hit + least, miss)
     return list(tests.values())
 
 

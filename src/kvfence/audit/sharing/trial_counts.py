@@ -7,16 +7,26 @@ from statistics import median
 
 from kvfence.audit.evidence import ClockTiming, TrialEvidence
 from kvfence.audit.history import History
-from kvfence.audit.sharing.trial import Trial, median_saving, whole_trials
+from kvfence.audit.sharing.trial import Trial, clock_tests, median_saving, whole_trials
 from kvfence.stats import HalfEffectTest, SequentialTest
-from kvfence.stats.hits import BIAS_SHARE, FAINT, counts_show_sharing, is_hit
+from kvfence.stats.hits import (
+    BIAS_SECONDS,
+    BIAS_SHARE,
+    FAINT,
+    NOISE_SHARE,
+    TIMING_RULES,
+    counts_show_sharing,
+    is_hit,
+)
+from kvfence.stats.saving_bound import SavingBoundTest, saving_ruled_out
 from kvfence.wire.messages import Route
 
 CLOCKS = 2  # the client's and the server's
 FUTILE_ROUNDS = 40  # after these, a comparison goes on only if it is getting somewhere
 CALIBRATION = ("prefix-sharing", "calibration")
+BASELINE_CONTROL = ("prefix-sharing", "0-1 control")
 _LEAST_CONTROLS = 3  # so that one stall cannot set the median saving
-_BLIND = 0.5  # the e-value under which a clock is taken to show no hits at all
+_BLIND = 0.5  # by the first rules, the e-value under which a clock shows no hits at all
 STRONG = 20.0  # the likelihood ratio at which a timing looks real
 
 
@@ -53,9 +63,11 @@ class ClockTests:
     own: SequentialTest
     half: HalfEffectTest = field(default_factory=HalfEffectTest)
     # Whether the cross-account saving is the smaller, which noise hides less than it does a half.
-    smaller: SequentialTest = field(default_factory=SequentialTest)
+    smaller: SequentialTest = field(default_factory=partial(SequentialTest, fitted=False))
     # On the pairs of both kinds. Hits that noise hides in each kind alone show here first.
-    pooled: SequentialTest = field(default_factory=SequentialTest)
+    pooled: SequentialTest = field(default_factory=partial(SequentialTest, fitted=False))
+    # On the same pairs, since the prompts last grew: whether any saving is small beside the noise.
+    small: SavingBoundTest = field(default_factory=SavingBoundTest)
 
 
 class TrialCounts:
@@ -67,10 +79,14 @@ class TrialCounts:
         self.own: list[Trial] = []
         # A history that was stopped by the bets on ranks alone must be judged by them.
         test = partial(SequentialTest, distances=bool(history.header.least_saving))
-        self.clocks = defaultdict[str, ClockTests](lambda: ClockTests(test(), test()))
+        fitted = history.header.timing_rules >= TIMING_RULES
+        self.clocks = defaultdict[str, ClockTests](
+            lambda: ClockTests(test(fitted=fitted), test(fitted=False))
+        )
         self.alpha = history.header.alpha / (len(history.header.routes) * CLOCKS * case.siblings)
         self.history = history
         self.route = route
+        self._words = 0
         self.update()
 
     def update(self) -> None:
@@ -83,6 +99,10 @@ class TrialCounts:
         self.cross = cross
         own, least = controls[: len(cross)], self.history.header.least_saving
         for control, trial in list(zip(own, cross, strict=False))[len(self.own) :]:
+            if trial.candidate.aim > self._words:
+                self._words = trial.candidate.aim
+                for clock in self.clocks.values():
+                    clock.small = SavingBoundTest()
             for name in control.times.keys() & trial.times.keys():
                 clock, (hit, miss) = self.clocks[name], control.times[name]
                 clock.own.add(hit + least, miss)
@@ -90,6 +110,8 @@ class TrialCounts:
                 if least:
                     for candidate, fresh in (control.times[name], trial.times[name]):
                         clock.pooled.add(candidate + least, fresh)
+                        small = NOISE_SHARE * clock.small.noise
+                        clock.small.add(candidate, fresh, least + small)
                 # A control on longer prompts would save more even if the cache were shared.
                 if least and control.candidate.aim <= trial.candidate.aim:
                     clock.smaller.add(trial.saving(name) + least, control.saving(name))
@@ -144,7 +166,7 @@ class TrialCounts:
 
     @property
     def isolated(self) -> bool:
-        clocks, bounds = self.clocks.values(), self.case.bounds
+        bounds = self.case.bounds
         if self.shared_by or self.hits or len(self.own) < len(self.cross):
             return False
         if self.trending:
@@ -157,10 +179,38 @@ class TrialCounts:
                 or (counts_agree and self._lacks_full_saving(clock))
                 for clock in map(self.clocks.__getitem__, sensitive)
             )
-        blind = all(clock.own.evidence < FAINT for clock in clocks)
-        if bounds is STRICT:
-            blind &= all(c.pooled.evidence < _BLIND for c in clocks if c.pooled.pairs)
-        return counts_agree and blind and len(self.own) >= bounds.blind_rounds
+        return counts_agree and len(self.own) >= bounds.blind_rounds and self._blind
+
+    @property
+    def own_saving_seen(self) -> bool:
+        """Whether an account's own hits have saved time on prompts no longer than this case's.
+
+        A short comparison can miss what the route's earlier trials showed.
+        """
+        history, last = self.history, self.cross[-1].candidate
+        controls = dict.fromkeys([CALIBRATION, BASELINE_CONTROL, self.case.control])
+        earlier = [
+            trial
+            for control in controls
+            for trial in whole_trials(history.trials(self.route, *control))
+            if trial.candidate.id < last.id and trial.candidate.aim <= last.aim
+        ]
+        tests = clock_tests(earlier, history.header.least_saving)
+        return any(test.evidence >= STRONG for test in tests)
+
+    @property
+    def smallest_saving(self) -> float | None:
+        """The smallest cross-account saving that timing ruled out, on its best clock."""
+        false_pass = self.case.bounds.false_pass
+        savings = []
+        for name in self.sensitive_clocks:
+            share = 0.5 if self.clocks[name].half.p_value <= false_pass else 1
+            savings.append(max(BIAS_SECONDS, share * median_saving(self.own, name)))
+        if savings:
+            return min(savings)
+        # A server's clock that has shown no hit may not time the prefill at all.
+        pairs = [trial.times["client"] for trial in self.cross]
+        return saving_ruled_out(pairs, false_pass, BIAS_SECONDS)
 
     @property
     def trending(self) -> bool:
@@ -205,6 +255,18 @@ class TrialCounts:
             "pairs": [t.times[name] for t in self.cross if name in t.times],
             "control_pairs": [t.times[name] for t in self.own if name in t.times],
         }
+
+    @property
+    def _blind(self) -> bool:
+        """Whether timing shows no hit of either kind, so that counts may pass alone."""
+        clocks, bounds = self.clocks.values(), self.case.bounds
+        if any(clock.own.evidence >= FAINT for clock in clocks):
+            return False
+        pooled = [clock for clock in clocks if clock.pooled.pairs and bounds is STRICT]
+        if self.history.header.timing_rules < TIMING_RULES:
+            return all(clock.pooled.evidence < _BLIND for clock in pooled)
+        small = all(c.pooled.evidence < 1 and c.small.p_value <= bounds.false_pass for c in pooled)
+        return small and not self.own_saving_seen
 
     def _lacks_full_saving(self, clock: ClockTests) -> bool:
         """Whether a scope that is lost altogether is ruled out, at a tenth of the usual chance."""

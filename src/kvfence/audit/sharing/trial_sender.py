@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from kvfence.audit.late_reads import Read
 from kvfence.audit.records import Exchange, Label, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Halt, Runner
+from kvfence.audit.sharing.read_rows import ReadRows
 from kvfence.audit.sharing.trial import spoilt_by_retry
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Extras, Reply, Turn
@@ -92,7 +94,13 @@ class TrialSender:
         return await self._in_turn(label, sends, len(shared), variation)
 
     async def plant(
-        self, label: Label, owner: Account, reader: Account, size: TrialSize, variation: Variation
+        self,
+        label: Label,
+        owner: Account,
+        reader: Account,
+        size: TrialSize,
+        variation: Variation,
+        rows: ReadRows | None = None,
     ) -> Read | None:
         """Send the owner's half of a trial, and return the reader's, to be sent later."""
         words, fresh = (self._runner.markers.words(size.words) for _ in range(2))
@@ -102,10 +110,14 @@ class TrialSender:
         pair = [(reader, Step.REPLAY, words), (reader, Step.FRESH, fresh)]
         self._runner.random.shuffle(pair)
 
-        async def read() -> bool:
-            return (await self._in_turn(label, pair, len(words), variation)).ok
+        async def send(sends: list[tuple[Account, Step, list[str]]]) -> bool:
+            return (await self._in_turn(label, sends, len(words), variation)).ok
 
-        return read if (await self._in_turn(label, warms, len(words), variation)).ok else None
+        if not await send(warms):
+            return None
+        if rows:
+            return rows.add(partial(send, pair[:1]), partial(send, pair[1:]))
+        return partial(send, pair)
 
     async def cuts(
         self, label: Label, owner: Account, reader: Account, setting: TrialSize, cuts: list[int]

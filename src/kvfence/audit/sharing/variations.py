@@ -43,6 +43,7 @@ class CaseOutcomes:
     unclear: list[Inconclusive] = field(default_factory=list)
     cases: dict[str, TrialEvidence | RefusedCase] = field(default_factory=dict)
     warming: list[int] = field(default_factory=list)  # of each case that held
+    compared: list[TrialCounts] = field(default_factory=list)  # those that held by cache trials
     untimed: list[str] = field(default_factory=list)  # held by counts alone
 
     @property
@@ -70,6 +71,9 @@ class CaseOutcomes:
     ) -> tuple[str, CasesEvidence, list[str]]:
         """A pass's summary, evidence and gaps, with what it could have seen."""
         covered = coverage(history, min(self.warming, default=1))
+        covered = verdicts.with_saving(covered, self.compared)
+        if self.compared:
+            summary += f" {verdicts.how_timed(covered)}"
         evidence: CasesEvidence = {**self.evidence, "coverage": covered}
         if self.untimed:
             blind = f"timing with {listing(self.untimed)}: it did not show an account's own hits"
@@ -86,6 +90,7 @@ class CaseOutcomes:
             self.unclear.append(Inconclusive(f"With {what}: {why.summary}", why.remedy))
         else:
             self.held.append(what)
+            self.compared.append(early)
             if not early.sensitive_clocks:
                 self.untimed.append(what)
             self.warming.append(len(early.cross[-1].warms))

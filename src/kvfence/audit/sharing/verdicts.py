@@ -1,5 +1,8 @@
 """A comparison's result in words. Pure."""
 
+from collections.abc import Iterable
+
+from kvfence.audit.evidence import Coverage
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import Inconclusive, stopped_early, unanswered
 from kvfence.audit.late_reads import late
@@ -49,6 +52,20 @@ def how_isolated(counts: TrialCounts) -> str:
     return " ".join(said)
 
 
+def with_saving(covered: Coverage, held: Iterable[TrialCounts]) -> Coverage:
+    """Add the saving that timing ruled out in every one of these comparisons, if there is one."""
+    savings = [counts.smallest_saving for counts in held]
+    if not (savings and all(savings)):
+        return covered
+    return {**covered, "smallest_saving_seconds": round(max(filter(None, savings)), 6)}
+
+
+def how_timed(covered: Coverage) -> str:
+    if saving := covered.get("smallest_saving_seconds"):
+        return f"Timing could have seen an uncounted hit that saves {_time(saving)} or more."
+    return "Timing rules out no uncounted hit."
+
+
 def turned_down(counts: TrialCounts) -> Exchange | None:
     """The refusal of a case's kind of request, if a plain one was then answered."""
     sent = counts.history.sent(counts.route, counts.case.probe, counts.case.name)
@@ -78,9 +95,12 @@ def why_undecided(counts: TrialCounts) -> Inconclusive:
             _WHEN_QUIET,
         )
     if counts.own_hits:
+        saving = median_saving(counts.own, "client")
+        seen = saving > 0 and counts.own_saving_seen
+        own = f" An account's own hits save about {_time(saving)}." if seen else ""
         return Inconclusive(
             f"The counts showed no sharing in {len(counts.cross)} trials, but the timing was too"
-            " noisy to rule out hits that are not counted.",
+            f" noisy to rule out hits that are not counted.{own}",
             _WHEN_QUIET,
         )
     return Inconclusive(
