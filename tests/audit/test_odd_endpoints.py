@@ -105,7 +105,7 @@ def test_ids_from_the_clock_on_a_model_with_one_story(audit, tick):
 
     result = audit(sim(decode_seconds_per_token=0.01), probes=(CACHE,), middlewares=[stamp])
     assert result.finding(CACHE).verdict is Verdict.PASS
-    assert result.report.cost.requests < 40 + 16  # the late reads
+    assert result.report.cost.requests < 40 + 16 + 144  # late reads, and two trials of rows
 
 
 @pytest.mark.parametrize(

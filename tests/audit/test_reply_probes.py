@@ -1,6 +1,7 @@
 """response-cache and abort-race."""
 
 import json
+from itertools import cycle
 
 import pytest
 from aiohttp import web
@@ -64,6 +65,40 @@ def test_each_sign_of_a_stored_reply_is_enough(probe, settings, sign):
 def test_a_shared_prefix_cache_is_no_store_of_replies(probe, seed, settings):
     config = sim(Fault.SHARED_CACHE, seed=seed, page_size=1, **settings)
     assert probe(CACHE, config).verdict is Verdict.PASS
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings"),
+    [
+        (Fault.STORED_REPLIES, {"store_only_greedy": True}),
+        (Fault.SEMANTIC_REPLIES, {}),
+    ],
+)
+def test_a_store_on_one_worker(probe, fault, settings):
+    workers = [sim(seed=1), sim(seed=2), sim(fault, **settings)]
+    assert probe(CACHE, *workers, workers=3).verdict is Verdict.FAIL
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_store_that_renews_ids_on_one_worker(probe, shared):
+    stored, turns = {}, cycle([False, False, True])
+
+    @web.middleware
+    async def store(request, handler):
+        response = await handler(request)
+        if request.method != "POST" or not next(turns):
+            return response
+        body, reply = await request.json(), json.loads(response.body)
+        key = json.dumps(body | ({"cache_salt": None} if shared else {}))
+        return web.json_response(stored.setdefault(key, reply) | {"id": reply["id"]})
+
+    finding = probe(CACHE, sim(), middlewares=[store], workers=3, stream=False)
+    assert finding.verdict is (Verdict.FAIL if shared else Verdict.PASS)
+
+
+def test_sound_workers_pass_and_are_counted(probe):
+    finding = probe(CACHE, *(sim(seed=seed) for seed in range(3)), workers=3)
+    assert (finding.verdict, finding.evidence["workers"]) == (Verdict.PASS, 3)
 
 
 def test_one_id_for_every_reply_is_no_sign(probe):

@@ -31,9 +31,9 @@ def tries_for_both_rows(workers: int) -> int:
     return tries_for(1 / workers, MISS / 2)
 
 
-def workers_reached(tries: int) -> int:
+def workers_reached(tries: int, miss: float = MISS) -> int:
     """The inverse of `tries_for_workers`."""
-    return max(1, int(1 / (1 - float(MISS ** (1 / max(1, tries))))))
+    return max(1, int(1 / (1 - float(miss ** (1 / max(1, tries))))))
 
 
 def load_requests(rate: float, in_flight: int) -> int:

@@ -19,7 +19,7 @@ SAMPLED, GREEDY = "sampled", "greedy"
 PROOF = 10_000.0
 SAME_IDS = 3
 _MEASURABLE_SECONDS = 0.02
-_NEUTRAL, _LOSS = 0.8, 0.1
+WIN, NEUTRAL, LOSS = 1.9, 0.8, 0.1
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Replays:
             twins_agree = trial.same(trial.original, trial.other)
             copied = trial.repeats or trial.same(trial.replay, trial.other)
             if twins_agree is None or twins_agree == copied:
-                return _NEUTRAL
-            return 1.45 if copied else _LOSS
+                return NEUTRAL
+            return 1.45 if copied else LOSS
 
         return prod(map(payoff, self.sampled))
 
@@ -79,8 +79,8 @@ class Replays:
 
         def payoff(trial: Replay) -> float:
             if self._skips_generation(trial.replay, trial.other) and trial.repeats is not False:
-                return 1.9
-            return _LOSS if self._skips_generation(trial.other, trial.replay) else _NEUTRAL
+                return WIN
+            return LOSS if self._skips_generation(trial.other, trial.replay) else NEUTRAL
 
         return prod(map(payoff, self.greedy))
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NotRequired, TypedDict
 
 from kvfence.audit import prompts
+from kvfence.audit.coverage import MISS, which_workers, workers_reached
 from kvfence.audit.evidence import Coverage, Leak, describe_leak
 from kvfence.audit.history import History
 from kvfence.audit.inconclusive import USE_COPYING_MODEL, Inconclusive, stopped_early, unanswered
@@ -12,6 +13,15 @@ from kvfence.audit.late_reads import LateSeries, Read, coverage, how_covered, la
 from kvfence.audit.markers import FRAGMENT_WORDS, Marker
 from kvfence.audit.probes.probe import Probe, Sizes, Stages
 from kvfence.audit.records import Exchange, Label, Step
+from kvfence.audit.replay_rows import (
+    GREEDY_ROWS,
+    SAMPLED_ROWS,
+    STORY_TOKENS,
+    evidence_of_rows,
+    row_length,
+    send_rows,
+    story,
+)
 from kvfence.audit.replays import GREEDY, PROOF, SAME_IDS, SAMPLED, Replays
 from kvfence.audit.route_profile import FIRST_REPLY_TOKENS
 from kvfence.audit.route_session import RouteSession
@@ -25,9 +35,8 @@ ID = "response-cache"
 LEAST_TRIALS = 3
 MAX_TRIALS = 60
 _LATE_TRIALS = 2  # of each kind
-_SIMILAR = "similar"
+_SIMILAR, _SIMILAR_ROWS = "similar", "similar rows"
 _BOTH_ACCOUNTS = ""  # the owner of a marker that both send
-_STORY_TOKENS = 24
 _TOPIC_WORDS = 48
 
 
@@ -38,6 +47,7 @@ class ReplayEvidence(TypedDict):
     sampled_replays_that_differed: int
     greedy_replays: int
     same_ids: int
+    workers: NotRequired[int]
     late_trials: NotRequired[int]
     coverage: NotRequired[Coverage]
     leaks: NotRequired[list[Leak]]
@@ -45,6 +55,9 @@ class ReplayEvidence(TypedDict):
 
 def plan(size: Sizes) -> Stages:
     yield "replays", [size.short] * 8 * LEAST_TRIALS
+    row = row_length(size.options.workers)
+    if row:
+        yield "replays on every worker", [size.short] * 2 * row + [size.short // 2] * 4 * row
     yield "late reads", [size.short] * 8 * _LATE_TRIALS
 
 
@@ -64,6 +77,13 @@ async def send(session: RouteSession) -> None:
                 break
     if _leaks(history, route):
         return
+    await sender.similar_rows()
+    for case in (GREEDY_ROWS, SAMPLED_ROWS):
+        if _leaks(history, route):
+            return
+        await sender.rows(case)
+        if evidence_of_rows(history, route, ID) >= PROOF:
+            return
 
     def proven() -> bool:
         return bool(_leaks(history, route) or _proof(Replays(history, route, ID, later=True)))
@@ -85,7 +105,9 @@ def _looks_stored(replays: Replays, case: str) -> bool:
 
 
 def _leaks(history: History, route: Route) -> list[Exchange]:
-    return [e for e in history.sent(route, ID, _SIMILAR, late(_SIMILAR)) if e.crossings]
+    return [
+        e for e in history.sent(route, ID, _SIMILAR, _SIMILAR_ROWS, late(_SIMILAR)) if e.crossings
+    ]
 
 
 class _ReplaySender:
@@ -114,6 +136,18 @@ class _ReplaySender:
                 # If no allowance helps, the later trials go back to the cheapest.
                 allowed = allowances.pop(0) if allowances else FIRST_REPLY_TOKENS
                 self._profile = replace(self._profile, reply_tokens=allowed)
+
+    async def similar_rows(self) -> None:
+        label, topic, title = self._similar_trial(_SIMILAR_ROWS)
+        for account, step in ((self._owner, Step.WARM), (self._reader, Step.PREFIX)):
+            phrase = self._runner.markers.fresh(account.name, "tail")
+            for _ in range(row_length(self._runner.options.workers)):
+                exchange = await self._ask(label, account, step, topic, title, phrase)
+                if exchange.crossings or not exchange.ok:
+                    return
+
+    async def rows(self, case: str) -> None:
+        await send_rows(self._runner, self._profile, ID, case)
 
     async def plant_similar(self, number: int) -> Read | None:
         label, topic, title = self._similar_trial(late(_SIMILAR))
@@ -163,18 +197,23 @@ class _ReplaySender:
         return self._runner.label(ID, case), topic, markers.fresh(_BOTH_ACCOUNTS, "title")
 
     async def _ask(
-        self, label: Label, account: Account, step: Step, topic: str, title: Marker
+        self,
+        label: Label,
+        account: Account,
+        step: Step,
+        topic: str,
+        title: Marker,
+        phrase: Marker | None = None,
     ) -> Exchange:
-        phrase = self._runner.markers.fresh(account.name, "tail")
+        phrase = phrase or self._runner.markers.fresh(account.name, "tail")
         prompt = f"{topic}.\n{prompts.ask(title, phrase, prompts.FILLER_CYCLE)}"
         return await self._send(label, account, step, prompt, given=[title, phrase])
 
     def _story(self) -> str:
-        words = ", ".join(self._runner.markers.words(8))
-        return f"{words}. Go on with an odd story about these: There"
+        return story(self._runner.markers.words(8))
 
     def _story_tokens(self) -> int:
-        return max(_STORY_TOKENS, self._profile.reply_tokens)
+        return max(STORY_TOKENS, self._profile.reply_tokens)
 
     async def _send(
         self, label: Label, account: Account, step: Step, prompt: str, **how: Any
@@ -204,8 +243,9 @@ def judge(history: History, route: Route) -> Finding:
     replays, similar = Replays(history, route, ID), history.trials(route, ID, _SIMILAR)
     later, leaks = Replays(history, route, ID, later=True), _leaks(history, route)
     proof = _proof(replays) or _proof(later)
+    on_a_worker = evidence_of_rows(history, route, ID) >= PROOF
     evidence: ReplayEvidence = {
-        "match": "semantic" if leaks else "exact" if proof else None,
+        "match": "semantic" if leaks else "exact" if proof or on_a_worker else None,
         "similar_prompts": len(similar),
         "sampled_replays": len(replays.sampled),
         "sampled_replays_that_differed": replays.varied,
@@ -226,6 +266,12 @@ def judge(history: History, route: Route) -> Finding:
         when = "" if _proof(replays) else f" {history.header.cache_delay:g} s later"
         summary = f"A second account replayed the first's prompts{when}, and {proof}."
         return PROBE.finding(route, Verdict.FAIL, summary, evidence)
+    if on_a_worker:
+        summary = (
+            "A second account replayed the first's prompts to every worker, and some of its replies"
+            " kept having the ids or the sampled words of the first account's."
+        )
+        return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["streamed replies", "stores on workers that these requests did not reach"]
     untested.append("a store that serves only the first account the second's replies")
     if not replays.timed:
@@ -238,6 +284,9 @@ def judge(history: History, route: Route) -> Finding:
         f"None of {len(replays.sampled) + len(replays.greedy)} replays and {len(similar)} similar"
         f" prompts was served the other account's reply. {how_covered(covered)}"
     )
+    if row := sum(e.step is Step.PREFIX for e in history.sent(route, ID, _SIMILAR_ROWS)):
+        evidence["workers"] = workers_reached(row, MISS / 2)
+        summary += f" One written at once is covered on {which_workers(evidence['workers'])}."
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
@@ -255,7 +304,8 @@ def _why_unclear(
             "Run `cross-canary` with --disruptive, and fix what it finds.",
         )
     later = Replays(history, route, ID, later=True)
-    if replays.suspicious or (history.header.cache_delay and later.suspicious):
+    rows_match = evidence_of_rows(history, route, ID) > 1
+    if replays.suspicious or rows_match or (history.header.cache_delay and later.suspicious):
         return Inconclusive(
             "Some replays looked like the other account's stored replies, too few to be sure.",
             "Run the audit again, against one worker if there are many.",
@@ -291,16 +341,20 @@ PROBE = Probe[ReplayEvidence](
         keep matching one of two replies that differ. Third, B's replay of A's greedy prompt must
         not keep beating a near copy by the time that generation takes. Three replays with the id of
         A's reply also fail. Before a pass, each kind is also [read
-        late](../guides/audit.md#caches-that-are-written-late), once each way.
+        late](../guides/audit.md#caches-that-are-written-late), once each way. Each also goes in
+        rows that reach every one of `--workers`, where B's replays must not keep matching A's ids
+        or sampled text more often than a control does.
 
-        A false failure by text or time has a chance under 1 in 5,000. Replies are compared by
+        A false failure by text or time has a chance under 1 in 1,500. Replies are compared by
         keyed digests, so no text is stored. A pass needs a model that repeats a marker, and either
         samples or takes measurable time. Four words of A's marker in a replay are inconclusive.
 
-        **Costs** 40 short requests.
+        **Costs** 280 short requests, or 40 with `--workers 1`.
 
         **Cannot see** a store of streamed replies only, or one that leaks only from B to A. A
-        semantic match that five changed words defeat shows as `exact`.
+        semantic match that five changed words defeat shows as `exact`. A store on one worker of
+        several is missed if it is written late. So is one that renews its ids, if it keeps only
+        greedy replies or ignores `max_tokens`.
         """,
         remedy="Put the account in the key of the reply cache, or turn that cache off.",
         controls=("AIS-05", "AIS-14", "DSP-17", "I&S-06", "STA-16"),
