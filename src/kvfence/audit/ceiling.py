@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from kvfence.audit.budget import Usage
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.plan import PLAN_MARGIN, PlanStage, expected, plan, route_sizes
-from kvfence.audit.probes import continuation, prefix_sharing, scope_bypass
+from kvfence.audit.probes import continuation, prefix_sharing, response_cache, scope_bypass
 from kvfence.audit.probes.probe import Sizes
+from kvfence.audit.replay_rows import PROOF_TRIALS, row_length
 from kvfence.audit.sharing.experiment import WARMING, warming_for
 from kvfence.audit.sharing.pair_limits import comparison_pairs
 from kvfence.audit.sharing.trial_counts import QUICK
@@ -78,6 +79,9 @@ def _allowances(
         yield "noisy timing (--timing-pairs)", noisy + trials * -1
         warmed = PLAN_MARGIN * (warming_for(options.workers) + 2) / _TRIAL_REQUESTS
         yield f"a balancer with {options.workers} workers (--workers)", trials * (warmed - 1)
+    if any(stage.probe == response_cache.ID for stage in stages):
+        replays = 3 * PROOF_TRIALS * row_length(options.workers)
+        yield "proving that one worker stores replies", Usage(1, size.short) * replays
     if size.route.generates:
         reply = min(_REASONING_TOKENS, size.context // 2)
         yield f"a model that reasons for {reply:,} tokens", Usage(0, others.requests * reply)

@@ -18,6 +18,7 @@ from kvfence.wire.messages import Extras, Route
 
 SAMPLED_ROWS, GREEDY_ROWS = (f"{name} rows" for name in (SAMPLED, GREEDY))
 STORY_TOKENS = 24
+PROOF_TRIALS = 20  # fifteen wins, and a few ties
 _MOST_TRIALS = 30
 
 
