@@ -36,11 +36,12 @@ def tokens(result):
     [(True, DEFAULT_DEPTH), (False, {**SHALLOW, "disruptive": True})],
     ids=["the README's audit", "disruptive, with no counts"],
 )
-def test_a_quiet_endpoint_costs_about_what_is_expected(audit, counts, settings):
+def test_a_quiet_endpoint_costs_about_what_is_expected(audit, monkeypatch, counts, settings):
     """Counts bear only on cache trials, and `--disruptive` only on the rest.
 
     So a bound on both parts of each route, in these two runs, holds for the other two mixes.
     """
+    monkeypatch.setattr("tests.audit.harness.MAX_REQUESTS", 10_000)  # for five routes
     config = SimConfig(keys=KEYS, report_cached_tokens=counts)
     result = audit(config, routes=(), probes=(), **settings)
     assert result.verdicts <= {Verdict.PASS, Verdict.SKIPPED}
