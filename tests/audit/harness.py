@@ -1,18 +1,14 @@
-"""Runs an audit against simulators on loopback, on a virtual clock.
-
-The clock moves only when every task is waiting for a timer. So a latency is exactly what the
-simulator slept, however busy the machine is, and a hang of a minute costs nothing.
-"""
+"""Runs an audit against simulators in one process, on a virtual clock."""
 
 import asyncio
 import json
-import selectors
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import cycle
 from random import Random
 from typing import Any
+from unittest.mock import patch
 
 import aiohttp
 from aiohttp import web
@@ -31,6 +27,7 @@ from kvfence.sim.tokenizer import Tokenizer, count
 from kvfence.wire.account import Account
 from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
+from tests.audit.virtual_loop import MemoryConnector, VirtualLoop
 
 PROBES = ("cross-canary", "length-boundary")
 ROUTES = (Route.COMPLETIONS, Route.CHAT)
@@ -100,7 +97,8 @@ def run(
             layers = list(middlewares)
             if others := workers[1:]:
                 urls = [(await stack.enter_async_context(running(w))).url for w in others]
-                session = await stack.enter_async_context(aiohttp.ClientSession())
+                session = aiohttp.ClientSession(connector=MemoryConnector())
+                await stack.enter_async_context(session)
                 layers.append(_balancer(session, urls, turns or cycle(range(len(workers)))))
             first = await stack.enter_async_context(running(workers[0], middlewares=layers))
             defaults = {
@@ -115,7 +113,10 @@ def run(
             history = await run_audit(options, _bound)
             return Result(history, judge(history), first.engine.stats)
 
-    with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
+    with (
+        patch.object(aiohttp, "TCPConnector", MemoryConnector),
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
         return runner.run(main())
 
 
@@ -202,27 +203,3 @@ def jitter(seconds: float, seed: int = 0) -> Middleware:
         return await handler(request)
 
     return delay
-
-
-class _SkippingSelector(selectors.DefaultSelector):
-    now = 0.0
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is None:
-            events = super().select(10)
-            assert events, "every task is waiting, and no timer is set"
-            return events
-        # Loopback delivers at once. Before a jump that could end in a timeout, make sure.
-        events = super().select(0.005 if timeout > 5 else 0)
-        if not events:
-            self.now += timeout
-        return events
-
-
-class _VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
-        self._clock = _SkippingSelector()
-        super().__init__(self._clock)
-
-    def time(self) -> float:
-        return self._clock.now

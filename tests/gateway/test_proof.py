@@ -18,7 +18,8 @@ from kvfence.gateway.proof.prover import MAX_UNLISTED
 from kvfence.gateway.settings import Upstream
 from kvfence.sim import MODEL_NAME, Fault, running
 from kvfence.wire.messages import Route
-from tests.audit.harness import _balancer, _VirtualLoop, jitter, sim
+from tests.audit.harness import _balancer, jitter, sim
+from tests.audit.virtual_loop import VirtualLoop
 
 CHAT, COMPLETIONS = Route.CHAT, Route.COMPLETIONS
 
@@ -90,7 +91,7 @@ def prove(*workers, first=None, then=None, edit=None, turns=None, layers=(), **s
                 await asyncio.gather(*tasks, return_exceptions=True)
         return rig
 
-    with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main())
 
 

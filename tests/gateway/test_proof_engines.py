@@ -17,7 +17,8 @@ from kvfence.gateway.refusal import Refusal
 from kvfence.gateway.settings import Upstream
 from kvfence.sim import MODEL_NAME, Fault, running
 from kvfence.wire.messages import Route
-from tests.audit.harness import _VirtualLoop, sim
+from tests.audit.harness import sim
+from tests.audit.virtual_loop import VirtualLoop
 
 CHAT, COMPLETIONS = Route.CHAT, Route.COMPLETIONS
 QUICK = {"prefill_seconds_per_token": 2e-5}
@@ -82,7 +83,7 @@ def run(scenario):
         await asyncio.sleep(0.1)
         return result
 
-    with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main())
 
 
