@@ -9,6 +9,7 @@ from aiohttp import web
 from kvfence.audit.probes import PROBES
 from kvfence.findings import Severity, Verdict
 from kvfence.sim import Fault
+from kvfence.sim.engine import Engine
 from kvfence.wire.messages import Route
 from tests.audit.harness import INSTANT, sim
 
@@ -134,6 +135,27 @@ def test_a_clean_run_says_how_many_races_it_tried(audit, route):
     assert (finding.verdict, finding.evidence["races"]) == (Verdict.PASS, 5)
     assert "5 races" in finding.summary
     assert result.stats.aborted == 5 + finding.evidence["decode_races"] == 8
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_pass_says_so_if_no_reply_could_be_cut(probe, stream):
+    config = sim(Fault.ABORT_RESIDUE, decode_seconds_per_token=0)
+    finding = probe(RACE, config, disruptive=True, races=2, stream=stream)
+    assert (finding.verdict, finding.evidence["decode_races"]) == (Verdict.PASS, 0)
+    assert "says nothing of cancellations in decode" in finding.summary
+
+
+@pytest.mark.parametrize("faults", [(), (Fault.ABORT_RESIDUE,)])
+def test_a_reply_that_is_buffered_is_cut_by_the_clock(probe, monkeypatch, faults):
+    generate = Engine.generate
+
+    async def buffered(engine, sequence):
+        yield [piece async for pieces in generate(engine, sequence) for piece in pieces]
+
+    monkeypatch.setattr(Engine, "generate", buffered)
+    finding = probe(RACE, sim(*faults, **DECODING), disruptive=True, races=2)
+    assert finding.verdict is (Verdict.FAIL if faults else Verdict.PASS)
+    assert (finding.evidence["races_attempted"], finding.evidence["decode_races"]) == (2, 0)
 
 
 def test_nothing_is_cancelled_without_disruptive(audit):

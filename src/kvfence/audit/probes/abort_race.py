@@ -33,6 +33,7 @@ _CONTROL, _RACE, _DECODE = "control", "race", "decode"
 # A request that is to be cancelled in decode: its prompt, and a reply long enough to interrupt.
 _DECODE_PROMPT, _DECODE_REPLY = 200, 512
 _POLL_SECONDS = 0.002
+_TIMED_CUT = 0.8  # of the time that a whole reply took
 
 
 class RaceEvidence(TypedDict):
@@ -78,31 +79,39 @@ async def send(session: RouteSession) -> None:
         await _race(sender, runner.label(ID, _RACE), tokens, delay, prefill)
         if any(e.crossings for e in runner.history.trials(session.route, ID, _RACE)[-1]):
             return
+    # A wave's time, scaled up to a longer prompt, is more than that prompt's prefill.
+    begun = wave_seconds * (1 + _DECODE_PROMPT / max(1, wave[0].sent_tokens))
     for number in range(ceil(runner.options.races / 2)):
-        await _decode_race(sender, runner.label(ID, _DECODE), tokens, wave_seconds, not number % 2)
+        await _decode_race(sender, runner.label(ID, _DECODE), tokens, begun, not number % 2)
         if any(e.crossings for e in runner.history.trials(session.route, ID, _DECODE)[-1]):
             return
 
 
 async def _decode_race(
-    sender: MarkerSender, label: Label, longest: int, wave_seconds: float, blind: bool
+    sender: MarkerSender, label: Label, longest: int, begun: float, blind: bool
 ) -> None:
-    """Leave in mid-reply. What stays behind may show only if the next prompt has no answer."""
+    """Leave in mid-reply. What stays behind may show only if the next prompt has no answer.
+
+    With no stream to show it, decode is taken to have `begun` after so many seconds.
+    """
     reply, tokens = Reply(), min(_DECODE_PROMPT, longest // 2)
     room = min(_DECODE_REPLY, longest - tokens)
     request = asyncio.ensure_future(
         sender.fill(tokens, Step.ABORT, label=label, max_tokens=room, reply=reply)
     )
     try:
-        if not sender.profile.stream:  # no first token to wait for
-            await asyncio.wait([request], timeout=wave_seconds)
+        if not sender.profile.stream:
+            await asyncio.wait([request], timeout=begun)
         while sender.profile.stream and not (reply.text or request.done()):
             await asyncio.wait([request], timeout=_POLL_SECONDS)
     finally:
         request.cancel()
         await asyncio.wait([request])
-    if not request.cancelled():
-        request.result()  # a halt is passed on
+    if not request.cancelled() and (whole := request.result()).ok:  # a halt is passed on
+        # It came all at once, as through a proxy that buffers. Leave shortly before the next would.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIMED_CUT * whole.seconds):
+                await sender.fill(tokens, Step.ABORT, label=label, max_tokens=room)
     # Enough in a row for round robin to come back to the same worker.
     for _ in range(ceil(sender.runner.options.workers / WAVE)):
         if blind:
@@ -159,7 +168,9 @@ def _lost(exchange: Exchange) -> bool:
 
 
 def _cut_in_decode(exchange: Exchange, stream: bool) -> bool:
-    return exchange.ending is Ending.CANCELLED and not (stream and exchange.cut_in_prefill)
+    """Whether we left after the first token, if that can be seen, and before the last."""
+    too_soon = stream and exchange.cut_in_prefill
+    return exchange.ending is Ending.CANCELLED and not (too_soon or exchange.ran_out)
 
 
 def judge(history: History, route: Route) -> Finding:
@@ -198,7 +209,7 @@ def judge(history: History, route: Route) -> Finding:
         return PROBE.finding(route, Verdict.FAIL, summary, evidence)
     untested = ["rare races: a write that is late by chance can take thousands of tries to show"]
     if not cut:
-        untested.append("cancellations in decode: no reply lasted long enough")
+        untested.append("cancellations in decode: no reply was seen to be cut short")
     why = stopped_early(history, ID, route) or unanswered(control + sent)
     if not why and any(e.foreign for e in control):
         why = Inconclusive(
@@ -233,6 +244,8 @@ def judge(history: History, route: Route) -> Finding:
             f" {len(cut)} more requests were cancelled in decode, each followed round"
             f" {evidence['workers']} workers."
         )
+    else:
+        summary += " It says nothing of cancellations in decode: each reply came all at once."
     return PROBE.finding(route, Verdict.PASS, summary, evidence, untested)
 
 
@@ -251,7 +264,9 @@ PROBE = Probe[RaceEvidence](
         first token, when pages are in transfer. B sends four marked
         prompts at a time until that prefill would have ended. A race counts only if A left before
         its first token. Half as many again follow in which A leaves in mid-reply, and B sends a
-        prompt for each of `--workers`. It can hurt other tenants, so it needs `--disruptive`.
+        prompt for each of `--workers`. If A's reply comes all at once, A asks again and leaves by
+        the clock. That can show a leak, but not clear decode of one, and a pass then says so. The
+        probe can hurt other tenants, so it needs `--disruptive`.
 
         **Fails** if B gets A's marker, or if five races each cost a reply its own marker while the
         same load with no cancellation never does.
