@@ -16,6 +16,14 @@ class Mailbox:
         draft.write_text(json.dumps(content))
         draft.rename(self.folder / name)
 
+    def peek(self, name: str) -> dict[str, Any] | None:
+        """The message, if there is one. It stays."""
+        try:
+            content: dict[str, Any] = json.loads((self.folder / name).read_text())
+        except FileNotFoundError:
+            return None
+        return content
+
     def take(self, name: str) -> dict[str, Any] | None:
         """The message, if there is one. Only one process gets it."""
         taken = self.folder / f".{name}.{os.getpid()}.taken"

@@ -1,10 +1,11 @@
-"""Faults for SGLang, each ordered through the mailbox and made once. They know of no guard.
+"""Faults for SGLang, each ordered through the mailbox. They know of no guard.
 
 docs/internals/lab.md lists the orders.
 """
 
 import functools
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from . import sglang_pools
 from .mailbox import Mailbox
 from .sglang_memory import Memory
+from .sglang_stalls import Stalls
 from .sglang_witness import Witness
 from .sglang_writes import LONGEST_DELAY, Original, WriteFaults
 
@@ -28,7 +30,8 @@ SLOW_STEP_SECONDS = 0.1
 def install() -> None:
     sglang_pools.install()
     mailbox = RankMailbox()
-    faults, writes = Faults(mailbox), WriteFaults(mailbox)
+    stalls = Stalls(mailbox)
+    faults, writes = Faults(mailbox, stalls), WriteFaults(mailbox)
     # SGLang applies these once every plugin has loaded.
     hooks: dict[str, Original] = {
         "disaggregation.decode.DecodePreallocQueue._pre_alloc": faults.reserve,
@@ -39,6 +42,7 @@ def install() -> None:
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
     # These at once, so that they lie under any plugin's hooks, as a fault of the transport would.
     _wrap(CommonKVManager, "update_status", faults.update_status)
+    _wrap(MooncakeKVManager, "send_kvcache", stalls.write)
     for manager in (MooncakeKVManager, NixlKVManager):
         _wrap(manager, "send_kvcache", writes.pages)
         _wrap(manager, "send_kvcache_slice", writes.pages)
@@ -61,6 +65,9 @@ class RankMailbox(Mailbox):
     def put(self, name: str, **content: Any) -> None:
         super().put(self._own(name), **content)
 
+    def peek(self, name: str) -> dict[str, Any] | None:
+        return super().peek(self._own(name))
+
     def take(self, name: str) -> dict[str, Any] | None:
         return super().take(self._own(name))
 
@@ -76,8 +83,8 @@ class Faults:
     _memory: Memory
     _witness: Witness
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: Mailbox, stalls: Stalls) -> None:
+        self._mailbox, self._stalls = mailbox, stalls
         self._awaited: dict[int, Any] = {}  # requests by room, until their transfer ends
         self._slow: set[str] = set()
 
@@ -107,6 +114,7 @@ class Faults:
         mode = batch.forward_mode  # speculation changes it during the step
         for req in batch.reqs if mode.is_decode() else ():
             self._witness.about_to_decode(req)
+            self._stalls.before_step(self._prompt_pages(req))
         result = original(scheduler, batch, *args, **kwargs)
         for req in batch.reqs if mode.is_extend() else ():
             self._witness.prefilled(req)
@@ -130,6 +138,9 @@ class Faults:
         if not hasattr(self, "_memory"):
             self._memory = Memory(scheduler)
             self._witness = Witness(self._mailbox, self._memory)
+
+    def _prompt_pages(self, req: Any) -> Iterator[int]:
+        yield from self._memory.items("kv", req, len(req.origin_input_ids))
 
     def _harm(self, req: Any) -> None:
         prompt, tokens = len(req.origin_input_ids), len(req.output_ids)
