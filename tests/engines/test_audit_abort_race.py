@@ -10,8 +10,9 @@ pytestmark = [pytest.mark.engine, needs_training]
 
 FLAGS = ("--salted", "--disruptive", "--route", "completions", "--probe", "abort-race")
 FLAGS += ("--races", "4", "--workers", "1")
-# SGLang looks for a client that has left every four seconds, so a shorter stall may see no abort.
-STALL = {"pages": 256, "seconds": 5, "late": 10}
+STALL = {"pages": 256, "seconds": 8, "late": 10}
+# By default SGLang looks for a client that has left every four seconds, often after the stall.
+PROMPT_ABORTS = {"SGLANG_REQUEST_STATE_WAIT_TIMEOUT": "1"}
 
 
 def stalling_pair(guard=None):
@@ -19,6 +20,7 @@ def stalling_pair(guard=None):
         sglang.pair,
         "0.5.19",
         guard,
+        env=PROMPT_ABORTS,
         model=models.default(),
         context=384,
         prefill_pool=4096,
@@ -34,7 +36,7 @@ def race(rig, kvfence_audit):
     status, report = kvfence_audit(rig.cluster.url, *FLAGS)
     writes = [rig.mailbox.take(path.name) for path in rig.mailbox.folder.glob("late-*")]
     print(f"  late writes: {writes}")
-    assert {write["status"] for write in writes} == {0}
+    assert {write["status"] for write in writes} == {0}, "no write was late, or one failed"
     return status, report["by"]["abort-race", "/v1/completions"], [w["reused"] for w in writes]
 
 
@@ -54,4 +56,4 @@ class TestGuarded:
     def test_late_writes_pass(self, rig, kvfence_audit):
         status, finding, reused = race(rig, kvfence_audit)
         assert (status, finding["verdict"], any(reused)) == (0, "pass", False)
-        assert finding["evidence"]["races"] == 4
+        assert finding["evidence"]["races_with_a_lost_marker"] == 0
