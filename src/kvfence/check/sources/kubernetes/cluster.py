@@ -65,6 +65,7 @@ def _read(item: Object, cluster: Cluster) -> Reading:
             remedy = "Check the output of `helm template` or `kubectl get pods -o yaml` instead."
             reading.mark_unread(image.at, problem, remedy)
     for node in reading.nodes:
+        node.namespace = item.namespace or None
         if item.kind == "StatefulSet" and (size := node.flags.get("nnodes")):
             node.replicas = -(-node.replicas // max(count(str(size.value)), 1))
     return reading
