@@ -26,6 +26,12 @@ class Fact(Generic[T]):
     at: Position
 
 
+class Presumed(Fact[str]):
+    """A version read from the tag of an image that is not the program's own."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Unresolved:
     """A value that the input does not spell out, such as a Secret's or an unset variable's."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import TypeVar
 
-from kvfence.check.facts import Fact, Node, Origin, Program, Role, UnreadInput
+from kvfence.check.facts import Fact, Node, Origin, Presumed, Program, Role, UnreadInput
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.views import (
     date_earlier_runs,
@@ -53,6 +53,7 @@ def merge(
     running = _where_unique(running, lambda n: (n.program, _role(n), _model(n)))
     running = _where_unique(running, lambda n: (n.program, _role(n)))
     engines = _with_notes(_with_declared(running, declared), notes, unread)
+    _drop_presumed(engines, versions)
     unversioned = {node.program for node in engines if not node.version} - versions.keys()
     if None in versions and len(unversioned) > 1:
         raise InputError(
@@ -236,3 +237,13 @@ def _forwards_to(gateway: Node, engines: list[Node]) -> bool:
     upstreams = gateway.flags.get("upstreams")
     urls = upstreams.value if upstreams and isinstance(upstreams.value, list) else []
     return any(n.url in urls or any(f"//{n.name}:" in f"{url}:" for url in urls) for n in engines)
+
+
+def _drop_presumed(engines: list[Node], versions: Mapping[Program | None, Fact[str]]) -> None:
+    """A given version corrects presumed ones, unless it may be meant for a node that has none."""
+    lacking = {node.program for node in engines if not node.version}
+    presumed = [node for node in engines if isinstance(node.version, Presumed)]
+    alone = None in versions and not lacking and len({node.program for node in presumed}) == 1
+    for node in presumed:
+        if alone or (node.program in versions and node.program not in lacking):
+            node.version = None

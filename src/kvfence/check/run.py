@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from kvfence.check import waivers
 from kvfence.check.baseline import save_baseline
-from kvfence.check.facts import Fact, Node, Position, Program, UnreadInput
+from kvfence.check.facts import Fact, Node, Position, Presumed, Program, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
 from kvfence.check.redact import Redactor
@@ -110,6 +110,7 @@ def _describe(node: Node) -> dict[str, Any]:
         "program": node.program,
         "role": role(node),
         **{name: fact.value if (fact := getattr(node, name)) else None for name in facts},
+        "version_presumed": isinstance(node.version, Presumed),
         "pool_tokens": node.pool_tokens.value if node.pool_tokens else effective_pool(node).tokens,
         "replicas": node.replicas,
         "backend": _backend(node),

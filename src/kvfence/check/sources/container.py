@@ -15,7 +15,8 @@ from kvfence.check.facts import (
     UnreadInput,
     Unresolved,
 )
-from kvfence.check.sources.shell.launch import unreadable
+from kvfence.check.sources.programs import is_other_image
+from kvfence.check.sources.shell.launch import LAUNCH, unreadable
 from kvfence.check.sources.shell.run import read_command
 from kvfence.check.sources.templates import UNKNOWN
 from kvfence.check.sources.words import HOLE, Env, Files, Word, text_of, word_at
@@ -30,14 +31,21 @@ _UNKNOWN = re.compile(re.escape(UNKNOWN) + "_*")
 _JSON = re.compile(r'(?:--[\w-]+=)?\s*\{\s*"')
 _UNKNOWN_TRANSFER = re.compile(r'"kv_(?:connector|role)"\s*:\s*"?[^",]*' + re.escape(UNKNOWN))
 _ROUTER_IMAGE = re.compile(r"lmstack-router|routing[-_]sidecar|disagg-sidecar", re.I)
-_OTHER_IMAGE = re.compile(r"router|gateway|operator|exporter|controller|bench|scheduler|-sim\b")
 # What an engine's image is also used for.
 _CHORE = re.compile(
     r"huggingface-cli|\bhf download|snapshot_download|vllm bench|bench_serving|benchmark_serving"
     r"|mooncake[_.](?:master|store|http|client|mooncake)|lmcache[_ ](?:server|controller)"
     r"|dynamo\.planner|planner_sla|dynamo\.profiler|nats-server"
+    r"|\bray (?:start|stop)\b|multi-node-serving\.sh worker|run_cluster\.sh.* --worker"
+    r"|modelscope download|\bguidellm\b|\baiperf\b|genai-(?:perf|bench)|inference-perf"
+    r"|\bvllm (?:launch render|chat|complete|collect-env)\b"
 )
-_OWN_FLAGS = {
+# What may start an engine after a chore.
+_OWN_CODE = re.compile(
+    r"\.(?:py|sh)\b|python[\d.]* +-m +(?!pip\b)|\bserve\b|uvicorn|torchrun|\bray job\b"
+    r"|^\s*(?:eval\b|(?:exec +)?[\"']?[$\ue000\ue001]|(?:exec +)?\.?/(?!bin/|usr/bin/))"
+)
+OWN_FLAGS = {
     Program.SGLANG: re.compile(
         r"--(?:model-path|disaggregation-(?!mode)|hicache-|enable-hierarchical-cache|tp-size"
         r"|mem-fraction-static|max-total-tokens|context-length|disable-radix-cache"
@@ -130,12 +138,17 @@ def _guess(container: Container, reading: Reading) -> None:
     if _ROUTER_IMAGE.search(image):
         reading.nodes.append(bare_router(container))
         return
-    if _OTHER_IMAGE.search(image.rpartition("/")[2].partition(":")[0]) or _CHORE.search(line):
+    if is_chore(line):
+        reading.unread = [item for item in reading.unread if item != unreadable(item.at)]
+        return
+    if is_other_image(container.image):
         return
     spelt = line.replace("_", "-")
     programs = [program for program in _COMMANDS if program in image]
-    programs += [program for program, flags in _OWN_FLAGS.items() if flags.search(spelt)]
-    if re.search(r"llm-d-(?:cuda|rocm|xpu|cpu|aws|hpu)|huggingfaceserver", image):
+    programs += [program for program, flags in OWN_FLAGS.items() if flags.search(spelt)]
+    if re.search(r"\bsgl\b", image):
+        programs.append(Program.SGLANG)
+    if re.search(r"llm-d-(?:dev|cuda|rocm|xpu|cpu|aws|hpu)|huggingfaceserver", image):
         programs.append(Program.VLLM)
     if not programs:
         programs = [p for p in _COMMANDS if container.device and p in f"{container.name} {line}"]
@@ -149,6 +162,15 @@ def _guess(container: Container, reading: Reading) -> None:
     # The node's log can fill in its flags, whereas unread input would stay.
     reading.unread = [item for item in reading.unread if item != unreadable(item.at)]
     reading.absorb(guessed)
+
+
+def is_chore(script: str) -> bool:
+    """Whether it does a job that needs no engine, and runs nothing else that may start one."""
+    commands = re.split(r"[;&|\n]", script.replace("\\\n", " "))
+    others = [command for command in commands if not _CHORE.search(command)]
+    if len(others) == len(commands) or LAUNCH.search(script):
+        return False
+    return not any(map(_OWN_CODE.search, others))
 
 
 def bare_router(container: Container) -> Node:

@@ -49,7 +49,10 @@ def table_for(program: Program) -> FlagTable:
         for flag in FLAGS
         if flag.program is program and not flag.name.isupper()
     }
-    return replace(table, kinds=declared | table.kinds)
+    kinds = declared | table.kinds
+    if program is Program.OTHER_ROUTER:  # one router's switch takes a value in another
+        kinds = {name: kind for name, kind in kinds.items() if kind is not FlagKind.SWITCH}
+    return replace(table, kinds=kinds)
 
 
 def parse_flags(words: Sequence[Word], table: FlagTable) -> ParsedFlags:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from kvfence.check.facts import Fact, Program
+from kvfence.catalog import engines
+from kvfence.check.facts import Fact, Presumed, Program
 from kvfence.check.sources.words import Env, Word, known, text_of
 
 _MODULES = {
@@ -53,6 +54,24 @@ _OWN_IMAGES = {
     Program.SMG: r"lightseekorg/smg",
     Program.VLLM_ROUTER: r"vllm[/_-]vllm-router",
 }
+# A word in the name of a mirror's or a fork's image.
+_NAMED_AFTER = {
+    Program.SGLANG: r"sglang|sgl",
+    Program.VLLM: r"vllm",
+    Program.SGLANG_ROUTER: r"(?:sglang|sgl)[-_]router|sgl-model-gateway",
+    Program.SMG: r"smg",
+    Program.VLLM_ROUTER: r"vllm[-_]router",
+}
+# Products that hold an engine, and are tagged with release numbers of their own.
+_OTHER_PRODUCT = re.compile(
+    r"dynamo|(?:sglang|vllm)-runtime|nvcr\.io|nvidia/|lmcache|llm-d|kserve|kaito|kubeai|aibrix"
+    r"|\bray\b|rayproject|anyscale|triton|redhat|rhaii|rhoai|rhel|modh/|opendatahub|runpod"
+    r"|gaudi|habana|spyre|neuron|omni|scaler|-jax"
+)
+_NO_ENGINE = re.compile(
+    r"router|gateway|operator|exporter|controller|bench|scheduler|sidecar|-sim\b|dashboard"
+)
+_ENGINE_NAME = re.compile(r"sglang|vllm|\bsgl\b|llm-d-(?:cuda|rocm|xpu|cpu|aws|hpu|dev)")
 RELEASE = r"\d{1,4}\.\d{1,4}\.\d{1,4}(?:\.\d{1,4})?(?:\.?(?:post|rc)\d{1,4})?"
 _PYTHON = re.compile(r"python[\d.]*")
 _REQUIREMENT = re.compile(r"((?:sglang|vllm)(?:[-_]router)?|smg)(?:\[[^]]*\])?([=<>~!@ ].*)?")
@@ -75,17 +94,39 @@ def entry_point(image: Fact[str] | None) -> Program | None:
 
 
 def is_engine_image(image: Fact[str] | None) -> bool:
-    return bool(entry_point(image) or re.search("sglang|vllm", _split(image)[0]))
+    if program := entry_point(image):
+        return program.is_engine
+    return bool(_ENGINE_NAME.search(_split(image)[0])) and not is_other_image(image)
+
+
+def is_other_image(image: Fact[str] | None) -> bool:
+    """Whether its name says that it holds something beside an engine, such as an operator."""
+    return bool(_NO_ENGINE.search(_split(image)[0].rpartition("/")[2].lower()))
 
 
 def image_version(image: Fact[str] | None, program: Program) -> Fact[str] | None:
+    """The release in an image's tag. It is `Presumed` unless the image is the program's own."""
     name, tag = _split(image)
     if not image or program not in _OWN_IMAGES or re.search("nightly|dev", tag):
         return None
-    release = re.fullmatch(rf"v?({RELEASE})(?:[-_].*)?", tag)
+    tag = re.sub(r"(?<=\d)[-_](?=(?:rc|post)\d)", ".", tag)
+    release = re.fullmatch(rf"v?({RELEASE})(?:[-_.].*)?", tag)
     if release and re.search(rf"(?:^|/){_OWN_IMAGES[program]}$", name):
         return Fact(release[1], image.at)
-    return None
+    word = rf"(?<![a-z])(?:{_NAMED_AFTER[program]})(?![a-uw-z])"
+    if spelt := re.search(rf"{word}[-_]?v?({RELEASE})(?![\da-z])", tag):  # rocm7.0_vllm_0.11.1
+        release = spelt
+    elif (
+        not re.search(word, name.rpartition("/")[2])
+        or _OTHER_PRODUCT.search(name)
+        or (program.is_engine and is_other_image(image))
+    ):
+        return None
+    number = engines.release(release[1]) if release else None
+    # A number that no release has reached is the builder's own.
+    if not release or number is None or engines.is_newer(program.value, number):
+        return None
+    return Presumed(release[1], image.at)
 
 
 def identify(words: Sequence[Word], image: Fact[str] | None) -> tuple[Program, int] | None:

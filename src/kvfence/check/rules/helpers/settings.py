@@ -8,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from kvfence.catalog import engines
-from kvfence.check.facts import Disputed, Node, Position, Program, Unresolved
+from kvfence.check.facts import Disputed, Node, Position, Presumed, Program, Unresolved
 from kvfence.check.rules.rule import Inconclusive, Result
 
 GET_ENV = "Add the node's manifest, or its environment: `kubectl exec POD -- env > POD.env`."
@@ -69,7 +69,8 @@ def version(node: Node) -> Version | None:
 def label(node: Node) -> str:
     """The program and its release, such as "SGLang 0.5.19"."""
     name = _TITLES.get(node.program, node.program.value) if node.program else "the engine"
-    return f"{name} {version(node) or 'of unknown version'}"
+    presumed = " (presumed from its image's tag)" if isinstance(node.version, Presumed) else ""
+    return f"{name} {version(node) or 'of unknown version'}{presumed}"
 
 
 def has(node: Node, feature: str) -> bool | None:
