@@ -76,6 +76,7 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.audit_faults
 	$(BIN)/python -m benchmarks.check_logs
 	$(BIN)/python -m benchmarks.check_nodes
+	$(BIN)/python -m benchmarks.check_repository
 	$(BIN)/python -m benchmarks.gateway.cpu
 	$(BIN)/python -m benchmarks.gateway.soak
 	set -e; engine=$$($(BIN)/python -m lab install sglang 0.5.19); \

@@ -4,11 +4,12 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
+from kvfence.check.bulk import may_matter, without_data, without_schemas
 from kvfence.check.facts import Position, Reading
 from kvfence.check.sources.env_dump import read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
@@ -19,17 +20,20 @@ from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
 from kvfence.check.sources.words import Files
 from kvfence.check.streams import BLOCK_BYTES, InputBlocks, as_stream
+from kvfence.check.walk import STDIN, files_in, is_named_like_a_node
 from kvfence.errors import InputError
 
-STDIN = "<stdin>"
 MAX_DOCUMENT_BYTES = 64 * 2**20  # a log may be of any size
 MAX_FILES = 100_000
 
-# In a folder, prose and code hold examples of commands, not the deployment's own.
-_NOT_INPUT = {".md", ".mdx", ".rst", ".html", ".py", ".ipynb", ".go", ".rs", ".js", ".ts", ".sarif"}
-_NOT_ENTERED = {"node_modules", "__pycache__", "site-packages"}
-_ABOUT_A_NODE = re.compile(r"\.log\b|prefill|decode|server.?info|metrics", re.I)
-_MENTIONS = re.compile(r"sglang|vllm|\bsmg\b|kvfence|dynamo", re.I)
+_MENTIONS = re.compile(r"sglang|vllm|smg\b(?<!\wsmg)|kvfence|dynamo")
+# What only an engine's input has, outside a comment.
+_ENGINE = re.compile(
+    r"^[^#\n]{0,400}?(?:sglang\.launch_server|\b(?:vllm|sglang)[\"', ]+serve\b|vllm\.entrypoints\."
+    r"|\bimage\W+\S{0,200}(?:vllm-openai|lmsysorg/sglang)|\bmax_total_num_tokens\W+\d"
+    r"|vllm:cache_config_info\{)",
+    re.M,
+)
 _METRICS = re.compile(r"^(?:# TYPE \w+[:\w]* \w+\r?$|(?:sglang|vllm)[:_]\w+(?:\{| \d))", re.M)
 _JSON = re.compile(r"\s*(?:[{\[]\s*[\"{\[\]}]|HTTP/)")
 # A first line of substance that starts a mapping, a list, a document or a template's action.
@@ -40,56 +44,22 @@ _KUBERNETES = re.compile(r"\bkind[\"']?\s*:")
 
 
 def read_inputs(
-    targets: Sequence[str], leave_out: Sequence[Path] = ()
+    targets: Sequence[str], leave_out: Sequence[Path] = (), status: Callable[[str], object] = str
 ) -> tuple[Reading, list[str]]:
     """What files and folders describe, and the files ignored. `leave_out` is never read."""
     reader, own = _Reader(), {os.path.realpath(path) for path in leave_out}
     # A folder that is named is no lost input, though a link to it is not followed.
     seen = own | {os.path.realpath(t) for t in targets if os.path.isdir(t)}  # noqa: PTH112
-    for name, named in _files(targets):
+    for number, (name, named) in enumerate(files_in(targets), 1):
         identity = name if name == STDIN else os.path.realpath(name)
         if identity not in seen:
             seen.add(identity)
+            status(f"Reading file {number:,}")
             reader.read(name, named)
         if len(seen) > MAX_FILES:
             raise InputError(f"there are over {MAX_FILES:,} files: name the folders that matter")
+    status("Parsing the manifests")
     return reader.finish()
-
-
-def _files(targets: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Each file, and whether the user named it."""
-    for target in targets:
-        if target == "-":
-            yield STDIN, True
-        elif os.path.isdir(target):  # noqa: PTH112 (Path's raises on an over-long name)
-            yield from ((str(path), False) for path in _walk(target))
-        else:
-            yield target, True
-
-
-def _walk(root: str) -> Iterator[Path]:
-    """A folder's files. A link that may hide a node is given too, so that it is reported."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
-    inside = Path(root).resolve()
-    for folder, folders, names in os.walk(root, onerror=refuse):
-        folders[:] = sorted(f for f in folders if _is_entered(f))
-        subfolders = (Path(folder, name) for name in folders)
-        yield from (path for path in subfolders if not _is_walked(path.resolve(), inside))
-        for path in (Path(folder, name) for name in sorted(names)):
-            dangling = _ABOUT_A_NODE.search(path.name) and not path.exists()
-            if path.suffix not in _NOT_INPUT and (dangling or path.is_file()):
-                yield path
-
-
-def _is_entered(name: str) -> bool:
-    return name[0] != "." and name not in _NOT_ENTERED
-
-
-def _is_walked(folder: Path, root: Path) -> bool:
-    return folder.is_relative_to(root) and all(map(_is_entered, folder.relative_to(root).parts))
 
 
 class _Reader:
@@ -98,22 +68,24 @@ class _Reader:
         self._manifests: list[tuple[str, str]] = []
         self._expected: dict[str, str] = {}  # files that ought to describe something, and why not
         self._included: set[str] = set()
+        self._incidental: set[str] = set()  # YAML by its looks, with no sign of a deployment
 
     def read(self, name: str, named: bool) -> None:
         self._readings[name] = Reading()
-        expected = named or bool(_ABOUT_A_NODE.search(Path(name).name))
+        expected = named or is_named_like_a_node(name)
         try:
             with nullcontext(sys.stdin.buffer) if name == STDIN else Path(name).open("rb") as raw:
                 blocks = InputBlocks(name, raw)
                 text = self._log_or_text(name, iter(blocks))
             if blocks.damage:
                 self._mark_unread(name, f"{name}: {blocks.damage}.", "Copy the file again.")
-            if expected and not (text and _KUBERNETES.search(text)):
+            if expected:
                 empty = text is not None and not text.strip()
                 self._expected[name] = "is empty" if empty else "is of no kind that kvfence reads"
             if text:
-                expected |= bool(_MENTIONS.search(text))
-                self._read_text(name, text)
+                mentions = bool(_MENTIONS.search(text.lower()))
+                expected |= mentions
+                self._read_text(name, text, mentions)
         except IsADirectoryError:
             self._mark_unread(
                 name, f"{name} links to a folder elsewhere.", "Name it too, or leave it out."
@@ -131,6 +103,8 @@ class _Reader:
 
     def finish(self) -> tuple[Reading, list[str]]:
         for name, reading in read_manifests(self._manifests, self._neighbours).items():
+            if name in self._incidental and not (reading.nodes or reading.supporting):
+                reading.unread.clear()
             self._take(name, reading)
         whole, ignored = Reading(), []
         for name, reading in self._readings.items():
@@ -149,10 +123,11 @@ class _Reader:
     def _log_or_text(self, name: str, blocks: Iterator[bytes]) -> str | None:
         """Read a log as it streams by. Anything else comes back as text, or None if binary."""
         head = _up_to(BLOCK_BYTES, blocks)
-        if not read_log(name, io.BytesIO(head)).nodes:
+        if b"openAPIV3Schema:" in head or not read_log(name, io.BytesIO(head)).nodes:
             if b"\0" in head and not re.match(rb"\w+=", head):
                 return None
-            head += _up_to(MAX_DOCUMENT_BYTES + 1 - len(head), blocks)
+            blocks = without_schemas(chain([head], blocks))
+            head = _up_to(MAX_DOCUMENT_BYTES + 1, blocks)
         large = len(head) > MAX_DOCUMENT_BYTES
         reading = read_log(name, as_stream(chain([head], blocks)))
         if reading.nodes:
@@ -162,22 +137,32 @@ class _Reader:
             raise InputError(f"{name} is over {MAX_DOCUMENT_BYTES >> 20} MiB, and no engine's log")
         return head.decode(errors="replace")
 
-    def _read_text(self, name: str, text: str) -> None:
+    def _read_text(self, name: str, text: str, mentions: bool) -> None:
         script = text.startswith("#!")
         if not script and _JSON.match(text):
             if not self._take(name, read_reply(name, text)):
-                self._manifests.append((name, text))
-        elif not script and _METRICS.search(text):
+                self._keep_manifest(name, text)
+            return
+        if not script and _METRICS.search(text):
             self._take(name, read_metrics(name, text))
-        elif not script and _YAML.match(text):
-            self._manifests.append((name, text))
+        elif not script and (_YAML.match(text) or _is_spoilt_manifest(name, text)):
+            self._keep_manifest(name, text)
+            return
         elif "[[upstream]]" in text and not script:
             self._take(name, read_gateway_config(name, text))
-        elif not (
-            _MENTIONS.search(text)
-            and self._take(name, read_script(name, text, self._neighbours(name)))
-        ):
+        elif not (mentions and self._take(name, read_script(name, text, self._neighbours(name)))):
             self._take(name, Reading() if script else read_env(name, text))
+        found = self._readings[name]
+        if mentions and not (script or found.nodes or found.unread) and _ENGINE.search(text):
+            self._expected[name] = "mentions an engine's launch, in a form that kvfence cannot read"
+
+    def _keep_manifest(self, name: str, text: str) -> None:
+        text = without_data(text)
+        if _KUBERNETES.search(text):
+            self._expected.pop(name, None)
+        elif name not in self._expected and not may_matter(text):
+            self._incidental.add(name)
+        self._manifests.append((name, text))
 
     def _take(self, name: str, reading: Reading) -> bool:
         self._readings[name].absorb(reading)
@@ -204,6 +189,11 @@ class _Reader:
             return None
 
         return find
+
+
+def _is_spoilt_manifest(name: str, text: str) -> bool:
+    """Whether a manifest starts with something else, such as a title or a tool's warning."""
+    return name.endswith((".yaml", ".yml")) and bool(_KUBERNETES.search(text))
 
 
 def _up_to(size: int, blocks: Iterator[bytes]) -> bytes:

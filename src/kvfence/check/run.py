@@ -1,6 +1,6 @@
 """One check, from its inputs to its report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -54,17 +54,20 @@ class UnsavedBaselineError(InputError):
         self.report = report
 
 
-def run_check(options: CheckOptions) -> Report:
+def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> Report:
+    """`status` is told of each step, in words that hold nothing of the input."""
     versions = dict(map(_engine_version, options.engine_versions))
     waived = waivers.read_waivers(options.waivers, RULES) if options.waivers else ()
     urls = [t for t in options.targets if t.lower().startswith(("http://", "https://"))]
     own = (options.waivers, options.baseline, options.save_baseline, options.output)
     files = [t for t in options.targets if t not in urls]
-    reading, ignored = read_inputs(files, list(filter(None, own)))
+    reading, ignored = read_inputs(files, list(filter(None, own)), status)
     if urls:
         from kvfence.check.sources.live import read_urls  # the HTTP client is slow to import
 
+        status("Asking the live nodes")
         reading.absorb(read_urls(urls, options.key, options.timeout))
+    status("Applying the rules")
     redactor = Redactor([options.key or "", *reading.secrets])
     inventory = merge(reading.nodes, versions, options.salted)
     inventory.unread += reading.unread

@@ -13,6 +13,7 @@ from kvfence.cli.output import (
     finish,
     require_writable,
 )
+from kvfence.cli.status import status_lines
 from kvfence.errors import InputError
 from kvfence.findings import Severity
 
@@ -72,7 +73,8 @@ def check(
         fail_on=fail_on,
     )
     try:
-        report = run_check(options)
+        with status_lines("Reading the inputs") as status:
+            report = run_check(options, status)
     except UnsavedBaselineError as error:
         finish(error.report, form, output, error)
     finish(report, form, output)

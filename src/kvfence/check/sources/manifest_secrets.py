@@ -4,8 +4,10 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 
+from kvfence.check.credential_names import is_no_credential
 from kvfence.check.sources.yaml_tree import Tree, load
 from kvfence.errors import InputError
 
@@ -13,7 +15,8 @@ _ENDING = (
     r"(?:(?:api|access|private|secret|[_-])keys?|token|secret|passw(?:or)?d|salt|credentials?)"
 )
 _NAME = re.compile(_ENDING + "$", re.I)
-_ASSIGNED = re.compile(_ENDING + r"""["']?(?:=|: ) *["']?([^\s"',]+)""", re.I)
+# From the sign, which is far quicker to find than the name before it.
+_ASSIGNED = re.compile(r"""(?:=|: )(?= *+["']?([^\s"',]{1,4096}))""")
 _FLAG = re.compile(r"""api[_-]key[\s\\]+["']?([^\s"'-][^\s"']*)""")
 _DEFAULT = re.compile(r"\$\{\w+:?-([^{}]+)\}")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -38,20 +41,28 @@ def decoded(secret: Tree) -> dict[str, str]:
     return entries | {key: value.text for key, value in secret.get("stringData").fields.items()}
 
 
+@lru_cache(maxsize=4096)
+def _names_credential(name: str) -> bool:
+    return bool(_NAME.search(name[-16:])) and not is_no_credential(name)
+
+
 def _candidates(document: Tree, *, nested: bool) -> Iterator[str]:
     for tree in document.walk():
         if text := tree.text:
-            yield from _ASSIGNED.findall(text) + _FLAG.findall(text)
+            yield from _FLAG.findall(text)
+            for match in _ASSIGNED.finditer(text):
+                before = text[max(0, match.start() - 32) : match.start()]
+                if _names_credential(before.rstrip("\"'")):
+                    yield match[1]
         elif tree.items:
             for flag, value in pairwise(tree.items):
-                if flag.text.startswith("--") and _NAME.search(flag.text):
+                if flag.text.startswith("--") and _names_credential(flag.text):
                     yield "" if value.text.startswith("--") else value.text
         elif fields := tree.fields:
-            if "value" in fields and _NAME.search(tree.get("name").text):
+            if "value" in fields and _names_credential(tree.get("name").text):
                 yield fields["value"].text
             if "secretName" not in fields:
-                named = (key for key in fields if _NAME.search(key) and key != "envFromSecret")
-                yield from (fields[key].text for key in named)
+                yield from (fields[key].text for key in filter(_names_credential, fields))
             if "kind" in fields and fields["kind"].text == "Secret":
                 yield from (value.text for value in tree.get("data").fields.values())
                 yield from decoded(tree).values()

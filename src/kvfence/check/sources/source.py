@@ -1,9 +1,10 @@
 """A file's text, which turns offsets into positions."""
 
-import re
+from array import array
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from kvfence.check.facts import Position
 
@@ -17,8 +18,8 @@ class Source:
     long_line: int = 2000
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *(m.end() for m in re.finditer("\n", self.text)), len(self.text) + 1]
+    def _starts(self) -> "array[int]":
+        return array("I", accumulate((len(line) + 1 for line in self.text.split("\n")), initial=0))
 
     def offset(self, line: int, column: int) -> int:
         return self._starts[min(line, len(self._starts)) - 1] + column

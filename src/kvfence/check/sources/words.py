@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from kvfence.check.credential_names import is_no_credential
 from kvfence.check.facts import Fact, Position, Unresolved
 
 Word = Fact[str | Unresolved]
@@ -66,7 +67,9 @@ def span(words: Sequence[Word]) -> Position:
 
 def names_secret(name: str) -> bool:
     name = name.lower().replace("-", "_")
-    return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET.search(name)
+    return bool(_SECRET_NAME.search(name)) and not (
+        _NOT_SECRET.search(name) or is_no_credential(name)
+    )
 
 
 def secrets_in(words: Sequence[Word], env: Env) -> set[str]:
