@@ -20,8 +20,8 @@ from tests.check.inventories import sglang, vllm
         (False, "", sglang(more={"all_flags": False}), None),
         (0, "0.5.23", sglang(), 0),
         (0, "0.5.23", sglang(version="0.5.19"), None),
-        (0, "0.5.23", sglang(version="99"), None),
-        (0, "0.5.23", sglang(version=None), None),
+        (0, "0.5.23", sglang(version="99"), 0),
+        (0, "0.5.23", sglang(version=None), 0),
     ],
 )
 def test_a_default_holds_only_where_it_is_known_to(default, since, node, value):

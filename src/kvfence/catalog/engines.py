@@ -35,11 +35,9 @@ class Span(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
             not self.before or version < Version(self.before)
         )
 
-    def is_known(self, program: str, version: Version | None) -> bool:
-        """Whether it surely covers the release: it is open at both ends, or that one was read."""
-        if not (self.since or self.before):
-            return True
-        return version is not None and not is_newer(program, version) and self.covers(version)
+    def may_cover(self, program: str, version: Version | None) -> bool:
+        """A release that is unknown, or newer than the catalogue, may be like any that was read."""
+        return version is None or is_newer(program, version) or self.covers(version)
 
 
 class Feature(Span, frozen=True):
@@ -72,6 +70,15 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fixed: str = ""
 
 
+class TierSigns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Patterns that tell whether something that the catalogue lacks may be a cache tier."""
+
+    transfer_only: str
+    flag: str
+    harmless_flags: tuple[str, ...]
+    variables: dict[str, str]
+
+
 class Engines(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mla: str
     guard_tried: tuple[str, ...]
@@ -79,6 +86,7 @@ class Engines(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     feature: dict[str, Feature]
     default: tuple[Default, ...]
     tier: tuple[Tier, ...]
+    tier_signs: TierSigns
     router: tuple[RouterBehaviour, ...]
 
 
@@ -100,8 +108,7 @@ def is_newer(program: str, version: Version) -> bool:
 
 @lru_cache(maxsize=1024)
 def default(program: str, name: str, version: Version | None) -> Scalar | None:
-    """A flag's default. None where it goes by release, and this one is not in the catalogue."""
-    for row in engines().default:
-        if row.program == program and name in row.values and row.is_known(program, version):
-            return row.values[name]
-    return None
+    """A flag's default. None if the catalogue has none, or several that this release may have."""
+    rows = (row for row in engines().default if row.program == program and name in row.values)
+    values = {row.values[name] for row in rows if row.may_cover(program, version)}
+    return values.pop() if len(values) == 1 else None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvfence.catalog.advisories import Catalogue, built_in
 from kvfence.check.facts import Node, UnreadInput
 
 
@@ -21,6 +22,7 @@ class Inventory:
     unread: list[UnreadInput] = field(default_factory=list)
     # The operator's word that a proxy of theirs gives every request its tenant's cache_salt.
     salted: bool = False
+    catalogue: Catalogue = field(default_factory=built_in)
 
     @property
     def nodes(self) -> list[Node]:

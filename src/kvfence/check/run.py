@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from kvfence.catalog.advisories import read_catalogue
 from kvfence.check import waivers
 from kvfence.check.baseline import save_baseline
 from kvfence.check.facts import Fact, Node, Position, Presumed, Program, UnreadInput
@@ -44,6 +45,7 @@ class CheckOptions:
     save_baseline: Path | None = None
     output: Path | None = None
     fail_on: Severity = Severity.INFO
+    advisories: Path | None = None
 
 
 class UnsavedBaselineError(InputError):
@@ -58,8 +60,15 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
     """`status` is told of each step, in words that hold nothing of the input."""
     versions = dict(map(_engine_version, options.engine_versions))
     waived = waivers.read_waivers(options.waivers, RULES) if options.waivers else ()
+    catalogue = read_catalogue(options.advisories)
     urls = [t for t in options.targets if t.lower().startswith(("http://", "https://"))]
-    own = (options.waivers, options.baseline, options.save_baseline, options.output)
+    own = (
+        options.waivers,
+        options.baseline,
+        options.save_baseline,
+        options.output,
+        options.advisories,
+    )
     files = [t for t in options.targets if t not in urls]
     reading, ignored = read_inputs(files, list(filter(None, own)), status)
     if urls:
@@ -71,6 +80,7 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
     redactor = Redactor([options.key or "", *reading.secrets])
     inventory = merge(reading.nodes, versions, options.salted)
     inventory.unread += reading.unread
+    inventory.catalogue = catalogue
     if not inventory.nodes:
         why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
@@ -79,6 +89,7 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
         "command": "check",
         "nodes": [_describe(node) for node in inventory.nodes],
         "ignored": ignored,
+        "advisories": {"date": catalogue.date.isoformat(), "changed": list(catalogue.changed)},
     }
     findings = waivers.apply(findings, waived, date.today())
     report = redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvfence.cli.output import (
+    AdvisoriesOption,
     FailOnOption,
     Format,
     FormatOption,
@@ -47,6 +48,7 @@ def check(
     save_baseline: Annotated[
         Path | None, Option(metavar="FILE", help="Save today's capacity as a baseline.")
     ] = None,
+    advisories: AdvisoriesOption = None,
     fail_on: FailOnOption = Severity.INFO,
     form: FormatOption = Format.TERMINAL,
     output: OutputOption = None,
@@ -57,7 +59,7 @@ def check(
 
     if not 0 < timeout <= 3600:
         raise InputError(f"--timeout must be above 0 and at most 3,600, not {timeout}")
-    named = (*map(Path, targets), waivers)
+    named = (*map(Path, targets), waivers, advisories)
     require_writable(output, inputs=(*named, baseline))
     require_writable(save_baseline, inputs=(*named, output))
     options = CheckOptions(
@@ -71,6 +73,7 @@ def check(
         save_baseline=save_baseline,
         output=output,
         fail_on=fail_on,
+        advisories=advisories,
     )
     try:
         with status_lines("Reading the inputs") as status:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from kvfence.cli.output import show
+from kvfence.cli.output import AdvisoriesOption, show
 from kvfence.errors import InputError
 
 _LONGEST_ID = 80
@@ -12,7 +12,6 @@ _HEADINGS = {
     "rule": "Rules (check)",
     "probe": "Probes (audit)",
     "claim": "Claims (verify)",
-    "advisory": "Advisories",
 }
 
 
@@ -20,28 +19,35 @@ def explain(
     name: Annotated[
         str | None, Argument(metavar="[ID]", help="A rule, probe or advisory. None lists them all.")
     ] = None,
+    advisories: AdvisoriesOption = None,
 ) -> None:
     """Say what a rule, probe or advisory means, and what to do about it."""
     from difflib import get_close_matches
 
     from rich.markdown import Markdown
 
-    from kvfence.report.explanations import by_kind
+    from kvfence.catalog.advisories import read_catalogue
+    from kvfence.report.explanations import by_kind, explained
+    from kvfence.report.markup import escape
 
-    kinds = by_kind()
-    known = {id.lower(): (id, kind) for kind, entries in kinds.items() for id in entries}
+    catalogue = read_catalogue(advisories)
+    kinds = {**by_kind(), "advisory": {a.id: explained(a) for a in catalogue.advisories}}
+    headings = {**_HEADINGS, "advisory": f"Advisories (as of {catalogue.date})"}
+    known = {id.lower(): (id, kind) for kind in reversed(kinds) for id in kinds[kind]}
     if name is None:
         width, lines = max(map(len, known)), []
         for kind, entries in kinds.items():
             lines += [
-                _HEADINGS[kind],
+                headings[kind],
                 *(f"  {i:<{width}}  {entries[i].title}" for i in entries),
                 "",
             ]
         show("\n".join(lines))
     elif (wanted := name.strip().lower().replace("_", "-")[:_LONGEST_ID]) in known:
         id, kind = known[wanted]
-        show(Markdown(f"**{id}** ({kind}): {kinds[kind][id].title}.\n\n{kinds[kind][id].markdown}"))
+        entry = kinds[kind][id]
+        title = escape(entry.title) if kind == "advisory" else entry.title
+        show(Markdown(f"**{id}** ({kind}): {title}.\n\n{entry.markdown}"))
     else:
         near = [key for key in known if wanted and wanted in key] or get_close_matches(
             wanted, known

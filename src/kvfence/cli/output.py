@@ -31,6 +31,10 @@ FormatOption = Annotated[Format, typer.Option("--format", help="How to write the
 OutputOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report here, not to standard output.")
 ]
+AdvisoriesOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A newer catalogue of advisories, added to kvfence's."),
+]
 FailOnOption = Annotated[
     Severity,
     typer.Option(case_sensitive=False, help="The lowest severity that sets the exit status."),

@@ -10,6 +10,8 @@ from kvfence.catalog import read_data
 from kvfence.catalog.advisories import Advisory, advisories
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.rules import RULES
+from kvfence.report.markup import escape
+from kvfence.text import printable
 
 
 @cache
@@ -19,7 +21,7 @@ def by_kind() -> Mapping[str, Mapping[str, Explanation]]:
         "rule": {id: rule.explanation for id, rule in RULES.items()},
         "probe": {id: probe.explanation for id, probe in PROBES.items()},
         "claim": msgspec.convert(read_data("claims.toml"), dict[str, Explanation]),
-        "advisory": {advisory.id: _explained(advisory) for advisory in advisories()},
+        "advisory": {advisory.id: explained(advisory) for advisory in advisories()},
     }
     return {
         kind: dict(sorted(entries.items(), key=lambda entry: entry[1].order))
@@ -39,6 +41,9 @@ def checks_for(field: str, id: str) -> list[str]:
     return [check for check, entry in explanations().items() if id in getattr(entry, field)]
 
 
-def _explained(advisory: Advisory) -> Explanation:
-    text = f"{advisory.text}\n\n**Affects** {advisory.releases}.\n\n**Source.** {advisory.source}."
-    return Explanation(title=advisory.title, text=text)
+def explained(advisory: Advisory) -> Explanation:
+    """An advisory's explanation. Its words may be a user's, so they are never markup."""
+    parts = (advisory.text, advisory.releases, advisory.source)
+    fault, releases, source = (escape(" ".join(part.split())) for part in parts)
+    text = f"{fault}\n\n**Affects** {releases}.\n\n**Source.** {source}."
+    return Explanation(title=printable(advisory.title), text=text)

@@ -54,7 +54,7 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
     sent = min(accepted, limit.value) if limit else accepted
 
     def room(tokens: int) -> int:
-        return room_on_sglang_decode(tokens, int(reserved.value), int(page.value or 1))
+        return room_on_sglang_decode(tokens, reserved.value, page.value or 1)
 
     if room(pool.least) - (_LARGEST_PAGE if page.unknown else 0) >= sent:
         return Pass(node, "The pool holds the longest prompt and the reserve.")

@@ -12,7 +12,7 @@ from kvfence.check.rules.helpers.settings import (
     has,
     known_version,
     label,
-    number,
+    real,
     switch,
     version,
 )
@@ -46,7 +46,7 @@ def _judge(node: Node) -> Result:
             remedy = f"{upgrade}, or set {SWITCH}=1 on both roles and {HOLD}=120."
         return Fail(node, f"Deferred release is off. {_EFFECT}", remedy, [on.at])
     # Only decode holds pages; prefill's part is to acknowledge.
-    hold = number(node, HOLD) if role(node) is Role.DECODE else Setting(shortest)
+    hold = real(node, HOLD) if role(node) is Role.DECODE else Setting(shortest)
     if not hold.unknown and hold.value < shortest:
         summary = (
             f"Decode holds an aborted request's pages for only {hold.value:g} s. A slower write "

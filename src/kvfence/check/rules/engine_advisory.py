@@ -1,84 +1,141 @@
 """A release with a known fault."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TypedDict
 
 from packaging.version import Version
 
-from kvfence.catalog.advisories import Affected, advisories
+from kvfence.catalog.advisories import Advisory, Affected, Catalogue, Condition
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Role
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.guard_coverage import NEVER_RUN, GuardCoverage, with_coverage
 from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, backend, engines, role, role_unknown
-from kvfence.check.rules.helpers.settings import known_version, label
-from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.check.rules.helpers.settings import (
+    Setting,
+    known_version,
+    label,
+    number,
+    setting,
+    switch,
+    version,
+)
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
 
 class AdvisoryEvidence(TypedDict):
     version: str
     advisories: list[str]
-    fixed: str
+    fixed: str  # empty if no upgrade helps
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
     coverages = {id(node): coverage for node, coverage in with_coverage(inventory, *PAIR)}
-    return (_judge(node, coverages.get(id(node), GuardCoverage())) for node in engines(inventory))
+    for node in engines(inventory):
+        yield _judge(node, coverages.get(id(node), GuardCoverage()), inventory.catalogue)
 
 
-def _judge(node: Node, coverage: GuardCoverage) -> Result:
-    known = known_version(node)
-    if known.unknown:
-        summary = f"{known.why} It cannot be compared with the advisories."
-        return replace(known.inconclusive(node), summary=summary)
-    ours = [advisory for advisory in advisories() if advisory.program == node.program]
-    outcomes = [(a, {_applies(span, node, known.value) for span in a.affected}) for a in ours]
-    stopped = [
-        a.id for a, outcome in outcomes if coverage.covered and a.guard_stops and any(outcome)
-    ]
-    hits = [a for a, outcome in outcomes if True in outcome and a.id not in stopped]
+def _judge(node: Node, coverage: GuardCoverage, catalogue: Catalogue) -> Result:
+    known, release = known_version(node), version(node)
+    if release is None:
+        return known.inconclusive(node)
+    ours = [advisory for advisory in catalogue.advisories if advisory.program == node.program]
+    hits, stopped, doubts = [], [], {}
+    for advisory in ours:
+        spans = (span for span in advisory.affected if span.covers(release, early=True))
+        applies = _decide([_fits(span, node) for span in spans], by=True)
+        if applies.unknown:
+            doubts[advisory.id] = applies
+        elif applies.value and coverage.covered and advisory.guard_stops:
+            stopped.append(advisory.id)
+        elif applies.value:
+            hits.append(advisory)
     if stopped:
         note = f" The guard stops {' and '.join(stopped)}, and no other advisory."
     else:
         note = f" {coverage.why_not}".rstrip() if any(a.guard_stops for a in hits) else ""
+    if changed := [advisory.id for advisory in ours if advisory.id in catalogue.changed]:
+        note += f" Your catalogue restates {', '.join(changed)}."
     untested = (NEVER_RUN,) if stopped else ()
-    doubts = [a.id for a, outcome in outcomes if None in outcome and True not in outcome]
     if hits:
-        # Past every range that fits this set-up, so that the upgrade does not land in the next.
-        spans = (span for a in ours for span in a.affected if _fits(span, node) is not False)
-        fixed = max(Version(span.before) for span in spans)
+        fixed = _upgrade(ours, node, release)
         listed = "; ".join(f"{advisory.id} ({advisory.title})" for advisory in hits)
         return Fail(
             node,
             f"{label(node)} is affected by {listed}.{note}",
-            f"Upgrade to {fixed} or later. `kvfence explain ID` describes each advisory.",
+            _remedy(hits, fixed),
             [known.at],
             min((Severity(advisory.severity) for advisory in hits), key=list(Severity).index),
-            (*untested, *(f"{name}, which goes by mode and transfer backend" for name in doubts)),
-            AdvisoryEvidence(
-                version=str(known.value), advisories=[a.id for a in hits], fixed=str(fixed)
-            ),
+            (*untested, *(f"{name}, which goes by settings that are unknown" for name in doubts)),
+            AdvisoryEvidence(version=str(release), advisories=[a.id for a in hits], fixed=fixed),
         )
+    if Version(release.base_version) > (newest := catalogue.newest[str(node.program)]):
+        summary = f"{label(node)} is newer than the catalogue, which ends at {newest}."
+        remedy = (
+            "Upgrade kvfence, or give a newer catalogue with --advisories. If the number came from "
+            "--engine-version, check it."
+        )
+        return Inconclusive(node, summary, remedy, [known.at])
     if doubts:
-        return role_unknown(node) if role(node) is None else backend(node).inconclusive(node)
-    summary = f"No advisory in the catalogue affects {label(node)}.{note}"
+        return next(iter(doubts.values())).inconclusive(node)
+    summary = f"No advisory in the catalogue of {catalogue.date} affects {label(node)}.{note}"
     return Pass(node, summary, untested=untested)
 
 
-def _applies(span: Affected, node: Node, release: Version) -> bool | None:
-    return span.covers(release, early=True) and _fits(span, node)
+def _upgrade(ours: list[Advisory], node: Node, release: Version) -> str:
+    """The release past every range that fits this set-up, so as not to land in the next."""
+    spans = (span for advisory in ours for span in advisory.affected if span.before)
+    ends = (Version(span.before) for span in spans if _fits(span, node).value is not False)
+    return str(max((end for end in ends if end > release), default=""))
 
 
-def _fits(span: Affected, node: Node) -> bool | None:
-    """Whether the node's mode and backend are the affected ones; None if that is unknown."""
-    if not span.disaggregated:
-        return True
-    part, transfer = role(node), backend(node)
-    if part is Role.SINGLE or (span.backends and transfer.value not in (*span.backends, None)):
-        return False
-    return None if part is None or (span.backends and transfer.unknown) else True
+def _remedy(hits: list[Advisory], fixed: str) -> str:
+    unfixed = [a.id for a in hits if not all(span.before for span in a.affected)]
+    parts = (
+        fixed and f"Upgrade to {fixed} or later.",
+        f"No release is known to fix {', '.join(unfixed)}: avoid its set-up." if unfixed else "",
+        "`kvfence explain ID` describes each advisory.",
+    )
+    return " ".join(filter(None, parts))
+
+
+def _fits(span: Affected, node: Node) -> Setting:
+    """Whether the node has the set-up that the fault needs."""
+    needs = [_meets(condition, node) for condition in span.when]
+    if span.disaggregated and (part := role(node)):
+        needs.append(Setting(part is not Role.SINGLE))
+    elif span.disaggregated:
+        unknown = role_unknown(node)
+        needs.append(Setting(None, None, unknown.summary, unknown.remedy))
+    if span.backends:
+        transfer, wanted = backend(node), [name.lower() for name in span.backends]
+        needs.append(transfer if transfer.unknown else Setting(transfer.value in wanted))
+    return _decide(needs, by=False)
+
+
+def _meets(condition: Condition, node: Node) -> Setting:
+    return _decide([_test(condition, node, name) for name in condition.flags], by=True)
+
+
+def _test(condition: Condition, node: Node, name: str) -> Setting:
+    if (given := setting(node, name, "")).unknown:
+        return given
+    if given.at is None:
+        return Setting(condition.unset)
+    if condition.contains:
+        return Setting(condition.contains.lower() in str(given.value).lower())
+    if condition.above is None:
+        return switch(node, name)
+    size = number(node, name)
+    return size if size.unknown else Setting(size.value > condition.above)
+
+
+def _decide(parts: list[Setting], *, by: bool) -> Setting:
+    """`any` (by=True) or `all` (by=False), of answers that may be unknown."""
+    if any(part.value is by for part in parts):
+        return Setting(by)
+    return next((part for part in parts if part.unknown), Setting(not by))
 
 
 RULE = Rule(
@@ -86,12 +143,13 @@ RULE = Rule(
     Severity.HIGH,
     check,
     Explanation(
-        title="The version is affected, given its mode and transfer backend",
+        title="The version is affected, given its mode, transfer backend and flags",
         text="""
         The version is compared with the advisories that `kvfence explain` lists. A release
         candidate or development build of a fixed release counts as affected; a `.post` build counts
         as its release. A version that is unknown, or newer than the catalogue, is inconclusive.
-        SGLang's log names no version: give `/server_info` or `--engine-version`.
+        SGLang's log names no version: give `/server_info` or `--engine-version`. `--advisories`
+        adds a newer catalogue.
 
         A guard that covers the pair (see `guard-inactive`) clears `sglang-30233` and
         `sglang-2026-10-26`. It clears no CVE, because it was not shown to stop any.

@@ -74,8 +74,8 @@ def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
                 summary = f"It is not known whether {tier.title} keeps the salt."
                 yield Inconclusive(node, summary, _TEST, [on.at])
         elif tier.fixed and release is None:
-            summary = f"Before {tier.fixed}, {tier.title} ignores the salt. The version is unknown."
-            yield replace(known_version(node).inconclusive(node), summary=summary, at=[on.at])
+            untested = (f"{tier.title}, which ignores the salt before {tier.fixed}",)
+            yield replace(known_version(node).inconclusive(node), untested=untested)
         else:
             summary = (
                 f"On {label(node)}, {tier.title} ignores the salt, so tenants share what it stores."

@@ -62,6 +62,10 @@ RULE = Rule(
         sent. The rule passes if every cache and tier is off, or if each tenant has a `cache_salt`.
         It accepts three signs of that: a gateway that cannot be bypassed, a guard that requires
         salts, or your own word (`--salted`).
+
+        What the catalogue does not know may be a tier, and is inconclusive: a KV connector that is
+        not known to only transfer, one loaded from a module path, a flag whose name suggests a
+        cache, offload or store, and the variables of LMCache, KVBM or FlexKV.
         """,
         remedy="Give each tenant a salt that callers cannot choose, or switch the cache off.",
         controls=("AIS-14", "DSP-07", "I&S-06"),

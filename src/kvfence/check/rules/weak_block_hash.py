@@ -8,7 +8,7 @@ from kvfence.check.facts import Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache
 from kvfence.check.rules.helpers.nodes import engines
-from kvfence.check.rules.helpers.settings import Flag
+from kvfence.check.rules.helpers.settings import Flag, known_version
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
@@ -16,6 +16,7 @@ from kvfence.findings import Severity
 HASH = Flag(Program.VLLM, "prefix_caching_hash_algo", default="sha256", since="0.11.0")
 _SAFE, _WEAK = ("sha256", "sha256_cbor"), ("xxhash", "xxhash_cbor", "builtin", "sha256_cbor_64bit")
 _FIX = "Set --prefix-caching-hash-algo sha256."
+_PRESUMED = f"that this release has the default of every catalogued one, from {HASH.since} on"
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
@@ -27,7 +28,9 @@ def check(inventory: Inventory) -> Iterator[Result]:
             remedy = f"{algorithm.remedy} The hash is also in `curl http://NODE/metrics`."
             yield replace(algorithm, remedy=remedy).inconclusive(node)
         elif algorithm.value in _SAFE:
-            yield Pass(node, f"Blocks are hashed with {algorithm.value}.")
+            presumed = algorithm.at is None and known_version(node).unknown
+            untested = (_PRESUMED,) if presumed else ()
+            yield Pass(node, f"Blocks are hashed with {algorithm.value}.", untested=untested)
         elif algorithm.value in _WEAK:
             summary = (
                 f"Blocks are hashed with {algorithm.value}. A crafted collision gives one tenant "

@@ -76,4 +76,4 @@ def _count(node: Node, flag: str) -> Fact[int] | None:
     found = number(node, flag)
     if found.unknown or found.value < 1 or not found.at:
         return None
-    return Fact(int(found.value), found.at)
+    return Fact(found.value, found.at)

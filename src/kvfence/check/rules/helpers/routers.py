@@ -1,8 +1,10 @@
 """What the catalogue knows of a router."""
 
+from packaging.version import Version
+
 from kvfence.catalog import engines as catalog
 from kvfence.check.facts import Node, Program
-from kvfence.check.rules.helpers.settings import known_version, label, switch
+from kvfence.check.rules.helpers.settings import known_version, label, switch, version
 
 
 def behaviour(node: Node) -> catalog.RouterBehaviour | None:
@@ -12,10 +14,18 @@ def behaviour(node: Node) -> catalog.RouterBehaviour | None:
         if (
             row.program == node.program
             and row.mini_lb == mini
-            and (mini or (not release.unknown and row.covers(release.value)))
+            and (
+                mini or (row.covers(release.value) if release.value else _holds_for_all(row, node))
+            )
         ):
             return row
     return None
+
+
+def _holds_for_all(row: catalog.RouterBehaviour, node: Node) -> bool:
+    """Whether every catalogued release behaves so, and this one is not known to be later."""
+    newest = Version(catalog.engines().newest[row.program])
+    return version(node) is None and not row.since and row.covers(newest)
 
 
 def title(node: Node) -> str:

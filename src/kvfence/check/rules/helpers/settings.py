@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 from packaging.version import Version
@@ -54,8 +55,8 @@ class Flag:
 
     def read(self, node: Node) -> Setting:
         span = engines.Span(since=self.since)
-        applies = node.program is self.program and span.is_known(self.program, version(node))
-        read = {bool: switch, int: number, float: number}.get(type(self.default), setting)
+        applies = node.program is self.program and span.may_cover(self.program, version(node))
+        read = {bool: switch, int: number, float: real}.get(type(self.default), setting)
         return read(node, self.name, self.default if applies else None)
 
     def __str__(self) -> str:
@@ -141,6 +142,7 @@ def switch(node: Node, name: str, default: engines.Scalar | None = None) -> Sett
 
 
 def number(node: Node, name: str, default: engines.Scalar | None = None) -> Setting:
+    """An integer. As in the engines, 64.0 and 1e3 are none."""
     found = setting(node, name, default)
     if found.unknown:
         return found
@@ -148,9 +150,20 @@ def number(node: Node, name: str, default: engines.Scalar | None = None) -> Sett
     if not name.isupper() and (size := _SIZE.fullmatch(text)):
         binary = size[3] or (node.program is Program.VLLM and size[2].isupper())
         unit = (1024 if binary else 1000) ** ("kmg".index(size[2].lower()) + 1)
-        return replace(found, value=float(size[1]) * unit)
+        return replace(found, value=int(Decimal(size[1]) * unit))
     try:
-        value = float(text)
+        return replace(found, value=int(text))
+    except ValueError:
+        return _bad(found, name)
+
+
+def real(node: Node, name: str, default: engines.Scalar | None = None) -> Setting:
+    """A finite number that may have a fraction, such as a time in seconds."""
+    found = setting(node, name, default)
+    if found.unknown:
+        return found
+    try:
+        value = float(str(found.value))
     except ValueError:
         return _bad(found, name)
     return replace(found, value=value) if math.isfinite(value) else _bad(found, name)
@@ -161,10 +174,9 @@ def _default(node: Node, name: str, own: engines.Scalar | None) -> Setting:
     if value is not None:
         return Setting(value)
     known = known_version(node)
-    why = f"{as_typed(name)} is not set, and its default goes by release."
     if known.unknown:
-        return replace(known, why=f"{why} {known.why}")
-    why += f" The catalogue has none for {label(node)}."
+        return known  # in the same words for every rule, so that a report gives the cause once
+    why = f"{as_typed(name)} is not set, and the catalogue has no default for {label(node)}."
     return Setting(None, None, why, f"Set {as_typed(name)} explicitly.")
 
 
