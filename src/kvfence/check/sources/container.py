@@ -45,7 +45,7 @@ _OWN_CODE = re.compile(
     r"\.(?:py|sh)\b|python[\d.]* +-m +(?!pip\b)|\bserve\b|uvicorn|torchrun|\bray job\b"
     r"|^\s*(?:eval\b|(?:exec +)?[\"']?[$\ue000\ue001]|(?:exec +)?\.?/(?!bin/|usr/bin/))"
 )
-OWN_FLAGS = {
+_OWN_FLAGS = {
     Program.SGLANG: re.compile(
         r"--(?:model-path|disaggregation-(?!mode)|hicache-|enable-hierarchical-cache|tp-size"
         r"|mem-fraction-static|max-total-tokens|context-length|disable-radix-cache"
@@ -145,13 +145,17 @@ def _guess(container: Container, reading: Reading) -> None:
         return
     spelt = line.replace("_", "-")
     programs = [program for program in _COMMANDS if program in image]
-    programs += [program for program, flags in OWN_FLAGS.items() if flags.search(spelt)]
+    programs += [program for program, flags in _OWN_FLAGS.items() if flags.search(spelt)]
     if re.search(r"\bsgl\b", image):
         programs.append(Program.SGLANG)
     if re.search(r"llm-d-(?:dev|cuda|rocm|xpu|cpu|aws|hpu)|huggingfaceserver", image):
         programs.append(Program.VLLM)
     if not programs:
-        programs = [p for p in _COMMANDS if container.device and p in f"{container.name} {line}"]
+        # An entry point of its own may take the engine's settings from variables.
+        given = " ".join(map(text_of, container.env.values()))
+        told = f"{container.name} {line} {' '.join(container.env).lower()}"
+        programs = [program for program, flags in _OWN_FLAGS.items() if flags.search(given)]
+        programs += [program for program in _COMMANDS if container.device and program in told]
     if not programs:
         return
     words = [Fact(word, container.at) for word in _COMMANDS[programs[0]].split()]

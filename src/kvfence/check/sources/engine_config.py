@@ -3,7 +3,7 @@
 import json
 
 from kvfence.catalog.flags import FlagKind
-from kvfence.check.facts import Fact, Node, Origin, Program, Reading
+from kvfence.check.facts import Node, Origin, Program, Reading
 from kvfence.check.sources import yaml_tree
 from kvfence.check.sources.flags import describe, parse_flags, table_for
 from kvfence.check.sources.words import Word, secrets_in, vocabulary
@@ -18,23 +18,28 @@ _COMMON = vocabulary(
 )
 
 
-def _words(document: Tree, program: Program) -> list[Word]:
-    table, words = table_for(program), list[Word]()
+def arguments(document: Tree, program: Program) -> list[Tree]:
+    """The command-line arguments that a mapping of flags stands for."""
+    table, words = table_for(program), list[Tree]()
     for key, tree in document.fields.items():
-        flag = Fact(f"--{key}", tree.key.at if tree.key else tree.at)
-        kind, text = table.kinds.get(table.canonical(flag.value)), tree.text.lower()
+        flag = (tree.key or tree).holding(f"--{key}")
+        kind, text = table.kinds.get(table.canonical(flag.text)), tree.text.lower()
         if tree.value is None:
             continue
         if kind in (None, FlagKind.SWITCH) and text in ("true", "yes", "on"):
             words.append(flag)
         elif kind in (None, FlagKind.SWITCH) and text in ("false", "no", "off"):
             # SGLang leaves such a key out. vLLM has switches that are on by default.
-            words += [Fact(f"--no-{key}", flag.at)] if program is Program.VLLM else []
+            words += [flag.holding(f"--no-{key}")] if program is Program.VLLM else []
         elif tree.fields:
-            words += [flag, Fact(json.dumps(tree.plain()), tree.at)]
+            words += [flag, (tree.key or tree).holding(json.dumps(tree.plain()))]
         else:
-            words += [flag, *(item.fact for item in tree.items or [tree])]
+            words += [flag, *(tree.items or [tree])]
     return words
+
+
+def _words(document: Tree, program: Program) -> list[Word]:
+    return [word.fact for word in arguments(document, program)]
 
 
 def config_words(name: str, text: str, program: Program) -> list[Word] | None:

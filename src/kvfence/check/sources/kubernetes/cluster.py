@@ -1,32 +1,29 @@
 """Reads a set of objects, counting each process once however many objects describe it."""
 
-import re
 from collections import defaultdict
 
 from kvfence.check.facts import Node, Reading
 from kvfence.check.sources.container import count
-from kvfence.check.sources.kubernetes.helm import charted
-from kvfence.check.sources.kubernetes.kinds import LWS, workloads
+from kvfence.check.sources.engine_config import read_engine_config
+from kvfence.check.sources.kubernetes.kinds import workloads
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.pod import read_workload
-from kvfence.check.sources.words import vocabulary
+from kvfence.check.sources.kubernetes.search import LWS
 
 MAX_OWNERS = 10
 
-_ENGINE_IMAGE = re.compile(r"^(?:\S*/)?(?:lmsysorg/sglang|vllm-openai)(?:[:@]\S+)?$")
-_NO_PODS = vocabulary(
-    "Node Event ConfigMap ControllerRevision CustomResourceDefinition ServingRuntime "
-    "ClusterServingRuntime LLMInferenceServiceConfig"
-)
+_STORES = ("ConfigMap", "Secret")
 
 
 def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
     cluster = Cluster(objects)
     images: dict[tuple[str, str, str], set[str]] = defaultdict(set)
-    pods = []
+    pods, stores = [], []
     for item in cluster.objects:
         if item.kind == "Pod" and _owner(item):
             pods.append(item)
+        elif item.kind in _STORES:
+            stores.append(item)
         elif _root(item, cluster) is item and not _is_retired(item):
             part = _read(item, cluster)
             images[item.kind, item.namespace, item.name] |= {_image(node) for node in part.nodes}
@@ -48,27 +45,36 @@ def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
             else:
                 alike[key].replicas += 1
         readings[pod.file].absorb(part)
+    for store in stores:  # last, as it is now known what the pods use
+        readings[store.file].absorb(_read(store, cluster))
 
 
 def _read(item: Object, cluster: Cluster) -> Reading:
     reading = Reading()
-    found = [] if item.kind else charted(item.tree)
-    if not found and (item.kind or item.partial or "metadata" in item.tree):
+    try:
         found = list(workloads(item, cluster))
-    for workload in found:
+    except RecursionError:
+        problem = "the documents within this one nest too deeply to follow"
+        return reading.mark_unread(item.tree.at, problem, "Give the inner ones as files.")
+    pods = (pod for workload in found for pod in workload.templates)
+    images = {c.get("image").text for pod in pods for c in pod.get("spec", "containers").items}
+    # One sign is enough, and an image that a container was read with is no sign of another engine.
+    signs = [w for w in found if not w.templates and not _is_among(w.image, images)]
+    if not item.kind and signs and read_engine_config(item.file, item.tree).nodes:
+        signs = []
+    for workload in [*(w for w in found if w.templates), *signs[:1]]:
         workload.name = workload.name or "unnamed"
         reading.absorb(read_workload(workload, item, cluster))
-    if not found and item.kind not in _NO_PODS and "servingEngineSpec" not in item.tree:
-        places = (t for t in item.tree.walk() if _ENGINE_IMAGE.search(t.text[:200]))
-        if image := next(places, None):
-            problem = "this names an engine's image, in a layout that is not known"
-            remedy = "Check the output of `helm template` or `kubectl get pods -o yaml` instead."
-            reading.mark_unread(image.at, problem, remedy)
     for node in reading.nodes:
         node.namespace = item.namespace or None
         if item.kind == "StatefulSet" and (size := node.flags.get("nnodes")):
             node.replicas = -(-node.replicas // max(count(str(size.value)), 1))
     return reading
+
+
+def _is_among(sign: str, images: set[str]) -> bool:
+    sign = sign.removeprefix("docker:")
+    return bool(sign) and any(sign in (image, image.rpartition(":")[0]) for image in images)
 
 
 def _image(node: Node) -> str:
@@ -82,6 +88,8 @@ def _settings(node: Node) -> str:
 def _is_retired(item: Object) -> bool:
     if item.kind == "ReplicaSet":
         return item.tree.get("spec", "replicas").text == "0" and _owner(item) is not None
+    if item.kind == "ControllerRevision":  # a past copy of its owner
+        return _owner(item) is not None
     return item.kind == "Pod" and item.tree.get("status", "phase").text in ("Succeeded", "Failed")
 
 
@@ -105,5 +113,5 @@ def _root(item: Object, cluster: Cluster) -> Object:
         if (owner := _owner(above)) is None or (found := cluster.find(*owner, above)) is None:
             return root
         above = found
-        root = found if next(workloads(found, cluster), None) else root
+        root = found if any(w.templates for w in workloads(found, cluster)) else root
     return item  # owners in a ring

@@ -19,11 +19,22 @@ _VLLM_OPTIONS = (
     "gpuMemoryUtilization",
     "maxLoras",
 )
+SECTIONS = frozenset(
+    {"servingEngineSpec", "routerSpec", "cacheserverSpec", "prefill", "decode", "routing"}
+)
 _SWITCHES = ("enablePrefixCaching", "enableChunkedPrefill")
 
 
 def charted(values: Tree) -> list[Workload]:
-    return [*_production_stack(values), *_model_service(values)]
+    """The workloads of a known chart's values; none if these are something else."""
+    found = [*_production_stack(values)]
+    if "modelArtifacts" in values or any("modelCommand" in c for c in _pools_containers(values)):
+        found += _model_service(values)
+    return found
+
+
+def _pools_containers(values: Tree) -> list[Tree]:
+    return values.get("prefill", "containers").items + values.get("decode", "containers").items
 
 
 def _is_off(tree: Tree) -> bool:

@@ -1,58 +1,54 @@
 """Where each kind of object keeps its pods."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import PurePath
 
-from kvfence.check.sources.container import count, hinted_role
-from kvfence.check.sources.kubernetes import helm, kserve
+from kvfence.check.facts import Fact, UnreadInput
+from kvfence.check.sources.container import count, is_chore
+from kvfence.check.sources.kubernetes import helm, kserve, ome, ray
 from kvfence.check.sources.kubernetes.builders import pod_of, with_gpus, words
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload
+from kvfence.check.sources.kubernetes.search import Search
+from kvfence.check.sources.manifest_secrets import decoded
+from kvfence.check.sources.signs import launches, mentions_engine, names_image, sign
 from kvfence.check.sources.yaml_tree import Tree
 
-LWS = "leaderworkerset.sigs.k8s.io/"
 RBG = ("rbg.workloads.x-k8s.io/", "rolebasedgroup.workloads.x-k8s.io/")
 
 
 def workloads(item: Object, cluster: Cluster) -> Iterator[Workload]:
-    if reader := _KINDS.get(item.kind):
-        return reader(item, cluster)
-    return _search(item.tree, item.name or item.kind.lower(), 1, [])
+    """An object's workloads, and the signs of an engine in it that could not be read."""
+    name = item.name or item.kind.lower() or item.tree.get("name").text or PurePath(item.file).stem
+    if (found := _known(item, cluster)) is not None:
+        return iter(found)
+    return _search(item, cluster, name).within(item.tree)
 
 
-def _search(tree: Tree, name: str, replicas: int, hints: list[Tree]) -> Iterator[Workload]:
-    """Finds the pods of the built-in kinds, of LeaderWorkerSet, and of any kind built like them."""
-    replicas *= count(tree.get("replicas").text) * count(tree.get("slices").text)
-    if group := tree.get("leaderWorkerTemplate"):
-        templates = [group.get("leaderTemplate"), group.get("workerTemplate")]
-        labels = {LWS + "name": name, LWS + "worker-index": "0"}
-        yield Workload(name, list(filter(None, templates)), replicas, hints, labels)
-    elif tree.get("spec", "containers").items:
-        labels = {
-            "statefulset.kubernetes.io/pod-name": f"{name}-0",
-            "apps.kubernetes.io/pod-index": "0",
-        }
-        yield Workload(name, [tree], replicas, hints, labels)
-    elif tree.get("containers").items:
-        yield Workload(name, [tree.holding({"spec": tree})], replicas, hints)
-    elif tree.get("image").text and (tree.get("args").items or tree.get("command").items):
-        yield Workload(name, [pod_of(tree)], replicas, hints)
-    else:
-        for key, child in tree.fields.items():
-            if key in ("status", "metadata"):
-                continue
-            label = child.holding(key)
-            if child.fields and hinted_role([label.fact]):
-                yield from _search(child, f"{name}-{key}", replicas, [label, *hints])
-            elif child.fields:
-                yield from _search(child, name, replicas, hints)
-            for entry in child.items:
-                own = entry.get("name")
-                inner = f"{name}-{own.text}" if own.text else name
-                yield from _search(entry, inner, replicas, [own, *hints])
+def _known(item: Object, cluster: Cluster) -> list[Workload] | None:
+    """None unless its kind has a reader, and it is laid out as that reader expects."""
+    if (reader := _KINDS.get(item.kind)) is None:
+        return None
+    if kserve.is_used(item, cluster):
+        return []
+    found = list(reader(item, cluster))
+    if reader in (_nothing, _secret):
+        return found
+    pods = (template for workload in found for template in workload.templates)
+    read = any(pod.get("spec", "containers") for pod in pods) or any(w.unread for w in found)
+    return found if read else None
 
 
-def _role_based_group(item: Object, _: Cluster) -> Iterator[Workload]:
+def _search(item: Object, cluster: Cluster, name: str) -> Search:
+    def known(tree: Tree) -> list[Workload] | None:
+        return None if tree is item.tree else _known(Object(tree, item.file), cluster)
+
+    return Search(name, known, cluster.used)
+
+
+def _role_based_group(item: Object, cluster: Cluster) -> Iterator[Workload]:
     spec = item.tree.get("spec")
     shared = {t.get("name").text: t.get("template") for t in spec.get("roleTemplates").items}
     for role in spec.get("roles").items:
@@ -78,7 +74,7 @@ def _role_based_group(item: Object, _: Cluster) -> Iterator[Workload]:
             distinct = templates[: 1 if templates[0] is templates[1] else 2]
             yield Workload(full_name, distinct, replicas, [name], labels, whole)
         else:
-            yield from _search(role, full_name, 1, [name])
+            yield from replace(_search(item, cluster, full_name), hints=(name,)).within(role)
 
 
 def _dynamo(item: Object, _: Cluster) -> Iterator[Workload]:
@@ -126,19 +122,51 @@ def _dynamo_pod(part: Tree, shared_env: list[Tree]) -> Tree:
     return put(template, "spec.containers", main.holding([main, *others]))
 
 
-def _ray(item: Object, _: Cluster) -> Iterator[Workload]:
-    """Ray starts the engine from Python, so its flags stay unknown."""
+def _ray(item: Object, cluster: Cluster) -> Iterator[Workload]:
     spec = item.tree.get("spec")
     config = spec.get("rayClusterConfig") or spec.get("rayClusterSpec") or spec
     groups = [config.get("headGroupSpec"), *config.get("workerGroupSpecs").items]
-    templates = [group.get("template") for group in groups]
-    serve = spec.get("serveConfigV2")
-    if any(sign in serve.text.lower() for sign in ("llm_configs", "ray.serve.llm", "vllm")):
-        main = next(iter(templates[-1].get("spec", "containers").items), serve.holding(None))
-        main = put(main, "command", serve.holding(words(serve, "vllm", "serve")))
-        yield Workload(item.name, [pod_of(put(main, "args", serve.holding([])))], whole=False)
-    else:
+    templates = [ray.ray_pod(group.get("template")) for group in groups if group.get("template")]
+    if templates:
         yield Workload(item.name, templates)
+    mains = [template.get("spec", "containers").items[0] for template in templates]
+    images = [main.get("image") for main in mains[1:] or mains]  # the workers', if there are any
+    image = images[0] if len({image.text for image in images}) == 1 else None
+    search = replace(_search(item, cluster, item.name), image=image)
+    application = spec.get("serveConfigV2") or spec.get("serveConfig") or spec.get("entrypoint")
+    found = list(search.within(application))
+    kind = spec.get("serveService", "spec", "type")
+    for workload in found if kind.text in ("LoadBalancer", "NodePort") else ():
+        workload.published = Fact(f"a {kind.text} Service", kind.at)
+    if any(workload.templates for workload in found):
+        yield from found
+        return
+    # Its own Python starts the engine, so the flags stay unknown.
+    engines = [main.get("image").text for main in mains if names_image(main.get("image"))]
+    told = " ".join([*(tree.text for tree in application.walk()), *engines]).lower()
+    if application and not is_chore(application.text) and (found or mentions_engine(told)):
+        command = words(application, "sglang" if "sglang" in told else "vllm", "serve")
+        fields = {"image": image or spec.holding(None), "command": spec.holding(command)}
+        yield Workload(item.name, [pod_of(application.holding(fields))], whole=False)
+
+
+def _inference_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
+    return (ome.service if ome.is_service(item) else kserve.inference_service)(item, cluster)
+
+
+def _runtime(item: Object, _: Cluster) -> Iterator[Workload]:
+    return ome.runtime(item) if ome.is_runtime(item) else kserve.runtime(item)
+
+
+def _secret(item: Object, cluster: Cluster) -> Iterator[Workload]:
+    """No line of a Secret is ever quoted, so an engine in one is not read."""
+    name = item.tree.get("metadata", "name")
+    values = (name.holding(value) for value in decoded(item.tree).values())
+    hidden = any(sign(value) or launches(value.text) for value in values)
+    if hidden and item.tree not in cluster.used:
+        problem = "this Secret holds an engine's command or arguments"
+        unread = UnreadInput(name.at, problem, "Add the workload that uses it, or its pods.")
+        yield Workload(item.name, [], unread=unread)
 
 
 def _nothing(item: Object, cluster: Cluster) -> Iterator[Workload]:
@@ -151,14 +179,13 @@ _KINDS: dict[str, Callable[[Object, Cluster], Iterator[Workload]]] = {
     "DynamoComponentDeployment": _dynamo,
     "LLMInferenceService": kserve.llm_service,
     "LLMInferenceServiceConfig": kserve.llm_service,
-    "InferenceService": kserve.inference_service,
-    "ServingRuntime": kserve.runtime,
-    "ClusterServingRuntime": kserve.runtime,
+    "InferenceService": _inference_service,
+    "ServingRuntime": _runtime,
+    "ClusterServingRuntime": _runtime,
     "VLLMRuntime": lambda item, _: helm.vllm_runtime(item.name, item.tree.get("spec")),
     "RayService": _ray,
     "RayCluster": _ray,
     "RayJob": _ray,
-    # These hold a schema or a past copy of a pod.
-    "CustomResourceDefinition": _nothing,
-    "ControllerRevision": _nothing,
+    "Secret": _secret,
+    "CustomResourceDefinition": _nothing,  # a schema
 }

@@ -1,6 +1,7 @@
 """KServe's kinds, whose commands its controller writes."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.container import count
@@ -16,8 +17,6 @@ _EXTRA = "VLLM_ADDITIONAL_ARGS"
 def llm_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
     own = item.tree.get("spec")
     is_preset = item.kind != "LLMInferenceService"
-    if is_preset and (cluster.by_kind["LLMInferenceService"] or "template" not in own):
-        return  # read as part of the services that name it
     spec, whole = own.holding(None), not is_preset
     for reference in own.get("baseRefs").items:
         base = cluster.find("LLMInferenceServiceConfig", reference.get("name").text, item)
@@ -30,6 +29,8 @@ def llm_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
         pools.append(("-prefill", "prefill", prefill))
     for suffix, role, pool in pools:
         pod = pool.get("template") or pool.get("worker")
+        if is_preset and not pod:
+            continue
         containers = pod.get("containers").items or [pool.holding(None)]
         main = next((c for c in containers if c.get("name").text == "main"), containers[0])
         served = [_served(c, spec.get("model")) if c is main else c for c in containers]
@@ -66,8 +67,7 @@ def inference_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
     pod, whole = predictor, True
     if model := predictor.get("model"):
         name, kind = model.get("runtime"), model.get("modelFormat", "name")
-        found = cluster.find("ServingRuntime", name.text, item)
-        found = found or cluster.find("ClusterServingRuntime", name.text, item)
+        found = find_runtime(name.text, item, cluster)
         base = found.tree.get("spec") if found else model.holding(None)
         main = next(iter(base.get("containers").items), model.holding(None))
         args = main.get("args").items + model.get("args").items
@@ -82,7 +82,32 @@ def inference_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
     yield Workload(f"{item.name}-predictor", [template], replicas, [], labels, whole)
 
 
-def runtime(item: Object, cluster: Cluster) -> Iterator[Workload]:
+def runtime(item: Object) -> Iterator[Workload]:
     """A runtime runs nothing until a service names it, and that service adds arguments."""
-    if not cluster.by_kind["InferenceService"]:
-        yield Workload(item.name, [item.tree], whole=False)
+    yield Workload(item.name, [item.tree], whole=False)
+
+
+def find_runtime(name: str, service: Object, cluster: Cluster) -> Object | None:
+    found = cluster.find("ServingRuntime", name, service)
+    return found or cluster.find("ClusterServingRuntime", name, service)
+
+
+def is_used(item: Object, cluster: Cluster) -> bool:
+    """Whether it is a runtime or a preset, and is read as part of a service that names it."""
+    return item.kind.endswith(("ServingRuntime", "ServiceConfig")) and item in _bases(cluster)
+
+
+@lru_cache(maxsize=1)
+def _bases(cluster: Cluster) -> set[Object | None]:
+    bases = set()
+    for service in cluster.by_kind["InferenceService"]:
+        spec = service.tree.get("spec")
+        base = find_runtime(spec.get("predictor", "model", "runtime").text, service, cluster)
+        bases.add(base if base and base.tree.get("spec", "containers") else None)
+        if "predictor" not in spec:  # OME's
+            base = find_runtime(spec.get("runtime", "name").text, service, cluster)
+            bases.add(base if base and base.tree.get("spec", "engineConfig") else None)
+    for service in cluster.by_kind["LLMInferenceService"]:
+        for name in (base.get("name") for base in service.tree.get("spec", "baseRefs").items):
+            bases.add(cluster.find("LLMInferenceServiceConfig", name.text, service))
+    return bases

@@ -69,6 +69,7 @@ class Cluster:
 
     def __init__(self, objects: Iterable[Object]) -> None:
         self.objects = list(objects)
+        self.used: set[Tree] = set()  # Secrets and ConfigMaps' entries that a pod has read
         self._named = _Namespaced[Object]()
         self._in_file = _Namespaced[Object]()
         self._routes = _Namespaced[Fact[str]]()

@@ -49,6 +49,9 @@ class Workload:
     paired: bool = False  # with a prefill, so that a worker with no role is a decode
     router: bool = False  # though no command says so
     published: Fact[str] | None = None
+    open_env: bool = False  # whatever starts it may set other variables
+    unread: UnreadInput | None = None  # a sign of an engine, which stands if no pod shows one
+    image: str = ""  # that sign, if it is an image
 
 
 def read_workload(workload: Workload, owner: Object, cluster: Cluster) -> Reading:
@@ -58,6 +61,8 @@ def read_workload(workload: Workload, owner: Object, cluster: Cluster) -> Readin
         if any(n.is_engine for n in reading.nodes):
             part.nodes = []  # the other ranks of the leader's engine
         reading.absorb(part)
+    if workload.unread and not (reading.nodes or reading.unread):
+        reading.unread.append(workload.unread)
     for node in reading.nodes:
         node.replicas = workload.replicas
         node.published = node.published or workload.published
@@ -121,7 +126,7 @@ class _Pod:
             env,
             lambda path: self._mounted(tree, path),
             all_flags=own and self.workload.whole and not (self.owner.open_args or open_words),
-            all_env=all_env and self.workload.whole and not partial,
+            all_env=all_env and self.workload.whole and not (partial or self.workload.open_env),
             device=_device(tree),
             hints=[*hints, Fact(self.workload.name, at)],
             published=list(self._published(tree)),
@@ -152,6 +157,7 @@ class _Pod:
         data = found.tree.get("data")
         if kind == "ConfigMap":
             return data.fields, not found.partial
+        self.cluster.used.add(found.tree)
         # No line of a Secret is ever quoted.
         blank = Source(found.file, "")
         return {key: Tree(value, blank) for key, value in decoded(found.tree).items()}, True
@@ -164,6 +170,7 @@ class _Pod:
                 if name := source.get(f"{prefix}Ref", "name"):
                     entries, known = self._store(kind, name.text)
                     whole &= known
+                    self.cluster.used.update(entries.values())
                     for key, value in entries.items():
                         at = name.at if kind == "Secret" else value.at
                         env[source.get("prefix").text + key] = Fact(value.text, at)
@@ -179,6 +186,7 @@ class _Pod:
                 entries, _ = self._store(kind, reference.get("name").text)
                 if (value := entries.get(reference.get("key").text)) is None:
                     return Fact(Unresolved(f"its {kind} is not among the inputs"), at)
+                self.cluster.used.add(value)
                 return Fact(value.text, at if kind == "Secret" else value.at)
         if entry.get("valueFrom"):
             return Fact(Unresolved("it is set when the pod starts"), at)
@@ -203,6 +211,7 @@ class _Pod:
                 keys = {item.get("path").text: item.get("key").text for item in items.items}
                 key = keys.get(inner, "") if keys else inner
                 if entry := self._store("ConfigMap", name.text)[0].get(key):
+                    self.cluster.used.add(entry)
                     self.opened[shown := f"ConfigMap/{name.text}/{key}"] = entry
                     return shown, entry.text
         return None
