@@ -2,7 +2,8 @@
 
 import pytest
 
-from kvfence.catalog.advisories import built_in, read_catalogue
+from kvfence.catalog.advisories import built_in
+from kvfence.check.catalogue import read_catalogue
 from kvfence.check.facts import Unresolved
 from tests.check.captures import FOLDER
 from tests.check.inventories import sglang, vllm, worst

@@ -1,11 +1,10 @@
-"""Known faults, and the releases that have them. The data is in advisories.toml, or a user's."""
+"""Known faults, and the releases that have them. The data is in advisories.toml."""
 
 import datetime
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,10 +12,6 @@ from packaging.version import Version
 
 from kvfence.catalog import read_data
 from kvfence.catalog.engines import Span, engines, release
-from kvfence.text import read_toml
-
-VERSION = 1
-_SHAPE = "The manual's page on `check` gives the fields of a catalogue of advisories"
 
 Engine = Literal["sglang", "vllm"]
 Text = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=4000)]
@@ -90,7 +85,9 @@ class Advisory(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"{self.program} {'; '.join(map(str, self.affected))}"
 
 
-class _File(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class CatalogueFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The format of advisories.toml, and of a user's own."""
+
     version: int
     date: datetime.date
     newest: dict[Engine, str] = {}
@@ -118,29 +115,13 @@ class Catalogue:
 
 @cache
 def built_in() -> Catalogue:
-    file = msgspec.convert(read_data("advisories.toml"), _File)
+    file = msgspec.convert(read_data("advisories.toml"), CatalogueFile)
     newest = {name: Version(number) for name, number in engines().newest.items()}
     return Catalogue(file.date, newest, file.advisory)
 
 
 def advisories() -> tuple[Advisory, ...]:
     return built_in().advisories
-
-
-def read_catalogue(path: Path | None) -> Catalogue:
-    """kvfence's own advisories and those in a user's file. Of two with one id, the later holds."""
-    own = built_in()
-    if path is None:
-        return own
-    file = read_toml(path, _File, VERSION, _SHAPE)
-    ours, theirs = ({a.id.lower(): a for a in each} for each in (own.advisories, file.advisory))
-    if file.date < own.date:
-        # It cannot vouch for a release against what was learnt since.
-        added = (advisory for id, advisory in theirs.items() if id not in ours)
-        return Catalogue(own.date, own.newest, (*own.advisories, *added))
-    newest = {name: max(Version(n), own.newest[name]) for name, n in file.newest.items()}
-    changed = tuple(a.id for id, a in ours.items() if theirs.get(id, a) != a)
-    return Catalogue(file.date, {**own.newest, **newest}, tuple((ours | theirs).values()), changed)
 
 
 def _release(text: str) -> Version:

@@ -8,9 +8,9 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from kvfence.catalog.advisories import read_catalogue
 from kvfence.check import waivers
 from kvfence.check.baseline import save_baseline
+from kvfence.check.catalogue import read_catalogue
 from kvfence.check.facts import Fact, Node, Position, Presumed, Program, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge

@@ -26,7 +26,7 @@ def explain(
 
     from rich.markdown import Markdown
 
-    from kvfence.catalog.advisories import read_catalogue
+    from kvfence.check.catalogue import read_catalogue
     from kvfence.report.explanations import by_kind, explained
     from kvfence.report.markup import escape
 
