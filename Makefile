@@ -12,8 +12,9 @@ ONLY ?=
 GUARD_PYTEST := $(VENV)/guard-pytest
 CLIENT_TOOLS := $(abspath $(VENV))/client-tools
 DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
+CLUSTER_TOOLS := $(abspath $(VENV))/cluster-tools
 
-.PHONY: demo test test-guard test-fields test-clients test-deploy test-install lint verify demo-sglang test-engines matrix benchmark
+.PHONY: demo test test-guard test-fields test-clients test-deploy test-cluster test-install lint verify demo-sglang test-engines matrix benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -41,6 +42,9 @@ test-clients: $(VENV)/.installed-dev $(CLIENT_TOOLS)/.installed
 
 test-deploy: $(VENV)/.installed-dev $(DEPLOY_TOOLS)/.installed
 	PATH="$(DEPLOY_TOOLS)/bin:$$PATH" $(BIN)/pytest -q -rs tests/deploy
+
+test-cluster: $(VENV)/.installed-dev $(CLUSTER_TOOLS)/.installed
+	PATH="$(CLUSTER_TOOLS)/bin:$$PATH" $(BIN)/pytest -q -m cluster tests/cluster
 
 test-install:
 	PYTHON=$(PYTHON) tests/docs/installs.sh
@@ -110,6 +114,15 @@ $(CLIENT_TOOLS)/.installed: | $(BIN)/python
 	  @openai/codex @anthropic-ai/claude-code
 	$(PYTHON) -m venv $(CLIENT_TOOLS)/python
 	$(CLIENT_TOOLS)/python/bin/pip install --quiet openai anthropic openai-agents
+	touch $@
+
+$(CLUSTER_TOOLS)/.installed: | $(BIN)/python
+	@command -v micromamba >/dev/null || { \
+	  echo "micromamba is missing. Or put etcd, kube-apiserver, kubectl and openssl on PATH and run pytest -m cluster" >&2; \
+	  exit 1; }
+	rm -rf $(CLUSTER_TOOLS)
+	micromamba create --quiet --yes --prefix $(CLUSTER_TOOLS) --override-channels \
+	  --channel conda-forge kubernetes-server kubernetes-client etcd openssl
 	touch $@
 
 # conda-forge's prometheus has no promtool, so Debian's is unpacked, which needs no root.

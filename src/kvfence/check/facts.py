@@ -133,6 +133,7 @@ class Node:
     replicas: int = 1
     url: str | None = None  # a live node's, with no credentials
     namespace: str | None = None  # in Kubernetes; None if its source names none
+    from_cluster: bool = False  # a live namespace's, so already tied to its own log and spec
     # By the engine's own long name in snake case, as SGLang's `server_args` has them. A switch is
     # a bool; other values are as read, so a number may be a string. Any may be `Unresolved`.
     flags: dict[str, Fact[Any]] = field(default_factory=dict)

@@ -41,10 +41,11 @@ def merge(
 ) -> Inventory:
     """`versions` are the user's, for a program or for any engine, where no source has one."""
     unread: list[UnreadInput] = []
-    views = [node for view in views for node in split_by_role(view)]
+    tied = [view for view in views if view.from_cluster]
+    views = [node for view in views if not view.from_cluster for node in split_by_role(view)]
     declared = [view for view in views if view.origins == {Origin.DECLARED}]
     running = _by_place([view for view in views if view.origins != {Origin.DECLARED}])
-    proxies = [n for n in running + declared if not n.is_engine]
+    proxies = [n for n in running + declared + tied if not n.is_engine]
     running = [n for n in running if n.is_engine]
     declared = [n for n in declared if n.is_engine]
     notes = [node for node in running if node.origins <= _SIDE_NOTES]
@@ -54,6 +55,7 @@ def merge(
     running = _where_unique(running, lambda n: (n.program, _role(n)))
     engines = _with_notes(_with_declared(running, declared), notes, unread)
     _drop_presumed(engines, versions)
+    engines += [node for node in tied if node.is_engine]
     unversioned = {node.program for node in engines if not node.version} - versions.keys()
     if None in versions and len(unversioned) > 1:
         raise InputError(

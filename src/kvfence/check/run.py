@@ -19,6 +19,7 @@ from kvfence.check.rules import RULES, judge
 from kvfence.check.rules.capacity_drift import capacity_drift
 from kvfence.check.rules.helpers.nodes import PAIR, backend, role
 from kvfence.check.rules.helpers.pool import effective_pool
+from kvfence.check.sources.namespace import read_namespaces
 from kvfence.check.views import flag
 from kvfence.errors import InputError
 from kvfence.files import WriteError
@@ -46,6 +47,8 @@ class CheckOptions:
     output: Path | None = None
     fail_on: Severity = Severity.INFO
     advisories: Path | None = None
+    namespaces: Sequence[str] = ()
+    context: str | None = None  # kubectl's
 
 
 class UnsavedBaselineError(InputError):
@@ -76,6 +79,8 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
 
         status("Asking the live nodes")
         reading.absorb(read_urls(urls, options.key, options.timeout))
+    if options.namespaces:
+        read_namespaces(options.namespaces, options.context, options.timeout, reading, status)
     status("Applying the rules")
     redactor = Redactor([options.key or "", *reading.secrets])
     inventory = merge(reading.nodes, versions, options.salted)

@@ -21,9 +21,16 @@ from kvfence.findings import Severity
 
 def check(
     targets: Annotated[
-        list[str],
+        list[str] | None,
         Argument(metavar="PATH_OR_URL...", help="Files, folders, nodes' URLs, or - for stdin."),
-    ],
+    ] = None,
+    namespace: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Read this Kubernetes namespace through kubectl. Repeatable."),
+    ] = None,
+    context: Annotated[
+        str | None, Option(metavar="NAME", help="The kubectl context for --namespace.")
+    ] = None,
     engine_version: Annotated[
         list[str] | None,
         Option(
@@ -37,7 +44,7 @@ def check(
         str | None, Option(metavar="VAR", help="Variable that holds the key of the live nodes.")
     ] = None,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="Time for one request to a live node.")
+        float, Option(metavar="SECONDS", help="Time for one request to a live node or cluster.")
     ] = 10.0,
     waivers: Annotated[
         Path | None, Option(metavar="FILE", help="Findings that you accept, until a date.")
@@ -60,6 +67,11 @@ def check(
     if not 0 < timeout <= 3600:
         raise InputError(f"--timeout must be above 0 and at most 3,600, not {timeout}")
     named = (*map(Path, targets), waivers, advisories)
+    if not (targets := targets or []) and not namespace:
+        raise InputError("name a file, a folder or a node's URL, or give --namespace NAME")
+    if context is not None and not namespace:
+        raise InputError("--context needs --namespace")
+    named = (*map(Path, targets), waivers)
     require_writable(output, inputs=(*named, baseline))
     require_writable(save_baseline, inputs=(*named, output))
     options = CheckOptions(
@@ -74,6 +86,8 @@ def check(
         output=output,
         fail_on=fail_on,
         advisories=advisories,
+        namespaces=namespace or (),
+        context=context,
     )
     try:
         with status_lines("Reading the inputs") as status:
