@@ -99,6 +99,7 @@ class Origin(StrEnum):
 class EventKind(StrEnum):
     REJECTED = "rejected"  # a prompt over the node's limit
     TRUNCATED = "truncated"  # one that was cut to fit it
+    UNREAD_REJECTION = "unread-rejection"  # the words of either, in a line that was not understood
     RELEASE_TIMEOUT = "release-timeout"
     CHECKSUM_SKIPPED = "checksum-skipped"
     CANARY_INSTALLED = "canary-installed"

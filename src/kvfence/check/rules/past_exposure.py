@@ -68,6 +68,8 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
             doubts.append(doubt)
         if prefills:
             stale += (e for e in suspect if version(run) or e.kind is EventKind.TRUNCATED)
+    if not stale and not doubts:
+        doubts += _unplaced(node, runs)
     if stale or doubts or not any(_role(run, node) for run in runs):
         return stale, doubts
     summary = "The prefill log shows no rejected or truncated prompt that went on to decode."
@@ -77,6 +79,25 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
         untested += (NEVER_RUN,)
     detail: Window = {"from": runs[0].started, "to": runs[-1].last_seen}
     return [], [Pass(node, summary, untested=untested, detail=detail)]
+
+
+def _unplaced(node: Node, prefill_runs: list[Node]) -> Iterator[Result]:
+    """Rejections that may be this prefill's, though the log does not show it."""
+    if not prefill_runs:
+        return
+    unread = [e for run in prefill_runs for e in events(run, EventKind.UNREAD_REJECTION)]
+    others = [run for run in node.runs if _role(run, node) not in (Role.PREFILL, None)]
+    if unread:
+        summary = "A line tells of a rejected or truncated prompt, in a form that was not read."
+        remedy = "Read that line, and give the log as the engine wrote it."
+        yield Inconclusive(node, summary, remedy, [unread[0].at])
+    elif mixed := [event for run in others for event in _suspect(run)]:
+        summary = (
+            "The log holds start-ups of prefill and of another role, and does not show which of "
+            "them rejected or truncated a prompt."
+        )
+        remedy = "Give each node's log as its own file, or with its pod's name on each line."
+        yield Inconclusive(node, summary, remedy, [mixed[0].at])
 
 
 def _decode_guarded(decodes: list[Node], run: Node, suspect: list[Event]) -> bool:
@@ -173,6 +194,8 @@ RULE = Rule(
         Each id is of a request that read stale pages. The log does not show whose text was in them.
         Late writes are not logged, so a pass says nothing of those, nor of any time outside the
         log.
+
+        A rejection that cannot be read, or tied to one node, makes the rule inconclusive.
 
         Turning the guard on later does not clear a prompt. The logs of prefill and of every decode
         node must show that it was enforcing at that time, on a release on which it was tried. The

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from kvfence.check.facts import Event, EventKind, Program
+from kvfence.check.facts import Event, EventKind, Position, Program
 from kvfence.check.sources.log.header import LogMessage
 from kvfence.check.sources.log.node_log import NodeLog
 
@@ -38,6 +38,15 @@ _EVENTS = [(kind, re.compile(p, re.DOTALL)) for kind, group in _PATTERNS.items()
 _GOOD_NEWS = (EventKind.GUARD_ACTIVE, EventKind.CANARY_INSTALLED)
 _GUARD = {kind for kind in EventKind if kind.startswith("guard-")}
 _BROKEN_ID = re.compile(rf"{_OVER}(?P<tokens>{_N}) > (?P<last>{_N})$")
+_REJECTION = re.compile(
+    r"exceeds the maximum (?:allowed length|number of tokens: )|longer than the KV cache pool size"
+    r"|longer than the maximum allowed length .{0,80}Truncating"
+)
+# Lines that hold a caller's words, and the reply that tells a caller of its rejection.
+_QUOTING = re.compile(
+    r'Receive: |Finish: |Received request |INFO: +\S+ - "(?![^"]*" \d{3} .*exceeds)'
+    r"|(?:\[\w+\] Error|ValueError): (?!.*self\.rid=)"
+)
 _DATA_PARALLEL = re.compile(r" DP ?\d+")
 
 
@@ -60,6 +69,12 @@ def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
             "a rejection does not start its line: a request's id may hold line breaks",
             "Read the lines before it, which a caller may have written, and remove any such.",
         )
+        return True
+    if (found := _REJECTION.search(message.text)) and not _QUOTING.match(message.text):
+        if log.run.node.program is Program.VLLM or message.program is Program.VLLM:
+            return False
+        at = message.place(found)
+        log.record(Event(EventKind.UNREAD_REJECTION, Position(at.file, at.line), message.time))
         return True
     return False
 

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvfence.check.facts import Fact, Position, Program
-from kvfence.check.sources.log.wrappers import Line
+from kvfence.check.sources.log.emitters import Emitter
 
-# Ray's and vLLM's process names, torchrun's ranks and srun's task numbers.
+# Ray's and vLLM's process names, torchrun's and mpirun's ranks and srun's task numbers.
 _LAUNCHER = (
-    r"(?:\((?:[^()]{0,120} )?pid=\d+[^()]{0,80}\) +|\[(?:rank|default)\d+\]: ?| {0,4}\d{1,5}: )"
+    r"(?:\((?:[^()]{0,120} )?pid=\d+[^()]{0,80}\) +|\[(?:rank|default)\d+\]: ?| {0,4}\d{1,5}: "
+    r"|\[\d+,\d+\]<std(?:out|err)>: ?|\[\d{1,5}\] )"
 )
 _DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _OWN = (
@@ -16,10 +18,30 @@ _OWN = (
     r"|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (?P<vllm>\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{1,6})?)"
     r" \[?[^\s\]]{1,200}:\d+\] "
     rf"|(?P<router>{_DATE}) +[A-Z]{{4,5}} (?P<crate>\w+)::[\w:]+ (?:(?P<path>\S+):\d+: )?"
+    r"|(?P<dynamo>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)[\d.]{0,10}Z +[A-Z]{4,5} [\w.:<>]{1,200}: "
 )
 _HEADER = re.compile(rf"(?P<launcher>{_LAUNCHER}{{0,4}})(?:{_OWN})?")
 # A progress bar leaves its line open, so the next message follows it directly.
 _AFTER_BAR = re.compile(rf"(?:\r|(?:/s|s/it)[^\]\r]{{0,80}}\] *)(?={_LAUNCHER}{{0,4}}(?:{_OWN}))")
+# How the messages that matter begin, for a log in a format of the operator's own.
+_BARE = (
+    r"server_args=(?:\{'|ServerArgs\()|non-default args: \{|args: Namespace\("
+    r"|max_total_num_tokens=\d+, chunked|(?:Prefill|Decode) batch[,.] #|vLLM API server version \d"
+    r"|Initializing an? (?:V\d )?LLM engine \(v|Input length \(\d+ tokens\) exceeds"
+    r"|Request \S{1,256} exceeds the maximum number|Request length is longer than the KV"
+    r"|The input \(\d+ tokens\) is longer than the maximum|KV pool holds \d"
+    r"|Deferred KV release for room |KV checksum skipped|kvfence guard (?:failed|refused|would)"
+)
+# Where an engine's line starts, in whatever wraps it.
+MESSAGE = re.compile(rf"(?:(?<![\w:.\[-]){_LAUNCHER}{{1,4}})?(?:{_OWN}|(?P<bare>{_BARE}))")
+
+
+class Line(NamedTuple):
+    emitter: Emitter
+    number: int
+    text: str
+    whole: bool  # False if its end may be missing
+    time: str | None = None  # a collector's
 
 
 @dataclass(slots=True)
@@ -61,4 +83,5 @@ def split(file: str, line: Line) -> LogMessage:
     if header.end() == header.end("launcher") and (bar := _AFTER_BAR.search(line.text)):
         header = _HEADER.match(line.text, bar.end()) or header
     time = header["sglang"] or header["vllm"] or header["router"]
+    time = time or (header["dynamo"] and header["dynamo"].replace("T", " "))
     return LogMessage(file, line, header, line.text[header.end() :], time)

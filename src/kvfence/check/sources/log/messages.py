@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from kvfence.check.facts import Fact, Program, Role
 from kvfence.check.sources.log.events import read_event
-from kvfence.check.sources.log.header import LogMessage, split
+from kvfence.check.sources.log.header import LogMessage
 from kvfence.check.sources.log.node_log import NodeLog
-from kvfence.check.sources.log.wrappers import Line
 
 Found = re.Match[str]
 
@@ -18,29 +17,25 @@ _DEVICE = re.compile(r"device_config=(\w+),")
 _MODEL = re.compile(r"with config: model='([^']+)'")
 _PREFILL = re.compile(r"#(?:bootstrap|unbootstrapped|inflight|transferring)-req")
 _DECODE = re.compile(r"#(?:prealloc|transfer)-req|pre-allocated usage")
-_STRAY = re.compile(
-    r"server_args=(?:\{'|ServerArgs\()model_path|non-default args: \{"
-    r"|Input length \(\d+ tokens\) exceeds the maximum allowed length.*self\.rid="
+_RESOLVED = re.compile(
+    r"(?<=, )(?:(?P<switch>enable_prefix_caching)=(?P<on>True|False)"
+    rf"|(?P<name>max_seq_len|(?:tensor|pipeline|data)_parallel_size)=(?P<size>{_N})(?=,))"
 )
 
 
-def read_line(log: NodeLog, line: Line) -> None:
-    message = split(log.file, line)
+def read_message(log: NodeLog, message: LogMessage) -> None:
     # Where a program prefixes its messages, a line with no prefix may be part of a prompt.
     trusted = bool(message.time or message.header["launcher"]) or not log.stamped
     log.stamped |= message.time is not None
+    log.lines.append(message.line.number)
+    del log.lines[1:-1]
+    if not log.stamped:
+        message.time = message.line.time
     if not read_event(log, message, trusted=trusted) and trusted:
         for pattern, handle in _MESSAGES:
             if found := pattern.match(message.text):
                 handle(log, message, found)
                 break
-        else:
-            if not log.stamped and _STRAY.search(message.text):
-                log.mark_unread(
-                    line.number,
-                    "an engine's message follows a prefix of an unknown kind",
-                    "Give the log as the engine, kubectl, Docker or journalctl writes it.",
-                )
     if message.time:
         node = log.run.node
         # Ranks write slightly out of order. vLLM gives no year, so its times do not compare.
@@ -114,15 +109,23 @@ def _vllm_banner(log: NodeLog, message: LogMessage, found: Found) -> None:
 
 
 def _vllm_args(log: NodeLog, message: LogMessage, found: Found) -> None:
-    run, at = log.run, message.at(0, len("non-default args"))
+    run, at = log.run, message.at(0, message.text.index(":"))
     after_banner = run.node.program is Program.VLLM and run.node.started
-    if run.arguments or run.pool or not after_banner:
+    # Some releases log their arguments in both ways, one after the other.
+    again = run.arguments and run.arguments[0].text[0] != message.text[0] and not run.resolved
+    if (run.arguments and not again) or run.pool or not after_banner:
         log.restart(Program.VLLM, at, message.time)
     log.run.arguments = log.parse(message.text, found.end()), at
 
 
 def _vllm_engine(log: NodeLog, message: LogMessage, found: Found) -> None:
+    known = log.run.node.version
+    if known and known.value != found["version"] and not log.run.node.started:
+        log.restart(Program.VLLM, message.place(found), None)
     node = log.identify(Program.VLLM, message.place(found))
+    for setting in _RESOLVED.finditer(message.text):
+        value = setting["on"] == "True" if setting["switch"] else int(setting["size"])
+        log.run.resolved[setting["switch"] or setting["name"]] = Fact(value, message.place(setting))
     node.version = node.version or message.fact(found, "version")
     if device := _DEVICE.search(message.text):
         node.device = message.fact(device, 1)
@@ -190,7 +193,7 @@ _HANDLERS: dict[str, Callable[[NodeLog, LogMessage, Found], None]] = {
     r"(?:Engine \d+: )?Avg prompt throughput: ": _traffic,
     rf"(?:[ ▄█▀]*█  version|vLLM (?:API )?server version) {_VERSION}": _vllm_banner,
     r"The server is fired up and ready to roll!": _ready,
-    r"non-default args: \{": _vllm_args,
+    r"non-default args: \{|args: Namespace\(": _vllm_args,
     rf"Initializing an? (?:V\d )?LLM engine \(v{_VERSION}\)": _vllm_engine,
     rf"Using max model len ({_N})$": _vllm_context,
     r"(?P<shown>(?P<device>[A-Z]{3,4})(?: \+ host)? KV cache size: (?P<size>\d[\d,]{0,20}) tokens)"

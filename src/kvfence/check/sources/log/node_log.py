@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvfence.check.facts import Event, EventKind, Fact, Node, Origin, Position, Program, Reading
 from kvfence.check.sources.log.arguments import Arguments
@@ -24,6 +25,8 @@ class ProcessRun:
     kinds: set[EventKind] = field(default_factory=set)
     plain_batches: set[str] = field(default_factory=set)
     serving: bool = False
+    # What vLLM's engine says it runs with, which outranks what it was asked for.
+    resolved: dict[str, Fact[Any]] = field(default_factory=dict)
 
     @property
     def is_starting(self) -> bool:
@@ -36,6 +39,10 @@ class ProcessRun:
         if self.arguments:
             arguments, at = self.arguments
             arguments.fill(self.node, at, brief=brief)
+        length = self.resolved.pop("max_seq_len", None)
+        self.node.context_length = self.node.context_length or length
+        if not brief:
+            self.node.flags.update(self.resolved)
         return self.node
 
 
@@ -44,6 +51,7 @@ class NodeLog:
         self.file = file
         self.run = ProcessRun(Node("", Position(file), {Origin.LOG}))
         self.stamped = False  # whether any line had an engine's own prefix
+        self.lines: list[int] = []  # the numbers of the first and the latest
         self._reading = reading
         self._recent: deque[ProcessRun] = deque()
         self._old: list[Node] = []

@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import BinaryIO
 
 from kvfence.check.sources.log import wrappers
-from kvfence.check.sources.log.wrappers import MAX_LINE, Emitter, Line, Unwrapper
+from kvfence.check.sources.log.emitters import Emitter, of_label
+from kvfence.check.sources.log.header import Line
+from kvfence.check.sources.log.wrappers import MAX_LINE, Unwrapper
 
 BLOCK = 1 << 18  # stays in the CPU's cache while it is searched many times
 
@@ -14,7 +15,7 @@ BLOCK = 1 << 18  # stays in the CPU's cache while it is searched many times
 # Looking for one byte is far faster than looking for a string, and spares most blocks the search.
 # No needle has a character that JSON escapes.
 _STARTS = {
-    b"=": (b"server_args=",),
+    b"=": (b"server_args=", b"args: Namespace("),
     b"{": (b"non-default args: {",),
     b"y": (b" version ",),  # vLLM's prefix names a .py file
     b"|": (b"Starting router on ",),
@@ -48,7 +49,10 @@ _OPAQUE = {
 _COLOUR = re.compile(wrappers.COLOUR.encode())
 _LABEL = re.compile(wrappers.LABEL.encode())
 _LABELS = re.compile(rb"\n(%b)" % wrappers.LABEL.encode())
-_STAMP = re.compile(rb"\[\d{4}-\d\d-\d\d \d\d:|[A-Z] \d\d-\d\d \d\d:|:\d\d  ?[A-Z]{4,5} \w+::")
+_STAMP = re.compile(
+    rb"\[\d{4}-\d\d-\d\d \d\d:|[A-Z] \d\d-\d\d \d\d:|:\d\d  ?[A-Z]{4,5} \w+::"
+    rb'|\dZ  ?[A-Z]{4,5} |"target": ?"'
+)
 
 
 class Scanner:
@@ -57,15 +61,21 @@ class Scanner:
         self._has_role = has_role
         self._searches: Counter[bytes] = Counter()
 
-    def lines(self, stream: BinaryIO) -> Iterator[Line]:
+    def lines(self, data: Iterator[bytes]) -> Iterator[Line]:
         """Every line that may matter, and some that do not, in order."""
         unwrapper = self._unwrapper
         number = 1
-        for block in _blocks(stream):
+        escapes = None
+        for block in _blocks(data):
+            if escapes is None:
+                escapes = b"\\u003d" in block  # as Google's tools write "="
+            if escapes:
+                block = block.replace(b"\\u003d", b"=")
             if b"\x1b" in block:
                 block = _COLOUR.sub(b"", block)
             if b"\xc2" in block:  # a log that was copied from a web page has no-break spaces
                 block = block.replace("\xa0".encode(), b" ")
+            unwrapper.survey(block)
             done = 0  # `number` is that of the line that starts here
             for start in [*sorted(self._starts(block)), len(block)]:
                 while done < len(block) and done <= start:
@@ -74,8 +84,7 @@ class Scanner:
                         done = start
                         continue
                     end = _end(block, done)
-                    if line := unwrapper.feed(number, block[done:end], end < len(block)):
-                        yield line
+                    yield from unwrapper.feed(number, block[done:end], end < len(block))
                     number, done = number + 1, end + 1
         yield from unwrapper.flush()
 
@@ -89,7 +98,8 @@ class Scanner:
         if first := _STAMP.search(block, 0, 1 << 14):
             starts.add(_start(block, first.start()))
 
-        formats = self._formats(block, starts)
+        trial = _tried(block, starts)
+        formats = trial.formats | self._unwrapper.formats
         for name in formats & _OPAQUE.keys():
             starts.update(_start(block, m.start()) for m in _OPAQUE[name].finditer(block))
         labels = {_label(block, 0)}
@@ -97,23 +107,17 @@ class Scanner:
             labels.update(_LABELS.findall(block))
         for label in labels:
             starts.update(_last_stamped(block, len(block), label))
+        for pod in {*self._unwrapper.pods, *trial.pods}:
+            starts.update(_last_naming(block, pod.encode(errors="replace")))
         starts.update(self._traffic(block, labels))
         return starts
-
-    def _formats(self, block: bytes, starts: set[int]) -> set[str]:
-        """How the lines are wrapped, which must be known before they are chosen."""
-        trial = Unwrapper()
-        ordered = sorted(starts)
-        for start in {*ordered[:3], *ordered[-2:], _end(block, 0) + 1}:
-            trial.feed(0, block[start : _end(block, start)], True)
-        return trial.formats | self._unwrapper.formats
 
     def _traffic(self, block: bytes, labels: set[bytes]) -> Iterator[int]:
         wanted = {
             label
             for label in labels
             if self._searches[label] < _TRAFFIC_BLOCKS
-            and not self._has_role(wrappers.emitter_of(label.decode(errors="replace")))
+            and not self._has_role(of_label(label.decode(errors="replace")))
         }
         if not wanted:
             return
@@ -130,10 +134,19 @@ class Scanner:
                             break
 
 
-def _blocks(stream: BinaryIO) -> Iterator[bytes]:
+def _tried(block: bytes, starts: set[int]) -> Unwrapper:
+    """One that has seen how the lines are wrapped, which must be known before they are chosen."""
+    trial = Unwrapper()
+    ordered = sorted(starts)
+    for start in {*ordered[:3], *ordered[-2:], _end(block, 0) + 1}:
+        list(trial.feed(0, block[start : _end(block, start)], True))
+    return trial
+
+
+def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """Whole lines, but for the file's last. An enormous line loses its middle."""
     rest = b""
-    while data := stream.read(BLOCK):
+    for data in pieces:
         if end := data.rfind(b"\n") + 1:
             yield b"".join((rest, memoryview(data)[:end]))
             rest = data[end:]
@@ -179,6 +192,18 @@ def _hits(block: bytes, needles: Mapping[bytes, tuple[bytes, ...]]) -> Iterator[
         if (first := block.find(rare)) >= 0:
             for needle in group:
                 yield from _find(block, needle, max(0, first - len(needle)))
+
+
+def _last_naming(block: bytes, pod: bytes) -> Iterator[int]:
+    """The last line that has this pod's name anywhere, and a time."""
+    end = len(block)
+    for _ in range(_LOOK_BACK):
+        if (at := block.rfind(pod, 0, end)) < 0:
+            return
+        end = _start(block, at)
+        if _STAMP.search(block, end, _end(block, end)):
+            yield end
+            return
 
 
 def _last_stamped(block: bytes, end: int, label: bytes) -> Iterator[int]:

@@ -1,9 +1,12 @@
-"""Undo what kubectl, Docker, CRI runtimes, journald and launchers do to a program's lines."""
+"""Take the engine's line out of whatever wraps it, layer by layer."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from kvfence.check.sources.log import emitters, records
+from kvfence.check.sources.log.emitters import Emitter
+from kvfence.check.sources.log.header import MESSAGE, Line
 
 MAX_LINE = 1 << 20
 # Stands for the middle of a longer line. Both ends are kept, as a caller chooses a rid's length.
@@ -19,106 +22,168 @@ _JOURNAL_TIME = (
 _COLOUR = re.compile(COLOUR)
 _PREFIX = re.compile(
     rf"(?P<label>{LABEL})?"
-    rf"(?:{_ISO} (?P<stream>stdout|stderr) (?P<tag>[PF])(?: |$)"
-    rf"|(?:{_JOURNAL_TIME}) (?P<host>[\w.-]+) [\w.@/-]+(?:\[\d+\])?: "
+    rf"(?:(?={_ISO} +[A-Z]{{4,5}} [\w.:<>]+: )"  # Dynamo's own
+    rf"|{_ISO} (?P<stream>stdout|stderr) (?P<tag>[PF])(?: |$)"
+    rf"|(?:{_JOURNAL_TIME}) (?P<host>[\w.-]+ [\w.@/-]+)(?:\[\d+\])?: "
     rf"|{_ISO} )?"
 )
-_CUT_JSON = re.compile(r'"(?:log|MESSAGE)" ?: ?"((?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)')
-
-
-class Emitter(NamedTuple):
-    """Whose line it is, as far as its prefix says."""
-
-    pod: str = ""
-    part: str = ""  # the container, or journald's host
-
-
-class Line(NamedTuple):
-    emitter: Emitter
-    number: int
-    text: str
-    whole: bool  # False if its end may be missing
-
-
-def emitter_of(label: str) -> Emitter:
-    if label.startswith("[pod/"):
-        return Emitter(*label[5:-2].split("/", 1))
-    return Emitter(label.rstrip("| "))
+_MAX_LAYERS = 6
+_MAX_PREFIX = 2000
+_DOCKER_PIECE = 16384
+_DOCKER_KEYS = re.compile(r"log|stream|time|attrs\..*")
+_QUOTED_CELL = re.compile(r'(?:^|([,;\t]))"(?:[^"]|"")*+$')
+_BAR = re.compile(r"(?:/s|s/it)[^\]\r]{0,80}\] *$")
+# A comment in a script or manifest, or a caller's words in an access log or an exception.
+_QUOTING = re.compile(r"\s*(?:#|//|echo |printf )|.*(?:\"(?:GET|POST) |Error: |Exception: )")
 
 
 class Unwrapper:
     """Strips collectors' framing from lines, in order. While `pending`, it needs every one."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, any_prefix: bool = True) -> None:
         self.pending: dict[tuple[Emitter, str], Line] = {}
         self.formats: set[str] = set()
-        self.withheld = 0  # the first line whose message journalctl left out
+        self.pods: dict[str, None] = {}  # those that no label at a line's start names
+        self.lost: dict[str, int] = {}  # why a message is missing, and the first such line
+        self._any_prefix = any_prefix
+        self._columns: tuple[str, list[str]] | None = None
 
-    def feed(self, number: int, raw: bytes, whole: bool) -> Line | None:
+    def survey(self, block: bytes) -> None:
+        """Learn from the lines ahead what one line alone does not show."""
+        if "docker" not in self.formats and block.startswith(b"{") and b'\\n"' in block:
+            self.formats.add("docker")  # records end with a line feed, so one without is a piece
+        if "surveyed" not in self.formats:
+            self.formats.add("surveyed")
+            rows = block[: 1 << 14].decode(errors="replace").splitlines()[:10]
+            self._columns = next(filter(None, map(records.headings, rows)), None)
+
+    def feed(self, number: int, raw: bytes, whole: bool) -> Iterator[Line]:
         text = raw.decode(errors="replace").rstrip("\r").removeprefix("\ufeff")
-        prefix = _PREFIX.match(text)
-        assert prefix  # every part is optional
-        emitter, stream, partial = Emitter(), "", False
-        if prefix.end():
-            text = text[prefix.end() :]
-            if prefix["label"]:
-                self.formats.add("label")
-                emitter = emitter_of(prefix["label"])
-            elif prefix["host"]:
-                emitter = Emitter("", prefix["host"])
-            if prefix["stream"]:
-                self.formats.add("cri")
-                stream, partial = prefix["stream"], prefix["tag"] == "P"
-        elif text.startswith("{"):
-            try:
-                record = json.loads(text)
-            except (ValueError, RecursionError):
-                return self._salvage(number, text)
-            if isinstance(record.get("log"), str):
-                self.formats.add("docker")
-                text, stream = record["log"], str(record.get("stream"))
-                whole, partial = True, not text.endswith("\n")
-            elif "MESSAGE" in record:
-                self.formats.add("journal")
-                emitter = Emitter("", str(record.get("_HOSTNAME", "")))
-                text, whole = self._journal_text(number, record["MESSAGE"]), True
-        if self.pending and (head := self.pending.pop((emitter, stream), None)):
-            number, text = head.number, head.text + text
-            if len(text) > MAX_LINE:
-                text = text[: MAX_LINE // 2] + ELISION + text[-MAX_LINE // 4 :]
-        if partial:
-            self.pending[emitter, stream] = Line(emitter, number, text, False)
-            return None
-        return Line(emitter, number, _plain(text), whole)
+        return self._peel(Line(Emitter(), number, text, whole), 0)
 
     def flush(self) -> Iterator[Line]:
         """The split lines whose last piece never came."""
-        for line in self.pending.values():
-            yield line._replace(text=_plain(line.text))
+        while self.pending:
+            yield from self._peel(self.pending.pop(next(iter(self.pending))), 1)
 
-    def _journal_text(self, number: int, message: object) -> str:
-        if isinstance(message, str):
-            return message
-        # journalctl writes text that has control characters as bytes, and a long one as null.
-        if isinstance(message, list) and all(type(b) is int and 0 <= b < 256 for b in message):
-            return bytes(message).decode(errors="replace")
-        self.withheld = self.withheld or number
-        return ""
+    def _peel(self, line: Line, depth: int) -> Iterator[Line]:
+        line = line._replace(text=_plain(line.text))
+        text, prefix = line.text, _PREFIX.match(line.text)
+        assert prefix  # every part is optional
+        if depth >= _MAX_LAYERS:
+            yield line
+        elif prefix.end():
+            emitter = Emitter(scope=prefix["host"] or "")
+            if prefix["label"]:
+                self.formats.add("label")
+                emitter = emitters.of_label(prefix["label"])
+            line = _inside(line, emitter, text[prefix.end() :], prefix[0])
+            if prefix["stream"]:
+                self.formats.add("cri")
+                yield from self._joined(line, prefix["stream"], prefix["tag"] == "P", depth)
+            else:
+                yield from self._peel(line, depth + 1)
+        elif text.startswith("{") and not text.startswith("{}") and '"' in text[:3]:
+            yield from self._json(line, depth)
+        elif (found := MESSAGE.search(text)) and found.start() and self._any_prefix:
+            yield from self._unknown(line, found.start(), depth)
+        else:
+            yield line
 
-    def _salvage(self, number: int, record: str) -> Line | None:
-        """What there is of a JSON record that was cut."""
-        if not (found := _CUT_JSON.search(record)):
-            return None
+    def _unknown(self, line: Line, start: int, depth: int) -> Iterator[Line]:
+        """A line whose message starts at `start`, after something of no fixed form."""
+        text, prefix = line.text, line.text[:start]
+        cell = _QUOTED_CELL.search(prefix[-_MAX_PREFIX:]) if "{" not in prefix else None
+        if _QUOTING.match(prefix):
+            yield line
+        elif not depth and self._columns and (row := self._row(text)):
+            yield from self._record(line, row, depth)
+        elif (brace := prefix.find('{"')) >= 0 and prefix[brace + 2 : brace + 3] != '"':
+            inner = _inside(line, emitters.of_prefix(prefix[:brace]), text[brace:], prefix)
+            yield from self._json(inner, depth)
+        elif re.search(r'\w="(?:[^"\\]|\\.)*+$', prefix) and prefix.count('"') % 2:
+            yield from self._record(line, records.pairs(text), depth)
+        elif cell or '{""' in prefix or prefix.endswith("\t"):
+            delimiter = "\t" if "\t" in prefix else ";" if cell and cell[1] == ";" else ","
+            others = records.cells(text, delimiter) or [text[start:]]
+            inner_text = next(filter(MESSAGE.search, others), text[start:])
+            rest = " ".join(other for other in others if other != inner_text)
+            inner = _inside(line, emitters.of_prefix(rest), inner_text, rest)
+            yield from self._peel(inner, depth + 1)
+        elif len(prefix.partition("\r")[0]) > _MAX_PREFIX:
+            yield line
+        else:
+            # A progress bar leaves its line open, so the next message follows it directly.
+            prefix = "" if "\r" not in prefix and _BAR.search(prefix) else prefix.partition("\r")[0]
+            yield self._noted(_inside(line, emitters.of_prefix(prefix), text[start:], prefix))
+
+    def _row(self, text: str) -> records.Fields | None:
+        assert self._columns
+        delimiter, names = self._columns
+        row = records.cells(text, delimiter)
+        fits = 1 < len(row) <= len(names) and not MESSAGE.match(text)
+        return dict(zip(names, row, strict=False)) if fits else None
+
+    def _json(self, line: Line, depth: int) -> Iterator[Line]:
         try:
-            text = json.loads(f'"{found[1]}"', strict=False)
-        except ValueError:
-            return None
-        host = re.search(r'"_HOSTNAME" ?: ?"([\w.-]+)"', record)
-        emitter = Emitter("", host[1] if host else "")
-        if self.pending:
-            _, head = self.pending.popitem()
-            number, text = head.number, head.text + text
-        return Line(emitter, number, _plain(text), text.endswith("\n"))
+            value, _ = json.JSONDecoder(strict=False).raw_decode(line.text)
+        except (ValueError, RecursionError):
+            if ELISION in line.text:
+                self.lost.setdefault("long", line.number)
+            if self.pending:
+                _, head = self.pending.popitem()
+                rest = records.pairs(line.text).get("log", "")
+                yield from self._peel(head._replace(text=head.text + rest), depth + 1)
+            else:
+                fields = records.pairs(line.text)
+                yield from self._record(line._replace(whole=False), fields, depth)
+            return
+        for fields in records.flattened(value):
+            yield from self._record(line._replace(whole=True), fields, depth)
+
+    def _record(self, line: Line, fields: records.Fields, depth: int) -> Iterator[Line]:
+        entry = records.entry(fields)
+        if "MESSAGE" in fields:
+            self.formats.add("journal")
+        if entry is None or (entry.text and not MESSAGE.search(entry.text)):
+            # The record may have been misread, and a rejection must not vanish with it.
+            if not line.whole and "log" not in fields and MESSAGE.search(line.text):
+                yield line
+        if entry is None:
+            return
+        if entry.text is None:
+            self.lost.setdefault("withheld", line.number)
+            return
+        line = self._noted(_inside(line, entry.emitter, entry.text, entry.time or ""))
+        piece = "P" in (fields.get("logtag"), fields.get("_p"))
+        piece |= fields.get("CONTAINER_PARTIAL_MESSAGE") == "true"
+        if "log" in fields and line.whole and not entry.text.endswith("\n"):
+            docker = "docker" in self.formats and all(map(_DOCKER_KEYS.fullmatch, fields))
+            piece |= docker or len(entry.text.encode(errors="replace")) == _DOCKER_PIECE
+        yield from self._joined(line, str(fields.get("stream")), piece, depth)
+
+    def _joined(self, line: Line, stream: str, piece: bool, depth: int) -> Iterator[Line]:
+        if head := self.pending.pop((line.emitter, stream), None):
+            text = head.text + line.text
+            if len(text) > MAX_LINE:
+                text = text[: MAX_LINE // 2] + ELISION + text[-MAX_LINE // 4 :]
+            line = line._replace(number=head.number, text=text)
+        if piece:
+            self.pending[line.emitter, stream] = line._replace(whole=False)
+            return
+        for text in line.text.rstrip("\n").split("\n"):
+            yield from self._peel(line._replace(text=text), depth + 1)
+
+    def _noted(self, line: Line) -> Line:
+        if line.emitter.pod and len(self.pods) < 32:
+            self.pods[line.emitter.pod] = None
+        return line
+
+
+def _inside(line: Line, emitter: Emitter, text: str, wrapping: str) -> Line:
+    time = emitters.TIME.search(wrapping)
+    when = f"{time[1]} {time[2]}" if time else line.time
+    return Line(emitter.within(line.emitter), line.number, text, line.whole, when)
 
 
 def _plain(text: str) -> str:
