@@ -246,6 +246,6 @@ def test_routers(origin, program):
     assert (node.program, node.role.value, node.flags["port"].value) == (program, Role.ROUTER, 80)
 
 
-def test_foreign_text_is_empty_but_an_unknown_prefix_is_unread():
+def test_foreign_text_is_empty_and_an_unknown_prefix_is_read():
     assert read("") == read(log("hello", "pip  version 1.2") + '{"a": 1}\n') == Reading()
-    assert len(read(f"<14>1 app - {T}{START}\n").unread) == 1
+    assert only(f"<14>1 app - {T}{START}\n").role.value is Role.PREFILL

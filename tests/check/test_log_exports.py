@@ -46,7 +46,11 @@ def fluent(pod, line):
 
 
 def gcp(pod, line):
-    return {"insertId": str(hash(line)), "resource": {"labels": {"pod_name": pod}}, "textPayload": line}
+    return {
+        "insertId": str(hash(line)),
+        "resource": {"labels": {"pod_name": pod}},
+        "textPayload": line,
+    }
 
 
 def elastic(rows):
@@ -195,8 +199,19 @@ GUARD = T + "kvfence guard active: mode=enforce"
         ([f"p-0 e {PREFILL}", f"d-0 e {DECODE}", f"d-0 e {REJECT}"], {"Pass"}),
         ([PREFILL, f"p-0 e {REJECT}"], {"Fail"}),
         ([f"p-0 e {PREFILL}", REJECT], {"Fail"}),
-        ([f"{ISO} - sglang.srt.{n} - INFO - {m[22:]}" for n, m in zip("ab", (PREFILL, REJECT), strict=True)], {"Fail"}),
+        (
+            [
+                f"{ISO} - sglang.srt.{n} - INFO - {m[22:]}"
+                for n, m in zip("ab", (PREFILL, REJECT), strict=True)
+            ],
+            {"Fail"},
+        ),
         ([PREFILL, DECODE, REJECT], {"Inconclusive"}),
+        ([f"0: {PREFILL}", f"1: {DECODE}", f"0: {REJECT}"], {"Fail"}),
+        ([f"(A pid=1) {PREFILL}", f"(A pid=2) {DECODE}", f"(A pid=2) {REJECT}"], {"Pass"}),
+        ([f"0: {PREFILL}", f"1: {DECODE}", f"2: {REJECT}"], {"Pass", "Inconclusive"}),
+        ([PREFILL, REJECT[:55], REJECT[55:]], {"Fail"}),
+        ([PREFILL, dumps({"anything": REJECT})[:-20]], {"Fail"}),
         ([DECODE, f"p-0 e {REJECT}"], {"Inconclusive"}),
         ([PREFILL, GUARD, f"p-1 e {REJECT}"], {"Pass", "Inconclusive"}),
         ([f"p-0 e {PREFILL}", f"p-1 e {REJECT}"], {"Pass", "Inconclusive"}),

@@ -60,6 +60,7 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
         if suspect and prefills and guarded_by_log(run):
             if _decode_guarded(decodes, run, suspect):
                 refused += len(suspect)
+                doubts += [_unplaced(node, e) for e in events(run, EventKind.UNREAD_REJECTION)[:1]]
                 continue
             if set(logged(run, "admission")) == {"1"}:
                 doubts.append(_half_guarded(node, suspect[0]))
@@ -68,8 +69,6 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
             doubts.append(doubt)
         if prefills:
             stale += (e for e in suspect if version(run) or e.kind is EventKind.TRUNCATED)
-    if not stale and not doubts:
-        doubts += _unplaced(node, runs)
     if stale or doubts or not any(_role(run, node) for run in runs):
         return stale, doubts
     summary = "The prefill log shows no rejected or truncated prompt that went on to decode."
@@ -81,31 +80,21 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
     return [], [Pass(node, summary, untested=untested, detail=detail)]
 
 
-def _unplaced(node: Node, prefill_runs: list[Node]) -> Iterator[Result]:
-    """Rejections that may be this prefill's, though the log does not show it."""
-    if not prefill_runs:
-        return
-    unread = [e for run in prefill_runs for e in events(run, EventKind.UNREAD_REJECTION)]
-    others = [run for run in node.runs if _role(run, node) not in (Role.PREFILL, None)]
-    if unread:
-        summary = "A line tells of a rejected or truncated prompt, in a form that was not read."
-        remedy = "Read that line, and give the log as the engine wrote it."
-        yield Inconclusive(node, summary, remedy, [unread[0].at])
-    elif mixed := [event for run in others for event in _suspect(run)]:
-        summary = (
-            "The log holds start-ups of prefill and of another role, and does not show which of "
-            "them rejected or truncated a prompt."
-        )
-        remedy = "Give each node's log as its own file, or with its pod's name on each line."
-        yield Inconclusive(node, summary, remedy, [mixed[0].at])
-
-
 def _decode_guarded(decodes: list[Node], run: Node, suspect: list[Event]) -> bool:
     times = [event.time or "" for event in suspect]
     start, end = min(times), max(times)
     if run.events_left_out:  # those are later than any that was kept
         end = max(end, run.last_seen or "")
     return bool(decodes) and all(guarded_between(node, start, end) for node in decodes)
+
+
+def _unplaced(node: Node, event: Event) -> Result:
+    summary = (
+        "A line tells of a rejected or truncated prompt, but its form is unknown, or it may be "
+        "another engine's."
+    )
+    remedy = "Read that line. Give each node's log as its own file, as the engine wrote it."
+    return Inconclusive(node, summary, remedy, [event.at])
 
 
 def _half_guarded(node: Node, first: Event) -> Result:
@@ -145,6 +134,8 @@ def _doubt(node: Node, run: Node, suspect: list[Event]) -> Result | None:
     harmless = (
         has(run, "rejection-stops-decode") and switch(run, "allow_auto_truncate").value is False
     )
+    if (unread := events(run, EventKind.UNREAD_REJECTION)) and not harmless and not suspect:
+        return _unplaced(node, unread[0])
     if run.events_left_out and not harmless:
         summary = "The log has more events than are kept, so some requests may be missing."
         return Inconclusive(node, summary, "Split the log and check each part.")

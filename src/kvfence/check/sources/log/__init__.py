@@ -16,7 +16,7 @@ from kvfence.check.sources.log.emitters import Emitter
 from kvfence.check.sources.log.header import MESSAGE, split
 from kvfence.check.sources.log.messages import read_message
 from kvfence.check.sources.log.node_log import NodeLog
-from kvfence.check.sources.log.nodes import nodes_of
+from kvfence.check.sources.log.nodes import by_launcher, nodes_of
 from kvfence.check.sources.log.order import oldest_first
 from kvfence.check.sources.log.wrappers import Unwrapper
 from kvfence.errors import InputError
@@ -24,7 +24,8 @@ from kvfence.errors import InputError
 MAX_EMITTERS = 20_000
 _HEAD = 1 << 16
 # A script or a manifest may quote a log, as a pod's status does, and must not be taken for one.
-_SOURCE = re.compile(rb'\A#!|^[ {-]*"?(?:apiVersion"? ?:|services:\s*$)', re.M)
+_SOURCE = re.compile(rb"\A#!|^(?:- )?apiVersion:|^services:\s*$", re.M)
+_OBJECT = re.compile(rb'[\s\[]*\{\s*"(?:apiVersion" ?:|kind" ?: ?"[A-Z]\w+",\s*"apiVersion")')
 _LOST = {
     "withheld": (
         "journalctl left out a message, which may be a start-up line",
@@ -41,18 +42,17 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
     head = stream.read(max(scan.BLOCK, _HEAD))
     first = (head[at : at + scan.BLOCK] for at in range(0, len(head), scan.BLOCK))
     blocks: Iterator[bytes] = chain(first, iter(lambda: stream.read(scan.BLOCK), b""))
-    is_source = bool(_SOURCE.search(head, 0, 1 << 12))
-    if is_source and head.lstrip().startswith((b"{", b"[")):
+    if _OBJECT.match(head):
         return reading
     if documents.is_document(head):
         blocks = documents.as_lines(name, blocks)
-    unwrapper = Unwrapper(any_prefix=not is_source)
+    unwrapper = Unwrapper(any_prefix=not _SOURCE.search(head, 0, 1 << 12))
 
     def has_role(emitter: Emitter) -> bool:
         return emitter in logs and logs[emitter].has_role
 
     lines = scan.Scanner(unwrapper, has_role).lines(blocks)
-    for message in oldest_first(split(name, line) for line in lines):
+    for message in by_launcher(oldest_first(split(name, line) for line in lines)):
         line = message.line
         if line.emitter not in logs:
             if len(logs) == MAX_EMITTERS:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from kvfence.check.sources.log.header import MESSAGE
+from kvfence.check.sources.log.header import MESSAGE, may_hold_message
 from kvfence.check.sources.log.records import flattened
 from kvfence.errors import InputError
 
@@ -18,7 +18,8 @@ _AFTER_LIST = re.compile(r"[\s,\]]*")
 
 
 def is_document(head: bytes) -> bool:
-    return bool(_OPENING.match(head) and MESSAGE.search(head.decode(errors="replace")))
+    text = head.decode(errors="replace") if _OPENING.match(head) else ""
+    return may_hold_message(text) and bool(MESSAGE.search(text))
 
 
 def as_lines(name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -63,4 +63,4 @@ def of_prefix(prefix: str) -> Emitter:
     words = _WORD.findall(lasting)
     if not labelled.pod and (stern := _STERN.fullmatch(" ".join(lasting.split()) + " ")):
         return Emitter(stern[2], stern[3], stern[1] or "")
-    return labelled.within(Emitter(scope=" ".join(words)))
+    return labelled.within(Emitter(scope=" ".join(words)[:500]))

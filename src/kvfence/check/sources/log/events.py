@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from kvfence.check.facts import Event, EventKind, Position, Program
-from kvfence.check.sources.log.header import LogMessage
+from kvfence.check.sources.log.header import REJECTION, LogMessage
 from kvfence.check.sources.log.node_log import NodeLog
 
 _MAX_ID = 256
@@ -38,15 +38,8 @@ _EVENTS = [(kind, re.compile(p, re.DOTALL)) for kind, group in _PATTERNS.items()
 _GOOD_NEWS = (EventKind.GUARD_ACTIVE, EventKind.CANARY_INSTALLED)
 _GUARD = {kind for kind in EventKind if kind.startswith("guard-")}
 _BROKEN_ID = re.compile(rf"{_OVER}(?P<tokens>{_N}) > (?P<last>{_N})$")
-_REJECTION = re.compile(
-    r"exceeds the maximum (?:allowed length|number of tokens: )|longer than the KV cache pool size"
-    r"|longer than the maximum allowed length .{0,80}Truncating"
-)
-# Lines that hold a caller's words, and the reply that tells a caller of its rejection.
-_QUOTING = re.compile(
-    r'Receive: |Finish: |Received request |INFO: +\S+ - "(?![^"]*" \d{3} .*exceeds)'
-    r"|(?:\[\w+\] Error|ValueError): (?!.*self\.rid=)"
-)
+# Lines that hold a caller's words.
+_QUOTING = re.compile(r'Receive: |Finish: |Received request |INFO: +\S+ - "(?!.*" \d{3} .*exceeds)')
 _DATA_PARALLEL = re.compile(r" DP ?\d+")
 
 
@@ -60,6 +53,12 @@ def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
                 trusted = log.run.is_starting or (trusted and not forgeable)
             if trusted or kind not in _GOOD_NEWS:
                 _record(log, message, kind, found)
+            if " across cluster]" in message.text and REJECTION.search(message.text):
+                log.mark_unread(
+                    message.line.number,
+                    "Ray left out other actors' rejections as repeats of this one",
+                    "Give each actor's own log file, or run with RAY_DEDUP_LOGS=0.",
+                )
             return True
     # SGLang writes this rid unescaped, so a line break in it moves the rest to another line.
     if _OVER in message.text and (found := _BROKEN_ID.search(message.text)):
@@ -70,7 +69,7 @@ def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
             "Read the lines before it, which a caller may have written, and remove any such.",
         )
         return True
-    if (found := _REJECTION.search(message.text)) and not _QUOTING.match(message.text):
+    if (found := REJECTION.search(message.text)) and not _QUOTING.match(message.text):
         if log.run.node.program is Program.VLLM or message.program is Program.VLLM:
             return False
         at = message.place(found)

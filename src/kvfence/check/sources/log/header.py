@@ -33,7 +33,25 @@ _BARE = (
     r"|Deferred KV release for room |KV checksum skipped|kvfence guard (?:failed|refused|would)"
 )
 # Where an engine's line starts, in whatever wraps it.
-MESSAGE = re.compile(rf"(?:(?<![\w:.\[-]){_LAUNCHER}{{1,4}})?(?:{_OWN}|(?P<bare>{_BARE}))")
+MESSAGE = re.compile(rf"(?:(?!(?<=[\w:.\[-])[\d ]){_LAUNCHER}{{1,4}})?(?:{_OWN}|(?P<bare>{_BARE}))")
+_WORDS = (
+    "server_args",
+    " the maximum ",
+    "max_total_num_tokens",
+    " batch, #",
+    "KV ",
+    "kvfence guard",
+)
+_CLOCK = re.compile(r":\d\d:\d\d(?:[.,]\d+)?(?:\]|Z? +[A-Z\[])")
+REJECTION = re.compile(
+    r"exceeds the maximum (?:allowed length|number of tokens: )|longer than the KV cache pool size"
+    r"|longer than the maximum allowed length .{0,80}Truncating|Input length \(\d+ tokens\) ex"
+)
+
+
+def may_hold_message(text: str) -> bool:
+    """A quick test before `MESSAGE`, which is slow on long text."""
+    return any(word in text for word in _WORDS) or bool(_CLOCK.search(text))
 
 
 class Line(NamedTuple):

@@ -1,14 +1,34 @@
 """From each emitter's lines to the nodes of a log."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePath
 
-from kvfence.check.facts import EventKind, Node, Program, Role
+from kvfence.check.facts import Event, EventKind, Node, Program, Role
 from kvfence.check.sources.log.emitters import Emitter
+from kvfence.check.sources.log.header import LogMessage
 from kvfence.check.sources.log.node_log import NodeLog
 
 _SUSPECT = {EventKind.REJECTED, EventKind.TRUNCATED, EventKind.UNREAD_REJECTION}
 _GOOD_NEWS = {EventKind.GUARD_ACTIVE, EventKind.CANARY_INSTALLED}
+_MODE = re.compile(r"server_args=.*?disaggregation_mode(?:': |=)'(\w+)'")
+
+
+def by_launcher(messages: Iterator[LogMessage]) -> Iterator[LogMessage]:
+    """Ray's actors and Slurm's tasks are ranks of one node, until two start in different roles."""
+    first: dict[Emitter, tuple[str, str]] = {}
+    several: set[Emitter] = set()
+    for message in messages:
+        emitter, launcher = message.line.emitter, message.header["launcher"].strip(" :()[]")
+        if launcher and (mode := _MODE.match(message.text)):
+            earlier = first.setdefault(emitter, (launcher, mode[1]))
+            if launcher != earlier[0] and mode[1] != earlier[1]:
+                several.add(emitter)
+        if emitter in several and launcher != first[emitter][0]:
+            own = emitter._replace(scope=f"{emitter.scope} {launcher or 'launcher'}".strip())
+            message.line = message.line._replace(emitter=own)
+        yield message
 
 
 def nodes_of(name: str, logs: dict[Emitter, NodeLog]) -> list[Node]:
@@ -28,11 +48,22 @@ def nodes_of(name: str, logs: dict[Emitter, NodeLog]) -> list[Node]:
     stem = PurePath(name.removesuffix(".gz")).stem
     pods, parts = Counter(e.pod for e in found), Counter(e[:2] for e in found)
     for emitter, node in found.items():
+        _doubt_roles(node)
         part = emitter.part if pods[emitter.pod] > 1 else ""
         scope = emitter.scope if parts[emitter[:2]] > 1 else ""
         for run in node.runs:
             run.name = "/".join(filter(None, (emitter.pod or stem, part, scope)))
     return list(found.values())
+
+
+def _doubt_roles(node: Node) -> None:
+    """Two engines that share one stream look like a restart, with the later one's role."""
+    prefill = None
+    for run in node.runs:
+        if run.role and run.role.value is Role.PREFILL:
+            prefill = run
+        elif prefill and (event := next((e for e in run.events if e.kind in _SUSPECT), None)):
+            prefill.events.append(Event(EventKind.UNREAD_REJECTION, event.at, event.time))
 
 
 def _may_be_one(first: Emitter, other: Emitter) -> bool:

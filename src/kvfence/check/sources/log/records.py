@@ -8,14 +8,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kvfence.check.sources.log import emitters
-from kvfence.check.sources.log.header import MESSAGE
+from kvfence.check.sources.log.header import MESSAGE, REJECTION
 
 _MAX_DEPTH = 12
 _MESSAGE_KEY = re.compile(
     r"(?:^|[._@ ])(?:log|message|msg|line|textpayload|body|content|raw|original)$", re.I
 )
 # Where a request log keeps what a caller wrote.
-_CALLERS = frozenset({"obj", "out", "prompt", "messages", "rid", "request_id", "headers"})
+_CALLERS = frozenset({"prompt", "rid", "request_id"})
+_CALLERS_OBJECTS = frozenset({"obj", "out", "headers"})
 _TAG = re.compile(r"([a-z_]{1,40}):([\w./-]{1,253})")
 # The value's end may have been cut off.
 _PAIR = re.compile(
@@ -46,7 +47,7 @@ def flattened(value: Any, outer: Fields | None = None, depth: int = 0) -> Iterat
                 inner = item["value"]
                 item = {item["key"]: inner.get("stringValue") if isinstance(inner, dict) else inner}
             for key in item:
-                if key not in _CALLERS:
+                if key not in (_CALLERS_OBJECTS if isinstance(item[key], dict) else _CALLERS):
                     gather(f"{name}.{key}" if name else str(key), item[key], level + 1)
         elif not isinstance(item, list) or name == "MESSAGE":
             fields[name.removesuffix(".stringValue") or "message"] = item
@@ -75,7 +76,8 @@ def entry(fields: Fields) -> Entry | None:
     """A record's line. One that shows an engine's message is preferred, whatever its key."""
     texts = {name: value for name, value in fields.items() if isinstance(value, str)}
     usual = [name for name in texts if _MESSAGE_KEY.search(name)]
-    key = next((name for name in (*usual, *texts) if MESSAGE.search(texts[name])), None)
+    signs = ((sign, name) for sign in (REJECTION, MESSAGE) for name in (*usual, *texts))
+    key = next((name for sign, name in signs if sign.search(texts[name])), None)
     key = key or max(usual, key=lambda name: len(texts[name]), default=None)
     text: str | None
     if "MESSAGE" in fields and "MESSAGE" not in texts:
@@ -108,6 +110,14 @@ def headings(text: str) -> tuple[str, list[str]] | None:
         if all(map(_HEADING.fullmatch, names)) and any(map(_MESSAGE_KEY.search, names)):
             return delimiter, names
     return None
+
+
+def row(text: str, delimiter: str, names: list[str]) -> Fields | None:
+    """A line's cells by column, if it is a row of that export."""
+    values = cells(text, delimiter)
+    fields = dict(zip(names, values, strict=False))
+    fits = any(_MESSAGE_KEY.search(name) and MESSAGE.search(fields[name]) for name in fields)
+    return fields if fits and 1 < len(values) <= len(names) else None
 
 
 def cells(text: str, delimiter: str) -> list[str]:

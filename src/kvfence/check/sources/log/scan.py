@@ -15,16 +15,17 @@ BLOCK = 1 << 18  # stays in the CPU's cache while it is searched many times
 # Looking for one byte is far faster than looking for a string, and spares most blocks the search.
 # No needle has a character that JSON escapes.
 _STARTS = {
-    b"=": (b"server_args=", b"args: Namespace("),
+    b"=": (b"server_args=",),
     b"{": (b"non-default args: {",),
-    b"y": (b" version ",),  # vLLM's prefix names a .py file
+    b"y": (b" version ", b"args: Namespace("),  # vLLM's prefix names a .py file
     b"|": (b"Starting router on ",),
 }
 _FACTS = {
-    b"x": (b" the maximum ", b"max_total_num_tokens=", b"Using max model len "),
+    b"x": (b" the maximum ", b" tokens) ex", b"max_total_num_tokens=", b"Using max model len "),
     b"=": (b"swa_layer_tokens=", b"len(req.origin_input_ids)=", b"install_canary: disagg"),
     b"V": (
         b"KV pool holds ",
+        b"KV cache pool size",
         b"Deferred KV release for room ",
         b"KV checksum skipped",
         b" KV cache size: ",

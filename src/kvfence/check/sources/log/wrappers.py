@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvfence.check.sources.log import emitters, records
 from kvfence.check.sources.log.emitters import Emitter
-from kvfence.check.sources.log.header import MESSAGE, Line
+from kvfence.check.sources.log.header import MESSAGE, REJECTION, Line, may_hold_message
 
 MAX_LINE = 1 << 20
 # Stands for the middle of a longer line. Both ends are kept, as a caller chooses a rid's length.
@@ -33,8 +33,9 @@ _DOCKER_PIECE = 16384
 _DOCKER_KEYS = re.compile(r"log|stream|time|attrs\..*")
 _QUOTED_CELL = re.compile(r'(?:^|([,;\t]))"(?:[^"]|"")*+$')
 _BAR = re.compile(r"(?:/s|s/it)[^\]\r]{0,80}\] *$")
-# A comment in a script or manifest, or a caller's words in an access log or an exception.
-_QUOTING = re.compile(r"\s*(?:#|//|echo |printf )|.*(?:\"(?:GET|POST) |Error: |Exception: )")
+_COMMENT = re.compile(r"\s*(?:#|//|echo |printf )")
+# What follows these may be a caller's words.
+_QUOTING = re.compile(r'INFO: +\S+ - "|(?<![\w.])[\w.]+(?:Error|Exception): ')
 
 
 class Unwrapper:
@@ -94,15 +95,16 @@ class Unwrapper:
         """A line whose message starts at `start`, after something of no fixed form."""
         text, prefix = line.text, line.text[:start]
         cell = _QUOTED_CELL.search(prefix[-_MAX_PREFIX:]) if "{" not in prefix else None
-        if _QUOTING.match(prefix):
+        if _COMMENT.match(prefix):
             yield line
-        elif not depth and self._columns and (row := self._row(text)):
+        elif not depth and self._columns and (row := records.row(text, *self._columns)):
             yield from self._record(line, row, depth)
         elif (brace := prefix.find('{"')) >= 0 and prefix[brace + 2 : brace + 3] != '"':
             inner = _inside(line, emitters.of_prefix(prefix[:brace]), text[brace:], prefix)
             yield from self._json(inner, depth)
         elif re.search(r'\w="(?:[^"\\]|\\.)*+$', prefix) and prefix.count('"') % 2:
-            yield from self._record(line, records.pairs(text), depth)
+            cut = not line.whole or text.replace("\\\\", "").replace('\\"', "").count('"') % 2
+            yield from self._record(line._replace(whole=not cut), records.pairs(text), depth)
         elif cell or '{""' in prefix or prefix.endswith("\t"):
             delimiter = "\t" if "\t" in prefix else ";" if cell and cell[1] == ";" else ","
             others = records.cells(text, delimiter) or [text[start:]]
@@ -113,18 +115,15 @@ class Unwrapper:
         elif len(prefix.partition("\r")[0]) > _MAX_PREFIX:
             yield line
         else:
+            if quoting := _QUOTING.search(prefix, 0, _MAX_PREFIX):
+                start, prefix = quoting.start(), prefix[: quoting.start()]
             # A progress bar leaves its line open, so the next message follows it directly.
             prefix = "" if "\r" not in prefix and _BAR.search(prefix) else prefix.partition("\r")[0]
             yield self._noted(_inside(line, emitters.of_prefix(prefix), text[start:], prefix))
 
-    def _row(self, text: str) -> records.Fields | None:
-        assert self._columns
-        delimiter, names = self._columns
-        row = records.cells(text, delimiter)
-        fits = 1 < len(row) <= len(names) and not MESSAGE.match(text)
-        return dict(zip(names, row, strict=False)) if fits else None
-
     def _json(self, line: Line, depth: int) -> Iterator[Line]:
+        if len(line.text) > 1 << 16 and not self.pending and not may_hold_message(line.text):
+            return  # large JSON of another kind, which is costly to walk
         try:
             value, _ = json.JSONDecoder(strict=False).raw_decode(line.text)
         except (ValueError, RecursionError):
@@ -145,10 +144,9 @@ class Unwrapper:
         entry = records.entry(fields)
         if "MESSAGE" in fields:
             self.formats.add("journal")
-        if entry is None or (entry.text and not MESSAGE.search(entry.text)):
-            # The record may have been misread, and a rejection must not vanish with it.
-            if not line.whole and "log" not in fields and MESSAGE.search(line.text):
-                yield line
+        if not (entry and REJECTION.search(entry.text or "")) and not line.whole:
+            # The record was cut, and a rejection must not vanish with what was misread.
+            yield from [line] if REJECTION.search(line.text) else []
         if entry is None:
             return
         if entry.text is None:
