@@ -1,6 +1,6 @@
 """`kvfence check` on a large log, against `grep -c` on the same file.
 
-    python -m benchmarks.check_logs [--megabytes 1000] [--style plain|kubectl|docker]
+    python -m benchmarks.check_logs [--megabytes 1000] [--style plain|kubectl|stern|docker]
 
 The log is a prefill node's: batches and access lines, with a rejection every 5,000 requests. Each
 command's best CPU time of three counts, start-up included. Exits 1 if the check takes over 10 times
@@ -28,6 +28,7 @@ REJECTION = (
 STYLES: dict[str, Callable[[str], str]] = {
     "plain": lambda line: line,
     "kubectl": lambda line: f"[pod/prefill-0/sglang] 2026-10-20T11:02:03.123456789Z {line}",
+    "stern": lambda line: f"prefill-0 sglang {line}",
     "docker": lambda line: (
         json.dumps(
             {"log": line, "stream": "stderr", "time": "2026-10-20T11:02:03.123456789Z"},

@@ -13,7 +13,7 @@ from kvfence.check.bulk import may_matter, without_data, without_schemas
 from kvfence.check.facts import Position, Reading
 from kvfence.check.sources.env_dump import read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
-from kvfence.check.sources.log import read_log
+from kvfence.check.sources.log import looks_like_log, read_log
 from kvfence.check.sources.manifest import read_manifests
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply
@@ -147,6 +147,9 @@ class _Reader:
             self._take(name, read_metrics(name, text))
         elif not script and (_YAML.match(text) or _is_spoilt_manifest(name, text)):
             self._keep_manifest(name, text)
+            return
+        elif looks_like_log(text):
+            self._expected[name] = "is an engine's log, but no line of it describes the node"
             return
         elif "[[upstream]]" in text and not script:
             self._take(name, read_gateway_config(name, text))

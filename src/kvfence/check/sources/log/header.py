@@ -35,6 +35,7 @@ _BARE = (
 # Where an engine's line starts, in whatever wraps it.
 MESSAGE = re.compile(rf"(?:(?!(?<=[\w:.\[-])[\d ]){_LAUNCHER}{{1,4}})?(?:{_OWN}|(?P<bare>{_BARE}))")
 _WORDS = (
+    '"MESSAGE"',
     "server_args",
     " the maximum ",
     "max_total_num_tokens",
