@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvfence.check.sources.namespace.snapshot import RESOURCES
+from kvfence.check.namespace.snapshot import RESOURCES
 from tests.check import pods
 from tests.check.captures import capture
 from tests.check.pods import findings, kube, leaking_log, pod, sound_log, subjects, unread

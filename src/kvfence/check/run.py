@@ -14,12 +14,12 @@ from kvfence.check.catalogue import read_catalogue
 from kvfence.check.facts import Fact, Node, Position, Presumed, Program, UnreadInput
 from kvfence.check.inputs import read_inputs
 from kvfence.check.merge import merge
+from kvfence.check.namespace import read_namespaces
 from kvfence.check.redact import Redactor
 from kvfence.check.rules import RULES, judge
 from kvfence.check.rules.capacity_drift import capacity_drift
 from kvfence.check.rules.helpers.nodes import PAIR, backend, role
 from kvfence.check.rules.helpers.pool import effective_pool
-from kvfence.check.sources.namespace import read_namespaces
 from kvfence.check.views import flag
 from kvfence.errors import InputError
 from kvfence.files import WriteError

@@ -66,12 +66,11 @@ def check(
 
     if not 0 < timeout <= 3600:
         raise InputError(f"--timeout must be above 0 and at most 3,600, not {timeout}")
-    named = (*map(Path, targets), waivers, advisories)
     if not (targets := targets or []) and not namespace:
         raise InputError("name a file, a folder or a node's URL, or give --namespace NAME")
     if context is not None and not namespace:
         raise InputError("--context needs --namespace")
-    named = (*map(Path, targets), waivers)
+    named = (*map(Path, targets), waivers, advisories)
     require_writable(output, inputs=(*named, baseline))
     require_writable(save_baseline, inputs=(*named, output))
     options = CheckOptions(

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
 from kvfence.check.facts import Node, Origin, Position, Reading
+from kvfence.check.namespace.containers import LiveContainer, share_pools
+from kvfence.check.namespace.kubectl import Json, Kubectl
+from kvfence.check.namespace.snapshot import Snapshot, config_maps, manifest, take_snapshot
 from kvfence.check.sources.manifest import read_manifests
-from kvfence.check.sources.namespace.containers import LiveContainer, share_pools
-from kvfence.check.sources.namespace.kubectl import Json, Kubectl
-from kvfence.check.sources.namespace.snapshot import Snapshot, config_maps, manifest, take_snapshot
 from kvfence.check.sources.yaml_tree import load
 
 CALLS_AT_ONCE = 8

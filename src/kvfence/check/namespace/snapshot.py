@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvfence.check.facts import Position, Reading
-from kvfence.check.sources.namespace.kubectl import Json, Kubectl, KubectlError
+from kvfence.check.namespace.kubectl import Json, Kubectl, KubectlError
 from kvfence.errors import InputError
 
 # All that is ever listed, by API group. deploy/check-role.yaml grants the same.

@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from kvfence.check.facts import Node, Origin, Position, Reading
+from kvfence.check.namespace.kubectl import Json, Kubectl, KubectlError
+from kvfence.check.namespace.snapshot import GRANT
 from kvfence.check.sources.log import read_log
-from kvfence.check.sources.namespace.kubectl import Json, Kubectl, KubectlError
-from kvfence.check.sources.namespace.snapshot import GRANT
 from kvfence.check.streams import as_stream
 from kvfence.check.views import joined, joined_logs, predates, split_by_role, with_note
 
