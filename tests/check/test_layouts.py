@@ -153,7 +153,7 @@ def test_an_engine_is_read_wherever_it_stands(document):
             "Novelty", spec={"web": {"containers": [{"image": "nginx"}]}, "llm": {"image": VLLM}}
         ),
         {"steps": [{"run": "my-launcher --run='vllm serve m'"}]},
-        {"userData": f"echo '{SERVE}' > /run.sh\nsystemctl start llm\n"},
+        {"userData": "echo 'vllm serve m' > /run.sh\nsystemctl start llm\n"},
     ],
 )
 def test_a_sign_that_cannot_be_read_is_unread(document):

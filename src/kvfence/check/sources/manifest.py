@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from kvfence.check.facts import Node, Reading
 from kvfence.check.sources.compose import is_compose, overlay, read_compose
 from kvfence.check.sources.engine_config import read_engine_config
+from kvfence.check.sources.kubernetes.charts import render_charts
 from kvfence.check.sources.kubernetes.cluster import read_objects
 from kvfence.check.sources.kubernetes.kustomize import build
 from kvfence.check.sources.kubernetes.objects import unlisted
@@ -25,6 +26,24 @@ def read_manifests(
     files: Sequence[tuple[str, str]], neighbours: Callable[[str], Files]
 ) -> dict[str, Reading]:
     """A Reading for each file. A broken one is marked unread, and the others are still read."""
+    charts = render_charts(files)
+    kept = [(name, text) for name, text in files if name not in charts.replaced]
+    found = _read_together([*kept, *(output[1:] for output in charts.outputs)], neighbours)
+    readings = {name: found.get(name) or Reading(supporting=True) for name, _ in files}
+    for owner, name, _ in charts.outputs:
+        readings[owner].absorb(found[name])
+    for item in charts.unread:
+        readings[item.at.file].unread.append(item)
+        readings[item.at.file].supporting = True
+    for name, text in files:
+        for tree in load_template(name, text)[0] if name in charts.replaced else ():
+            readings[name].secrets |= credentials(tree)
+    return readings
+
+
+def _read_together(
+    files: Sequence[tuple[str, str]], neighbours: Callable[[str], Files]
+) -> dict[str, Reading]:
     readings = {name: Reading() for name, _ in files}
     documents: dict[str, list[Tree]] = {}
     projects: dict[str, Tree] = {}
