@@ -108,6 +108,7 @@ def test_the_report_gives_the_catalogues_date(check):
     result = check("0.35.0")
     assert result.json["target"]["advisories"]["date"] == str(built_in().date)
     assert str(built_in().date) in finding(result)["summary"]
+    assert str(built_in().date) in finding(check("0.26.0"))["remedy"]
 
 
 def test_a_catalogue_of_version_1():

@@ -5,6 +5,7 @@ import pytest
 from kvfence.check.facts import Event, EventKind, Position, Unresolved
 from kvfence.check.rules.helpers.settings import number
 from tests.check.inventories import gateway, router, sglang, vllm, worst
+from tests.cli.conftest import kvfence  # noqa: F401
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_connector_module_path": None}
 OTHER = {"kv_connector": "AcmeConnector"}
@@ -95,3 +96,15 @@ def test_the_guard_stands_in_for_deferred_release_on_1_0_1():
     for events, verdict in (([Event(EventKind.GUARD_ACTIVE, line)], "pass"), ([], "fail")):
         pair = (sglang(r, "1.0.1", env=off, more={"events": events}) for r in ("prefill", "decode"))
         assert worst("deferred-release", *pair).verdict == verdict
+
+
+def test_an_unknown_version_is_shown_once_and_kept_for_each_rule(kvfence, tmp_path):  # noqa: F811
+    launch = "python -m sglang.launch_server --model-path m --disaggregation-mode"
+    (tmp_path / "pair.sh").write_text(f"{launch} prefill &\n{launch} decode --port 30001\n")
+    cause = "The engine's version is unknown."
+    assert " ".join(kvfence("check", tmp_path).out.split()).count(cause) == 1
+    found = kvfence("check", tmp_path, "--format=json").json["findings"]
+    assert {f["id"] for f in found if f["summary"] == cause} >= {
+        "engine-advisory",
+        "transfer-batch",
+    }

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kvfence.findings import ExitStatus, Finding, Report, Severity, Verdict, worst_first
 from kvfence.report import diagnostic, nodes, prose, verification
+from kvfence.report.causes import once_each
 from kvfence.report.diagnostic import STYLES
 from kvfence.text import printable
 
@@ -28,7 +29,7 @@ def render(report: Report) -> RenderableType:
 def _check(report: Report) -> list[RenderableType]:
     parts = list(nodes.draw(report.target))
     findings = worst_first(report.findings)
-    for finding in findings:
+    for finding in once_each(findings):
         if finding.is_open or finding.waiver:
             parts += [*diagnostic.draw(finding), Text()]
     mixed = {f.id for f in findings if f.is_open or f.waiver}

@@ -64,7 +64,7 @@ def _judge(node: Node, coverage: GuardCoverage, catalogue: Catalogue) -> Result:
         return Fail(
             node,
             f"{label(node)} is affected by {listed}.{note}",
-            _remedy(hits, fixed),
+            _remedy(hits, fixed, catalogue),
             [known.at],
             min((Severity(advisory.severity) for advisory in hits), key=list(Severity).index),
             (*untested, *(f"{name}, which goes by settings that are unknown" for name in doubts)),
@@ -90,12 +90,12 @@ def _upgrade(ours: list[Advisory], node: Node, release: Version) -> str:
     return str(max((end for end in ends if end > release), default=""))
 
 
-def _remedy(hits: list[Advisory], fixed: str) -> str:
+def _remedy(hits: list[Advisory], fixed: str, catalogue: Catalogue) -> str:
     unfixed = [a.id for a in hits if not all(span.before for span in a.affected)]
     parts = (
         fixed and f"Upgrade to {fixed} or later.",
         f"No release is known to fix {', '.join(unfixed)}: avoid its set-up." if unfixed else "",
-        "`kvfence explain ID` describes each advisory.",
+        f"`kvfence explain ID` describes each advisory. The catalogue is of {catalogue.date}.",
     )
     return " ".join(filter(None, parts))
 
