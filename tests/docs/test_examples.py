@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from kvfence.audit.accounts import load_accounts
+from kvfence.check.catalogue import read_catalogue
 from kvfence.check.rules import RULES
 from kvfence.check.waivers import read_waivers
 from kvfence.gateway import config
@@ -23,6 +24,7 @@ LOADERS = {
     ("docs/reference/gateway-settings.md", "toml"): config.load,
     ("docs/guides/gateway.md", "toml"): config.load,
     ("docs/guides/guard.md", "json"): read_declarations,
+    ("docs/guides/check.md", "toml"): read_catalogue,
     ("docs/guides/reports.md", "toml"): lambda path: read_waivers(path, RULES),
 }
 BLOCKS = [
