@@ -156,3 +156,26 @@ def test_a_quick_command_shows_nothing(capsys):
     with status.status_lines("Starting"):
         pass
     assert capsys.readouterr() == ("", "")
+
+
+def test_an_overlay_may_patch_what_was_skipped(tmp_path):
+    role = "kind: ClusterRole\nmetadata: {name: reader}\nrules:\n- verbs: [get]\n"
+    paths = {
+        "CustomResourceDefinition": "/spec/versions/0/schema/openAPIV3Schema/description",
+        "ClusterRole": "/rules/0/verbs",
+    }
+    patches = [
+        {"target": {"kind": kind}, "patch": json.dumps([{"op": "remove", "path": path}])}
+        for kind, path in paths.items()
+    ]
+    files = {
+        "all.yaml": f"{CRD}---\n{role}---\n{ENGINE}",
+        "kustomization.yaml": yaml.dump({"resources": ["all.yaml"], "patches": patches}),
+    }
+    assert "verbs" not in without_data(role)
+    assert not verdicts(write(tmp_path, files), "unread-input")
+
+
+def test_an_object_after_a_forgotten_separator_is_not_skipped():
+    text = f"kind: ClusterRole\nrules: []\n{ENGINE}"
+    assert without_data(text) == text

@@ -1,7 +1,7 @@
 """The bulk of a repository, which cannot describe a deployment and is dropped before parsing.
 
-Only what is known to be something else goes: schemas, dashboards and plain data. Every object
-stays, whether or not it names an engine, since an engine, a route or an overlay may refer to it.
+Only what is known to be something else goes: schemas, roles, dashboards and plain data. Any other
+object stays, even if it names no engine, since an engine, a route or an overlay may refer to it.
 """
 
 import json
@@ -9,9 +9,18 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from kvfence.check.sources.words import vocabulary
+
 # A document of this size is parsed only if it has one of the signs below.
 LARGE = 32 * 2**10
+# Objects that neither start a process nor lead a request to one. Only their names are kept.
+INERT_KINDS = vocabulary(
+    "CustomResourceDefinition ClusterRole Role MutatingWebhookConfiguration "
+    "ValidatingWebhookConfiguration PrometheusRule GrafanaDashboard"
+)
 
+_KIND = re.compile(r"\nkind:[ \t]*[\"']?(\w*)")
+_BODY = re.compile(r"\n(?:spec|rules|webhooks):[ \t]*\r?(?=\n)(?:[\r\n]++(?:[ #]|- )[^\n]*)*+")
 _SCHEMA = b"openAPIV3Schema:"
 _SCHEMA_LINE = re.compile(rb"^( *)openAPIV3Schema:[ \t]*\r?$", re.M)
 # These belong to no level of indentation, so they do not end a block.
@@ -27,7 +36,7 @@ _OTHER_FORMATS = (
     {"panels", "schemaVersion"},
     {"lockfileVersion"},
 )
-_WORDS = ("sglang", "vllm", "smg", "kvfence", "dynamo", "llm-d", "prefill", "parallel")
+_WORDS = ("sglang", "vllm", "smg", "kvfence", "dynamo", "llm-d", "prefill", "parallel", "caching")
 _KEYS = ("kind", "op", "image", "command", "args", "services", "containers", "model", "model.path")
 _KEYS += ("model_loading_config", "engine_kwargs")
 _SIGN_KEYS = [re.compile(rf"{key}(?<![a-z]{key})[\"']?\s*:") for key in _KEYS]
@@ -62,10 +71,7 @@ def without_data(text: str) -> str:
     """YAML or JSON with the lines of each document that cannot matter left empty."""
     if text.lstrip().startswith(("{", "[")) and (keys := _json_keys(text)) is not None:
         return "" if _is_data(text, keys) else _without_json_schemas(text)
-    return "".join(
-        "\n" * part.count("\n") if _is_data(part, set(_TOP_KEY.findall(f"\n{part}"))) else part
-        for part in _SEPARATOR.split(text)
-    )
+    return "".join(map(_trimmed, _SEPARATOR.split(text)))
 
 
 def may_matter(text: str) -> bool:
@@ -73,6 +79,15 @@ def may_matter(text: str) -> bool:
     text = text.lower()
     patterns = (*_SIGN_KEYS, _FLAG)
     return any(word in text for word in _WORDS) or any(p.search(text) for p in patterns)
+
+
+def _trimmed(document: str) -> str:
+    kinds = _KIND.findall(f"\n{document}")
+    if len(kinds) == 1 and kinds[0] in INERT_KINDS and "{{" not in document:
+        return _BODY.sub(lambda body: "\n" * body[0].count("\n"), document)
+    if _is_data(document, set(_TOP_KEY.findall(f"\n{document}"))):
+        return "\n" * document.count("\n")
+    return document
 
 
 def _is_data(document: str, keys: set[str]) -> bool:

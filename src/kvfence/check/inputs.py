@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from kvfence.check.bulk import may_matter, without_data, without_schemas
-from kvfence.check.facts import Position, Reading
-from kvfence.check.sources.env_dump import read_env
+from kvfence.check.facts import Position, Reading, UnreadInput
+from kvfence.check.pasted import describes_a_node, misleading, unwrapped
+from kvfence.check.sources.env_dump import assigned_names, read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
 from kvfence.check.sources.log import looks_like_log, read_log
 from kvfence.check.sources.manifest import read_manifests
@@ -20,26 +21,21 @@ from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
 from kvfence.check.sources.words import Files
 from kvfence.check.streams import BLOCK_BYTES, InputBlocks, as_stream
-from kvfence.check.walk import STDIN, files_in, is_named_like_a_node
+from kvfence.check.walk import STDIN, files_in, is_build_file, is_named_like_a_node
 from kvfence.errors import InputError
 
 MAX_DOCUMENT_BYTES = 64 * 2**20  # a log may be of any size
 MAX_FILES = 100_000
 
-_MENTIONS = re.compile(r"sglang|vllm|smg\b(?<!\wsmg)|kvfence|dynamo")
-# What only an engine's input has, outside a comment.
-_ENGINE = re.compile(
-    r"^[^#\n]{0,400}?(?:sglang\.launch_server|\b(?:vllm|sglang)[\"', ]+serve\b|vllm\.entrypoints\."
-    r"|\bimage\W+\S{0,200}(?:vllm-openai|lmsysorg/sglang)|\bmax_total_num_tokens\W+\d"
-    r"|vllm:cache_config_info\{)",
-    re.M,
-)
+_MENTIONS = re.compile(r"sglang|vllm|smg\b(?<!\wsmg)|kvfence|dynamo|\[\[upstream\]\]")
 _METRICS = re.compile(r"^(?:# TYPE \w+[:\w]* \w+\r?$|(?:sglang|vllm)[:_]\w+(?:\{| \d))", re.M)
 _JSON = re.compile(r"\s*(?:[{\[]\s*[\"{\[\]}]|HTTP/)")
 # A first line of substance that starts a mapping, a list, a document or a template's action.
 _YAML = re.compile(
     r"(?:[ \t]*(?:#[^\n]*)?\r?\n)*+[ \t]*(?:---|- |%YAML|\{|[\"']?[\w./-]+[\"']?[ \t]*:(?:\s|$))"
 )
+_UNKNOWN_FORM = "is about a node, but in a form that kvfence cannot read"
+_NUMBERED = re.compile(r"\s*\d+\t")
 _KUBERNETES = re.compile(r"\bkind[\"']?\s*:")
 
 
@@ -68,6 +64,7 @@ class _Reader:
         self._manifests: list[tuple[str, str]] = []
         self._expected: dict[str, str] = {}  # files that ought to describe something, and why not
         self._included: set[str] = set()
+        self._misleading: dict[str, UnreadInput | None] = {}
         self._incidental: set[str] = set()  # YAML by its looks, with no sign of a deployment
 
     def read(self, name: str, named: bool) -> None:
@@ -85,6 +82,7 @@ class _Reader:
             if text:
                 mentions = bool(_MENTIONS.search(text.lower()))
                 expected |= mentions
+                self._misleading[name] = misleading(name, text)
                 self._read_text(name, text, mentions)
         except IsADirectoryError:
             self._mark_unread(
@@ -108,6 +106,8 @@ class _Reader:
             self._take(name, reading)
         whole, ignored = Reading(), []
         for name, reading in self._readings.items():
+            if reading.nodes and not reading.unread and (doubt := self._misleading.get(name)):
+                reading.unread.append(doubt)
             if os.path.realpath(name) in self._included:
                 reading.nodes.clear()  # it was read as part of the command that names it
             elif reading.nodes or reading.unread or reading.supporting:
@@ -123,9 +123,15 @@ class _Reader:
     def _log_or_text(self, name: str, blocks: Iterator[bytes]) -> str | None:
         """Read a log as it streams by. Anything else comes back as text, or None if binary."""
         head = _up_to(BLOCK_BYTES, blocks)
-        if b"openAPIV3Schema:" in head or not read_log(name, io.BytesIO(head)).nodes:
-            if b"\0" in head and not re.match(rb"\w+=", head):
+        has_schemas = b"openAPIV3Schema:" in head
+        if has_schemas or not read_log(name, io.BytesIO(head)).nodes:
+            if b"\0" in head.rstrip(b"\0") and not re.match(rb"\w+=", head):
+                text = head.decode(errors="replace")
+                if may_matter(text) if _is_yaml(name) else describes_a_node(text):
+                    self._expected[name] = "may describe a node, but has binary data in it"
                 return None
+            if len(head) < BLOCK_BYTES and not has_schemas:  # all of it was searched just now
+                return unwrapped(head.decode(errors="replace"))
             blocks = without_schemas(chain([head], blocks))
             head = _up_to(MAX_DOCUMENT_BYTES + 1, blocks)
         large = len(head) > MAX_DOCUMENT_BYTES
@@ -135,34 +141,42 @@ class _Reader:
             return None
         if large:
             raise InputError(f"{name} is over {MAX_DOCUMENT_BYTES >> 20} MiB, and no engine's log")
-        return head.decode(errors="replace")
+        return unwrapped(head.decode(errors="replace"))
 
     def _read_text(self, name: str, text: str, mentions: bool) -> None:
-        script = text.startswith("#!")
-        if not script and _JSON.match(text):
+        if text.startswith("#!"):
+            if mentions:
+                self._take(name, read_script(name, text, self._neighbours(name)))
+        elif _JSON.match(text):
             if not self._take(name, read_reply(name, text)):
                 self._keep_manifest(name, text)
-            return
-        if not script and _METRICS.search(text):
-            self._take(name, read_metrics(name, text))
-        elif not script and (_YAML.match(text) or _is_spoilt_manifest(name, text)):
+        elif _METRICS.search(text) and self._take(name, read_metrics(name, text)):
+            pass
+        elif (_YAML.match(text) and not name.endswith(".toml")) or _is_spoilt_manifest(name, text):
             self._keep_manifest(name, text)
-            return
         elif looks_like_log(text):
             self._expected[name] = "is an engine's log, but no line of it describes the node"
-            return
-        elif "[[upstream]]" in text and not script:
-            self._take(name, read_gateway_config(name, text))
-        elif not (mentions and self._take(name, read_script(name, text, self._neighbours(name)))):
-            self._take(name, Reading() if script else read_env(name, text))
-        found = self._readings[name]
-        if mentions and not (script or found.nodes or found.unread) and _ENGINE.search(text):
-            self._expected[name] = "mentions an engine's launch, in a form that kvfence cannot read"
+        elif not self._read_settings(name, text, mentions):
+            if _is_yaml(name):  # perhaps under a title or a warning
+                self._keep_manifest(name, text)
+            elif describes_a_node(text) or (mentions and _is_spoilt_dump(name, text)):
+                self._expected[name] = _UNKNOWN_FORM
+
+    def _read_settings(self, name: str, text: str, mentions: bool) -> bool:
+        if "[[upstream]]" in text and self._take(name, read_gateway_config(name, text)):
+            return True
+        if mentions and self._take(name, read_script(name, text, self._neighbours(name))):
+            return True
+        return not is_build_file(name) and self._take(name, read_env(name, text))
 
     def _keep_manifest(self, name: str, text: str) -> None:
         text = without_data(text)
         if _KUBERNETES.search(text):
             self._expected.pop(name, None)
+        elif _NUMBERED.match(text) and may_matter(text):  # to YAML, the numbers are part of keys
+            self._expected[name] = "has a number in front of each line"
+        elif describes_a_node(text, replies_only=text.lstrip()[:1] != '"'):  # not one string
+            self._expected[name] = _UNKNOWN_FORM
         elif name not in self._expected and not may_matter(text):
             self._incidental.add(name)
         self._manifests.append((name, text))
@@ -194,9 +208,17 @@ class _Reader:
         return find
 
 
+def _is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
 def _is_spoilt_manifest(name: str, text: str) -> bool:
     """Whether a manifest starts with something else, such as a title or a tool's warning."""
-    return name.endswith((".yaml", ".yml")) and bool(_KUBERNETES.search(text))
+    return _is_yaml(name) and bool(_KUBERNETES.search(text))
+
+
+def _is_spoilt_dump(name: str, text: str) -> bool:
+    return name.endswith("env") and bool(assigned_names(text))
 
 
 def _up_to(size: int, blocks: Iterator[bytes]) -> bytes:

@@ -20,6 +20,7 @@ _NOT_INPUT = vocabulary(
 )
 _NOT_ENTERED = {"node_modules", "__pycache__", "site-packages"}
 _LOG = re.compile(r"\.log\b|server.?info", re.I)
+_BUILD = re.compile(r"makefile|dockerfile|containerfile|\.(?:mk|cmake|bzl|hcl)\Z", re.I)
 _ROLE = re.compile(r"(?:prefill|decode)(?!r?[a-z])", re.I)
 _SAVED_METRICS = re.compile(r"metrics[^.]*(?:\.(?:txt|prom|out))?(?:\.gz)?\Z", re.I)
 
@@ -27,6 +28,11 @@ _SAVED_METRICS = re.compile(r"metrics[^.]*(?:\.(?:txt|prom|out))?(?:\.gz)?\Z", r
 def is_named_like_a_node(name: str) -> bool:
     """Whether a file in a folder ought to describe a node, to judge by its name."""
     return any(pattern.search(Path(name).name) for pattern in (_LOG, _ROLE, _SAVED_METRICS))
+
+
+def is_build_file(name: str) -> bool:
+    """Whether its variables are a build's, such as VLLM_VERSION, and no process's."""
+    return bool(_BUILD.search(Path(name).name))
 
 
 def files_in(targets: Sequence[str]) -> Iterator[tuple[str, bool]]:

@@ -5,9 +5,21 @@ import re
 from kvfence.check.facts import Node, Origin, Position, Reading
 from kvfence.check.sources.words import HOLE, Env, secrets_in, word_at
 
-_ENTRY = re.compile(r"\s*(?:export |declare -x )?\s*(([A-Za-z_]\w*)=(.*))", re.DOTALL)
+_ENTRY = re.compile(
+    r"\s*(?:export |(?:declare|typeset) -[a-z]*x[a-z]* )?\s*(([A-Za-z_]\w*)=(.*))", re.DOTALL
+)
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(?:#.*)?""")
 _RELEVANT = ("SGLANG_", "SGL_", "VLLM_", "KVFENCE_")
+_ASSIGNED = re.compile(rf"(?:(?<![\w${{])|(?<=\\n))((?:{'|'.join(_RELEVANT)})\w+)[ \t]*[=:]")
+# What follows a value where lines were joined.
+_ANOTHER = re.compile(r"""\s[A-Z_]+=|^(["']).*\1\s""")
+
+
+def assigned_names(text: str) -> dict[str, int]:
+    """The engines' variables that the text seems to set in any syntax, each with its line."""
+    lines = enumerate(re.split(r"[\n\0]", text), 1)
+    code = ((number, line.partition("#")[0]) for number, line in lines)
+    return {name: number for number, line in code for name in _ASSIGNED.findall(line)}
 
 
 def variables(name: str, text: str) -> Env:
@@ -36,4 +48,10 @@ def read_env(name: str, text: str) -> Reading:
         # A real dump always has PATH. A .env file is only some of what the process gets.
         whole = "PATH" in env and isinstance(env["PATH"].value, str)
         reading.nodes.append(Node(name, first.at, {Origin.ENVIRONMENT}, env=env, all_env=whole))
+        for key, line in assigned_names(text).items():
+            if key not in env or _ANOTHER.search(str(env[key].value)):
+                problem = "this sets an engine's variable, in a form that kvfence cannot read"
+                return reading.mark_unread(
+                    Position(name, line), problem, "Write NAME=value, one a line."
+                )
     return reading

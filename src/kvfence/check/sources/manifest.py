@@ -4,7 +4,8 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 
-from kvfence.check.facts import Node, Reading
+from kvfence.check.bulk import may_matter
+from kvfence.check.facts import Node, Position, Reading
 from kvfence.check.sources.compose import is_compose, overlay, read_compose
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.kubernetes.charts import render_charts
@@ -54,6 +55,11 @@ def _read_together(
         templates |= {name} if is_template else set()
         documents[name] = []
         for tree in trees:
+            if may_matter(tree.text):
+                problem = "this document is one piece of text, with no keys and values"
+                readings[name].mark_unread(
+                    Position(name), problem, "Mend the file, or leave it out."
+                )
             readings[name].secrets |= credentials(tree)
             readings[name].supporting |= _may_support(tree)
             if is_compose(tree):

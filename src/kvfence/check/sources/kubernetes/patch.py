@@ -1,5 +1,6 @@
 """Strategic merge and JSON patches. Both copy what they change, as aliases share values."""
 
+from kvfence.check.bulk import INERT_KINDS
 from kvfence.check.sources.yaml_tree import MAX_DEPTH, Tree
 
 _MERGE_KEYS = {
@@ -51,6 +52,8 @@ def put(tree: Tree, path: str, value: Tree) -> Tree:
 
 def apply(tree: Tree, operation: Tree, *, partial: bool) -> Tree:
     """One RFC 6902 operation. In a partial object, what the path passes through is made up."""
+    if tree.get("kind").text in INERT_KINDS:  # its body was dropped before parsing
+        return tree
     verb = operation.get("op").text
     steps = operation.get("path").text.split("/")[1:]
     if verb == "test":
