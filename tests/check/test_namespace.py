@@ -152,6 +152,23 @@ def test_a_saved_reply_makes_up_for_a_rotated_log(live):
     assert not unread(result)
 
 
+def test_files_from_before_a_restart_do_not_stand_for_the_pod(live):
+    log = sound_log("prefill")
+    live.write("prefill-0.engine")
+    result = live.check(live.write("prefill-0.log", log.replace("2026-12-25", "2026-12-24")))
+    assert "prefill-0" in subjects(result, "pool-below-context", "inconclusive")
+    live.write("prefill-0.engine", log.replace("'random_seed': 3", "'random_seed': 4"))
+    reply = live.write("prefill-0.json", capture("sglang-0.5.23/prefill-server_info.json"))
+    assert "prefill-0" in subjects(live.check(reply), "pool-below-context", "pass")
+
+
+def test_a_request_in_both_a_saved_and_a_live_log_counts_once(live):
+    log = leaking_log("prefill")
+    live.start(pod("prefill-1", "prefill", "0.5.19"), rotated(log))
+    (exposure,) = findings(live.check(live.write("prefill-1.log", log)), "past-exposure", "fail")
+    assert len(exposure["evidence"]["requests"]) == log.count("self.rid=")
+
+
 def test_another_node_s_log_is_not_lent_to_a_pod(live):
     live.write("prefill-0.engine")
     result = live.check(live.write("staging.log", sound_log("prefill")))
@@ -165,6 +182,17 @@ def test_an_engine_that_only_its_log_shows_is_found(live):
     result = live.check()
     assert subjects(result, "pool-below-context", "fail") == {"app-0"}
     assert "web-0" not in names(result)
+
+
+def test_such_an_engine_has_its_pod_s_variables_and_services(live):
+    off = [{"name": pods.RELEASE, "value": "0"}]
+    opaque = pod("app-0", "app", image="example.org/app:7", command=["/start"], args=[], env=off)
+    live.start(opaque, sound_log("decode"))
+    spec = {"type": "NodePort", "selector": {"role": "app"}, "ports": [{"port": 31223}]}
+    live.objects.append(kube("Service", "app", spec=spec))
+    result = live.check("--engine-version=0.5.23")
+    assert subjects(result, "exposed-route", "fail") == {"app-0"}
+    assert subjects(result, "deferred-release", "fail") == {"app-0"}
 
 
 def test_each_container_has_its_own_log(live):

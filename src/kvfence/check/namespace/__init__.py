@@ -1,21 +1,20 @@
 """Live Kubernetes namespaces, read through the user's kubectl.
 
-`kubectl` runs the program, `snapshot` lists the objects, and `containers` ties each container's
-log to its own spec. The objects are read as any manifest is.
+`kubectl` runs the program, `snapshot` lists the objects, `specs` reads them as manifests, and
+`containers` ties each container's log to its own spec.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
 from kvfence.check.facts import Node, Origin, Position, Reading
 from kvfence.check.namespace.containers import LiveContainer, share_pools
-from kvfence.check.namespace.kubectl import Json, Kubectl
-from kvfence.check.namespace.snapshot import Snapshot, config_maps, manifest, take_snapshot
-from kvfence.check.sources.manifest import read_manifests
-from kvfence.check.sources.yaml_tree import load
+from kvfence.check.namespace.kubectl import Kubectl
+from kvfence.check.namespace.snapshot import Snapshot, config_maps, take_snapshot
+from kvfence.check.namespace.specs import containers_of, read_specs
 
 CALLS_AT_ONCE = 8
 
@@ -25,30 +24,27 @@ def read_namespaces(
     context: str | None,
     timeout: float,
     given: Reading,
-    progress: Callable[[str], object],
+    status: Callable[[str], object],
 ) -> None:
     """Add the namespaces to `given`, whose files may be about their pods."""
     clients = [Kubectl(name, context, timeout) for name in dict.fromkeys(names)]
+    snapshots: list[Snapshot] = []
     containers: list[LiveContainer] = []
     pool = ThreadPoolExecutor(CALLS_AT_ONCE)
-    whole = Reading()
     try:
-        snapshots = []
         for kubectl in clients:
-            progress(f"Listing namespace {kubectl.namespace}")
+            status(f"Listing namespace {kubectl.namespace}")
             snapshots.append(take_snapshot(kubectl, pool))
-        # Together, since a route or a gateway may lead into another namespace.
-        files = {s.file(item): manifest(item) for s in snapshots for item in s.objects}
-        readings = read_manifests(list(files.items()), lambda _: lambda _: None)
-        for kubectl, snapshot in zip(clients, snapshots, strict=True):
-            _drop_what_pods_show(snapshot, readings)
-            for pod in (item for item in snapshot.objects if item["kind"] == "Pod"):
-                file = snapshot.file(pod)
-                containers += _containers(kubectl, pod, file, files[file], readings[file])
+            containers += containers_of(snapshots[-1], kubectl)
+        readings = read_specs(snapshots, containers)
+        status(f"Reading the logs of {len(containers):,} containers")
         for done, _ in enumerate(pool.map(LiveContainer.read_logs, containers), 1):
-            progress(f"Read the logs of {done:,} of {len(containers):,} containers")
+            status(f"Read the logs of {done:,} of {len(containers):,} containers")
     finally:
         pool.shutdown(cancel_futures=True)
+    if any(container.logged_program and not container.declared for container in containers):
+        readings = read_specs(snapshots, containers)
+    whole = Reading()
     for reading in (*readings.values(), *(snapshot.unseen for snapshot in snapshots)):
         whole.absorb(reading)
     containers = _without_plain_workers(containers)
@@ -64,57 +60,10 @@ def read_namespaces(
         _mark_changed_config_maps(snapshot, serving, whole)
         if not any(node.namespace == snapshot.namespace for node in whole.nodes):
             problem = f"Namespace {snapshot.namespace} shows no engine, router or gateway."
-            whole.mark_unread(
-                Position(snapshot.namespace), problem, "Check its name and --context."
-            )
+            remedy = "Check its name and --context."
+            whole.mark_unread(Position(snapshot.namespace), problem, remedy)
     whole.unread = list(dict.fromkeys(whole.unread))
     given.absorb(whole)
-
-
-def _containers(
-    kubectl: Kubectl, pod: Json, file: str, text: str, reading: Reading
-) -> Iterator[LiveContainer]:
-    """A pod's containers and sidecars. Each takes its engines out of `reading`."""
-    spec = load(file, text)[0].get("spec")
-    for part in ("containers", "initContainers"):
-        for tree, plain in zip(spec.get(part).items, pod["spec"].get(part, ()), strict=True):
-            if part == "containers" or plain.get("restartPolicy"):
-                line = tree.get("image").at.line
-                own = [
-                    n for n in reading.nodes if n.is_engine and n.image and n.image.at.line == line
-                ]
-                reading.nodes = [n for n in reading.nodes if not any(n is o for o in own)]
-                yield LiveContainer(kubectl, pod, plain, file, own)
-
-
-def _drop_what_pods_show(snapshot: Snapshot, readings: dict[str, Reading]) -> None:
-    """A workload counts only for what none of its pods runs, as when it is scaled to zero."""
-    by_uid = {item["metadata"].get("uid"): item for item in snapshot.objects}
-    images: dict[str, set[str]] = defaultdict(set)  # that the pods below each object run
-    parents = set()
-    for item in snapshot.objects:
-        if "template" not in item.get("spec", {}) and item["kind"] != "Pod":
-            continue
-        runs = item["spec"].get("containers", []) + item["spec"].get("initContainers", [])
-        above, seen = [item], set()
-        while above:
-            for owner in above.pop()["metadata"].get("ownerReferences", ()):
-                if (parent := by_uid.get(owner["uid"])) and owner["uid"] not in seen:
-                    seen.add(owner["uid"])
-                    above.append(parent)
-                    parents.add(snapshot.file(parent))
-                    images[snapshot.file(parent)] |= {container["image"] for container in runs}
-    for item in snapshot.objects:
-        file = snapshot.file(item)
-        reading, running = readings[file], images[file]
-        # An operator's own object is spelt out, with its defaults, in the workloads that it made.
-        custom = "." in item.get("apiVersion", "").rpartition("/")[0]
-        revision = item["kind"] == "ReplicaSet" and item["metadata"].get("ownerReferences")
-        if (custom and file in parents) or revision:
-            reading.nodes, reading.unread = [], []
-        elif item["kind"] != "Pod" and running:
-            reading.nodes = [n for n in reading.nodes if n.image and n.image.value not in running]
-            reading.unread = reading.unread if reading.nodes else []
 
 
 def _without_plain_workers(containers: list[LiveContainer]) -> list[LiveContainer]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from kvfence.check.facts import Node, Origin, Position, Reading
+from kvfence.check.facts import EventKind, Node, Origin, Position, Program, Reading
 from kvfence.check.namespace.kubectl import Json, Kubectl, KubectlError
 from kvfence.check.namespace.snapshot import GRANT
 from kvfence.check.sources.log import read_log
 from kvfence.check.streams import as_stream
-from kvfence.check.views import joined, joined_logs, predates, split_by_role, with_note
+from kvfence.check.views import flag, joined, joined_logs, predates, split_by_role, with_note
 
 HEAD_BYTES = 2**20  # of the log of a container whose spec shows no engine
 
@@ -43,6 +43,10 @@ class LiveContainer:
     @property
     def started(self) -> str:
         return str(self.status.get("state", {}).get("running", {}).get("startedAt", ""))
+
+    @property
+    def logged_program(self) -> Program | None:
+        return self.current[0].program if self.current else None
 
     @property
     def group(self) -> tuple[str, str, str] | None:
@@ -88,10 +92,13 @@ class LiveContainer:
         return [node]
 
     def _joined(self, saved: list[Node]) -> Node:
-        logs = [view for view in saved if Origin.LOG in view.origins] + self.current
+        past = [view for view in saved if self._has_ended(view)]
+        saved = [view for view in saved if not self._has_ended(view)]
+        logs = [view for view in saved if Origin.LOG in view.origins]
         notes = [view for view in saved if view.origins <= {Origin.ENVIRONMENT, Origin.VERSION}]
         views = [v for v in saved if Origin.LOG not in v.origins and v not in notes]
-        views += [joined_logs(logs)] if logs else []
+        _drop_repeats([*self.previous, *self.current], [*past, *logs])
+        views += [joined_logs(logs + self.current)] if logs or self.current else []
         for spec in self.declared:
             other = any(predates(v, spec) or v.program not in (None, spec.program) for v in views)
             views.append(replace(spec, version=None) if other else spec)
@@ -99,11 +106,20 @@ class LiveContainer:
         for note in notes:
             node = with_note(node, note)
         # Never `joined_logs`: a rotated log would take the pool of the run before it.
-        earlier = [replace(run, earlier_runs=[]) for log in self.previous for run in log.runs]
+        earlier = [replace(r, earlier_runs=[]) for log in past + self.previous for r in log.runs]
         if earlier:
             runs, origins = earlier + node.earlier_runs, node.origins | {Origin.LOG}
             node = replace(node, earlier_runs=runs, origins=origins)
         return replace(node, name=self.declared[0].name if self.declared else self.pod_name)
+
+    def _has_ended(self, saved: Node) -> bool:
+        """Whether a saved file is of an earlier process: a StatefulSet's pods keep their names."""
+        seeds = {flag(view, "random_seed") for view in (saved, *self.current)} - {None}
+        if len(seeds) > 1 or not saved.last_seen:
+            return len(seeds) > 1
+        # A log's clock is taken for UTC, as in most images. vLLM's gives no year.
+        last = saved.last_seen[:19]
+        return last < self.started.replace("T", " ")[19 - len(last) : 19]
 
     def _own(self, node: Node) -> Node:
         return replace(node, namespace=self.kubectl.namespace)
@@ -155,7 +171,7 @@ class LiveContainer:
             self._mark_unread(problem, "Check again when it is ready.")
         else:
             self._mark_unread(
-                f"The log of {self._title} shows no start-up: it was rotated, or goes to a file.",
+                f"The log of {self._title} shows no start-up: it was rotated, or is not kept.",
                 f"Add the whole log from your log store as {name}.log, or the pod's reply to "
                 f"/server_info as {name}.json. Or restart the pod and check again.",
             )
@@ -176,6 +192,15 @@ def share_pools(nodes: list[Node]) -> None:
         if engine(node)[1] and (leader := leaders.get(engine(node))):
             node.pool_tokens = node.pool_tokens or leader.pool_tokens
             node.context_length = node.context_length or leader.context_length
+
+
+def _drop_repeats(live: list[Node], saved: list[Node]) -> None:
+    """A request that a saved copy of the log has too must count once."""
+    kinds = (EventKind.REJECTED, EventKind.TRUNCATED)
+    events = (e for log in saved for run in log.runs for e in run.events if e.kind in kinds)
+    known = {(e.kind, e.time, e.request_id) for e in events}
+    for run in (run for log in live for run in log.runs):
+        run.events = [e for e in run.events if (e.kind, e.time, e.request_id) not in known]
 
 
 def _follows(node: Node) -> bool:

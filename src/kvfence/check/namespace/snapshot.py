@@ -1,11 +1,11 @@
 """The objects of one namespace that may run an engine or lead to one."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kvfence.check.facts import Position, Reading
@@ -49,9 +49,23 @@ class Snapshot:
 
     def file(self, item: Json) -> str:
         """What stands for a file's name in positions, such as `serving/pod/prefill-0`."""
-        group = item.get("apiVersion", "").rpartition("/")[0]
-        kind = item["kind"].lower() + (f".{group}" if "." in group else "")
+        group = f".{item['apiVersion'].partition('/')[0]}" if is_custom(item) else ""
+        kind = item["kind"].lower() + group
         return f"{self.namespace}/{kind}/{item['metadata']['name']}"
+
+    def owners(self, item: Json) -> Iterator[Json]:
+        """Those among the objects, from the nearest to the topmost."""
+        above, seen = [item], set()
+        while above:
+            for reference in above.pop()["metadata"].get("ownerReferences", ()):
+                if (uid := reference["uid"]) in self._by_uid and uid not in seen:
+                    seen.add(uid)
+                    above.append(self._by_uid[uid])
+                    yield above[-1]
+
+    @cached_property
+    def _by_uid(self) -> dict[str, Json]:
+        return {item["metadata"].get("uid"): item for item in self.objects}
 
 
 def take_snapshot(kubectl: Kubectl, pool: Executor) -> Snapshot:
@@ -80,6 +94,9 @@ def take_snapshot(kubectl: Kubectl, pool: Executor) -> Snapshot:
     collect()
     if not snapshot.objects:
         _require_namespace(kubectl)
+    for item in snapshot.objects:
+        if item["kind"] == "ReplicaSet" and item["metadata"].get("ownerReferences"):
+            item["spec"] = {}  # a revision, which only links its pods to their Deployment
     names = sorted({name for item in snapshot.objects for name in config_maps(item.get("spec"))})
     for start in range(0, len(names), _NAMES_A_CALL):
         batch = names[start : start + _NAMES_A_CALL]
@@ -98,13 +115,9 @@ def take_snapshot(kubectl: Kubectl, pool: Executor) -> Snapshot:
     return snapshot
 
 
-def manifest(item: Json) -> str:
-    """An object as a manifest. With no owner, a pod is read for itself and not as a replica."""
-    kept = {
-        k: v for k, v in item["metadata"].items() if k not in ("managedFields", "ownerReferences")
-    }
-    parts = {k: v for k, v in item.items() if k not in ("status", "binaryData")}
-    return json.dumps(parts | {"metadata": kept}, indent=2, ensure_ascii=False)
+def is_custom(item: Json) -> bool:
+    """Whether its type is from outside the core, `apps` and `batch` groups."""
+    return "." in item["apiVersion"].rpartition("/")[0]
 
 
 def config_maps(value: Any) -> Iterator[str]:
