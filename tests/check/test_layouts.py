@@ -121,6 +121,7 @@ ECS = {"image": VLLM, "command": ["--model", "m", "--max-model-len", "7"], "envi
         thing("ConfigMap", data={"start.sh": f"#!/bin/sh\nset -e\nexec {SERVE}\n"}),
         thing("ConfigMap", data={"pod.yaml": yaml.safe_dump(pod(command=SERVE.split()))}),
         thing("HelmRelease", spec={"values": STACK}),
+        thing("InferenceService", spec={"predictor": {}, "transformer": {"containers": [ECS]}}),
         thing("Application", spec={"source": {"helm": {"values": yaml.safe_dump(STACK)}}}),
         thing(
             "Work", spec={"items": [ray_service(serve_config(llm_configs=[llm(max_model_len=7)]))]}
@@ -176,6 +177,8 @@ def shell(script):
         {"$schema": "https://json-schema.org/draft-07/schema", "properties": {"image": VLLM}},
         thing("ConfigMap", data={"board.json": json.dumps({"expr": "vllm:num_requests_running"})}),
         thing("Service", spec={"selector": {"app": "vllm", "engine": "vllm"}}),
+        thing("Scaler", spec={"target": {"kind": "LLMInferenceService", "name": "a"}}),
+        {"routes": [{"model": "hosted_vllm/org/m:free", "api_base": "http://vllm:8000/v1"}]},
         {"dependencies": [{"name": "vllm", "repository": "https://charts.example/vllm"}]},
         {"image": {"repository": "hub.example/vllm-operator"}, "description": f"Runs {SERVE}"},
     ],
@@ -209,3 +212,9 @@ def test_arguments_in_a_variable_show_an_engine_in_any_image():
 
     assert [(node.program, node.all_flags) for node in nodes(SERVE)] == [("vllm", False)]
     assert not nodes("--port 1")
+
+
+def test_a_key_on_the_line_of_a_sign_is_known_to_be_secret():
+    text = json.dumps({"image": VLLM, "apiKey": "hunter2222"}, separators=(",", ":"))
+    reading = read(thing("ConfigMap", data={"values.json": text}))
+    assert (len(reading.unread), reading.secrets) == (1, {"hunter2222"})

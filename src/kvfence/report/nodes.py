@@ -53,6 +53,8 @@ def _cell(node: dict[str, Any], key: str) -> str:
     value = node.get(key)
     if key == "name" and (node.get("replicas") or 1) > 1:
         return f"{value} (x{node['replicas']})"
+    if key == "version" and node.get("version_presumed"):
+        return f"{value} (presumed)"
     if isinstance(value, list | tuple):
         value = ", ".join(map(str, value))
     return f"{value:,}" if isinstance(value, int) else str(value or "-")

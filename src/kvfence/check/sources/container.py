@@ -36,7 +36,8 @@ _CHORE = re.compile(
     r"huggingface-cli|\bhf download|snapshot_download|vllm bench|bench_serving|benchmark_serving"
     r"|mooncake[_.](?:master|store|http|client|mooncake)|lmcache[_ ](?:server|controller)"
     r"|dynamo\.planner|planner_sla|dynamo\.profiler|nats-server"
-    r"|\bray (?:start|stop)\b|multi-node-serving\.sh worker|run_cluster\.sh.* --worker"
+    r"|\bray (?:start|stop|kuberay-autoscaler)\b"
+    r"|multi-node-serving\.sh worker|run_cluster\.sh.* --worker"
     r"|modelscope download|\bguidellm\b|\baiperf\b|genai-(?:perf|bench)|inference-perf"
     r"|\bvllm (?:launch render|chat|complete|collect-env)\b"
 )

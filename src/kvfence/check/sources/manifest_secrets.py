@@ -16,7 +16,7 @@ _ENDING = (
 )
 _NAME = re.compile(_ENDING + "$", re.I)
 # From the sign, which is far quicker to find than the name before it.
-_ASSIGNED = re.compile(r"""(?:=|: )(?= *+["']?([^\s"',]{1,4096}))""")
+_ASSIGNED = re.compile(r"""(?:=|: |:(?="))(?= *+["']?([^\s"',]{1,4096}))""")
 _FLAG = re.compile(r"""api[_-]key[\s\\]+["']?([^\s"'-][^\s"']*)""")
 _DEFAULT = re.compile(r"\$\{\w+:?-([^{}]+)\}")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

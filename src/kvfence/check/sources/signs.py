@@ -20,7 +20,7 @@ _NO_LAUNCH = re.compile(r"^[ \t]*#.*|\b(?:p?grep|pkill)\b[^;&|\n]*", re.M)
 # In a document that could not be parsed.
 _FIELD = re.compile(r"""(?<![\w-])([\w-]+)["']?[ \t]{0,9}[:=][ \t]{0,9}["']?([\w.:/@-]*)""")
 _PYTHON = re.compile(r"^\s*(?:from|import) (?:vllm|sglang)\b", re.M)
-_MENTION = re.compile(rf"vllm|sglang|\bsgl\b|llm-d|ray\.serve\.llm|{_SETTINGS}", re.I)
+_MENTION = re.compile(rf"vllm|sglang|\bsgl\b|llm-d|ray(?:\.serve\.|-)llm|{_SETTINGS}")
 _REFERENCE = re.compile(r"(?:docker:(?://)?)?[\w.:/@${}-]{1,400}")
 _IMAGE_KEY = re.compile(r"(?:image|container)(?:[-_]?(?:name|id|ur[il]|ref))?$|^repository$", re.I)
 _PUBLISHED = re.compile(r"(?:^|[/:])(?:lmsysorg/sglang|vllm/vllm-openai(?:-\w+)?)(?:[:@]|$)")
@@ -29,7 +29,7 @@ _ENGINE_KEY = re.compile(r"engine|backend|runtime|framework|inference[-_]?server
 
 def mentions_engine(text: str) -> bool:
     """True of every text that holds a sign, and of much prose."""
-    return bool(_MENTION.search(text))
+    return bool(_MENTION.search(text.lower()))
 
 
 def launches(text: str) -> bool:
@@ -40,7 +40,7 @@ def launches(text: str) -> bool:
 def names_image(tree: Tree) -> bool:
     if not _REFERENCE.fullmatch(tree.text) or re.match(r"(?:https?|oci)://", tree.text):
         return False
-    tagged = re.search(r"/[^/]+[:@][^/]+$", tree.text)
+    tagged = re.search(r"/[^/]+[:@][^/]+$", tree.text) and "model" not in key_of(tree).lower()
     placed = tagged or _IMAGE_KEY.search(key_of(tree))
     return bool(_PUBLISHED.search(tree.text) or (placed and is_engine_image(tree.fact)))
 

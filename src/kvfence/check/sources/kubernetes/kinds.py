@@ -1,7 +1,9 @@
 """Where each kind of object keeps its pods."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePath
 
 from kvfence.check.facts import Fact, UnreadInput
@@ -13,9 +15,11 @@ from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload
 from kvfence.check.sources.kubernetes.search import Search
 from kvfence.check.sources.manifest_secrets import decoded
-from kvfence.check.sources.signs import launches, mentions_engine, names_image, sign
+from kvfence.check.sources.signs import launches, mentions_engine, sign
+from kvfence.check.sources.source import Source
 from kvfence.check.sources.yaml_tree import Tree
 
+_LAYOUT = re.compile(r"--[a-z]|containers|servingEngineSpec|router")
 RBG = ("rbg.workloads.x-k8s.io/", "rolebasedgroup.workloads.x-k8s.io/")
 
 
@@ -24,7 +28,15 @@ def workloads(item: Object, cluster: Cluster) -> Iterator[Workload]:
     name = item.name or item.kind.lower() or item.tree.get("name").text or PurePath(item.file).stem
     if (found := _known(item, cluster)) is not None:
         return iter(found)
+    if not (item.kind or item.partial or "metadata" in item.tree or _may_launch(item.tree.source)):
+        return iter(())
     return _search(item, cluster, name).within(item.tree)
+
+
+@lru_cache(maxsize=1)
+def _may_launch(file: Source) -> bool:
+    """Whether a file that is no Kubernetes object is worth a search."""
+    return mentions_engine(file.text) or bool(_LAYOUT.search(file.text))
 
 
 def _known(item: Object, cluster: Cluster) -> list[Workload] | None:
@@ -43,7 +55,9 @@ def _known(item: Object, cluster: Cluster) -> list[Workload] | None:
 
 def _search(item: Object, cluster: Cluster, name: str) -> Search:
     def known(tree: Tree) -> list[Workload] | None:
-        return None if tree is item.tree else _known(Object(tree, item.file), cluster)
+        # A kind with only a name beside it is a reference.
+        whole = "spec" in tree or "data" in tree or "stringData" in tree
+        return _known(Object(tree, item.file), cluster) if whole and tree is not item.tree else None
 
     return Search(name, known, cluster.used)
 
@@ -142,7 +156,7 @@ def _ray(item: Object, cluster: Cluster) -> Iterator[Workload]:
         yield from found
         return
     # Its own Python starts the engine, so the flags stay unknown.
-    engines = [main.get("image").text for main in mains if names_image(main.get("image"))]
+    engines = [main.get("image").text for main in mains]
     told = " ".join([*(tree.text for tree in application.walk()), *engines]).lower()
     if application and not is_chore(application.text) and (found or mentions_engine(told)):
         command = words(application, "sglang" if "sglang" in told else "vllm", "serve")
@@ -151,11 +165,15 @@ def _ray(item: Object, cluster: Cluster) -> Iterator[Workload]:
 
 
 def _inference_service(item: Object, cluster: Cluster) -> Iterator[Workload]:
-    return (ome.service if ome.is_service(item) else kserve.inference_service)(item, cluster)
+    yield from (ome.service if ome.is_service(item) else kserve.inference_service)(item, cluster)
+    for part in ("transformer", "explainer"):
+        yield from _search(item, cluster, f"{item.name}-{part}").within(item.tree.get("spec", part))
 
 
 def _runtime(item: Object, _: Cluster) -> Iterator[Workload]:
-    return ome.runtime(item) if ome.is_runtime(item) else kserve.runtime(item)
+    yield from ome.runtime(item)
+    if item.tree.get("spec", "containers"):
+        yield from kserve.runtime(item)
 
 
 def _secret(item: Object, cluster: Cluster) -> Iterator[Workload]:

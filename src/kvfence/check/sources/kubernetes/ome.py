@@ -14,10 +14,6 @@ from kvfence.check.sources.yaml_tree import Tree
 _COMPONENTS = ("engine", "decoder", "router")
 
 
-def is_runtime(item: Object) -> bool:
-    return any(f"{component}Config" in item.tree.get("spec") for component in _COMPONENTS)
-
-
 def is_service(item: Object) -> bool:
     spec = item.tree.get("spec")
     return "predictor" not in spec and any(key in spec for key in (*_COMPONENTS, "model"))

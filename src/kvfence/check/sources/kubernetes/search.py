@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kvfence.check.facts import UnreadInput
 from kvfence.check.sources import signs
-from kvfence.check.sources.container import count, hinted_role, is_chore
+from kvfence.check.sources.container import count, is_chore
 from kvfence.check.sources.kubernetes import helm, ray
 from kvfence.check.sources.kubernetes.builders import line, pod_of, variable, words
 from kvfence.check.sources.kubernetes.kustomize import embedded
@@ -31,6 +31,12 @@ _ARGUMENTS = ("args", "arguments", "Args")
 _EXTRA = re.compile(r"args|arguments|flags|options|params", re.I)
 _VARIABLES = ("env", "envs", "environment", "Environment", "Env", "env_vars", "extraEnv")
 _DOCUMENT = re.compile(r"""(?:\s*#[^\n]*\n)*+\s*(?:---|[{\[]|(?:- +)?["']?[\w./-]+["']?:\s)""")
+# A mapping with none of these keys is only a way down to others.
+_TELLING = frozenset({*_SCHEMA_KEYS, *_VARIABLES, *helm.SECTIONS}) | vocabulary(
+    "kind $schema replicas slices import_path image Image resources runtime_env spec containers "
+    "leaderWorkerTemplate model_loading_config"
+)
+_POD_FIELDS = vocabulary("containers initContainers ephemeralContainers volumes affinity")
 _ONE_LINE_SCRIPTS = vocabulary("run script commands entrypoint shell ExecStart")
 
 
@@ -55,9 +61,11 @@ class Search:
             yield from self._list(tree)
         elif tree.text:
             yield from self._text(tree)
+        elif _TELLING.isdisjoint(tree.fields):  # most of a large document
+            yield from self._fields(tree, set())
         elif (found := self.known(tree)) is not None:
             yield from found
-        elif tree.fields and not _is_schema(tree):
+        elif not _is_schema(tree):
             yield from self._below(tree)._mapping(tree)
 
     def _below(self, tree: Tree) -> "Search":
@@ -110,8 +118,9 @@ class Search:
         for key, child in tree.fields.items():
             if key in _PROSE or key in skipped or child in self.used:
                 continue
-            label, inner = child.holding(key), self
-            if hinted_role([label.fact]):
+            inner = self
+            if not child.text and re.search("prefill|decode", key, re.I):
+                label = child.holding(key)
                 inner = replace(self, name=f"{self.name}-{key}", hints=(label, *self.hints))
             found = list(inner.within(child))
             yield from found
@@ -132,7 +141,8 @@ class Search:
             if entry.text and signs.key_of(tree) == "llm_configs":
                 yield self._unread(entry, "settings file")
             else:
-                yield from replace(self, name=name, hints=(own, *self.hints)).within(entry)
+                inner = replace(self, name=name, hints=(own, *self.hints)) if own else self
+                yield from inner.within(entry)
 
     def _text(self, tree: Tree) -> Iterator[Workload]:
         text = tree.text
@@ -192,9 +202,6 @@ class Search:
         remedy = "Check the output of `helm template` or `kubectl get pods -o yaml` instead."
         item = UnreadInput(tree.at, problem, remedy)
         return Workload(self.name, [], unread=item, image=tree.text if shown == "image" else "")
-
-
-_POD_FIELDS = vocabulary("containers initContainers ephemeralContainers volumes affinity")
 
 
 def _has_containers(tree: Tree) -> bool:
