@@ -37,8 +37,10 @@ _OTHER_FORMATS = (
     {"lockfileVersion"},
 )
 _WORDS = ("sglang", "vllm", "smg", "kvfence", "dynamo", "llm-d", "prefill", "parallel", "caching")
-_KEYS = ("kind", "op", "image", "command", "args", "services", "containers", "model", "model.path")
-_KEYS += ("model_loading_config", "engine_kwargs")
+_KEYS = (
+    *("kind", "op", "image", "command", "args", "services", "containers", "model", "model.path"),
+    *("model_loading_config", "engine_kwargs"),
+)
 _SIGN_KEYS = [re.compile(rf"{key}(?<![a-z]{key})[\"']?\s*:") for key in _KEYS]
 _FLAG = re.compile(r"--[a-z]")
 
