@@ -179,3 +179,13 @@ def test_an_overlay_may_patch_what_was_skipped(tmp_path):
 def test_an_object_after_a_forgotten_separator_is_not_skipped():
     text = f"kind: ClusterRole\nrules: []\n{ENGINE}"
     assert without_data(text) == text
+
+
+@pytest.mark.parametrize(
+    ("rest", "reported"),
+    [("", False), ('{{ include "engine" . }}\n', True), ("---\n{{ toYaml .Values.more }}\n", True)],
+)
+def test_a_template_of_definitions_alone_need_not_be_rendered(tmp_path, rest, reported):
+    template = "{{- if .Values.crds }}\n---\n" + CRD + rest + "{{- end }}\n"
+    reading, _ = read_inputs(write(tmp_path, {"crds.yaml": template}))
+    assert bool(reading.unread) is reported

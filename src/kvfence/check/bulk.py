@@ -21,6 +21,9 @@ INERT_KINDS = vocabulary(
 
 _KIND = re.compile(r"\nkind:[ \t]*[\"']?(\w*)")
 _BODY = re.compile(r"\n(?:spec|rules|webhooks):[ \t]*\r?(?=\n)(?:[\r\n]++(?:[ #]|- )[^\n]*)*+")
+_CONTROL = re.compile(r"\n(?:#[^\n]*|\{\{-? *(?:if|else|end|with|range)\b[^{}\n]*\}\})")
+# An action at the margin may write whole objects.
+_OUTPUT = re.compile(r"\n\{\{(?!-? *(?:if|else|end|with|range)\b)")
 _SCHEMA = b"openAPIV3Schema:"
 _SCHEMA_LINE = re.compile(rb"^( *)openAPIV3Schema:[ \t]*\r?$", re.M)
 # These belong to no level of indentation, so they do not end a block.
@@ -73,7 +76,10 @@ def without_data(text: str) -> str:
     """YAML or JSON with the lines of each document that cannot matter left empty."""
     if text.lstrip().startswith(("{", "[")) and (keys := _json_keys(text)) is not None:
         return "" if _is_data(text, keys) else _without_json_schemas(text)
-    return "".join(map(_trimmed, _SEPARATOR.split(text)))
+    documents = _SEPARATOR.split(text)
+    if "{{" in text and all(map(_is_inert_template, documents)):
+        return ""
+    return "".join(map(_trimmed, documents))
 
 
 def may_matter(text: str) -> bool:
@@ -90,6 +96,15 @@ def _trimmed(document: str) -> str:
     if _is_data(document, set(_TOP_KEY.findall(f"\n{document}"))):
         return "\n" * document.count("\n")
     return document
+
+
+def _is_inert_template(document: str) -> bool:
+    """Whether part of a template can only render to an inert object, or to nothing."""
+    document = f"\n{document}"
+    kinds = set(_KIND.findall(document))
+    if kinds:
+        return kinds <= INERT_KINDS and not _OUTPUT.search(document)
+    return not _CONTROL.sub("", document).strip("-\r\n ")
 
 
 def _is_data(document: str, keys: set[str]) -> bool:

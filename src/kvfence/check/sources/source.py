@@ -4,7 +4,8 @@ from array import array
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import add
 
 from kvfence.check.facts import Position
 
@@ -19,7 +20,8 @@ class Source:
 
     @cached_property
     def _starts(self) -> "array[int]":
-        return array("I", accumulate((len(line) + 1 for line in self.text.split("\n")), initial=0))
+        lengths = map(add, map(len, self.text.split("\n")), repeat(1))
+        return array("I", accumulate(lengths, initial=0))
 
     def offset(self, line: int, column: int) -> int:
         return self._starts[min(line, len(self._starts)) - 1] + column
