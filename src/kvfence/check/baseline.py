@@ -9,6 +9,7 @@ import msgspec
 from kvfence.check.capacity_settings import capacity, model_name
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
+from kvfence.check.topology.grouping import by_model
 from kvfence.errors import InputError
 from kvfence.files import write_file
 from kvfence.text import read_text
@@ -72,9 +73,12 @@ def read_baseline(path: Path) -> list[Group]:
 
 def grouped(inventory: Inventory) -> dict[tuple[str, str], list[Node]]:
     groups = defaultdict(list)
-    for deployment in inventory.deployments:
-        for node in deployment.engines:
-            model = deployment.model or (node.model.value if node.model else UNKNOWN)
+    engines = [(node, d.model) for d in inventory.deployments for node in d.engines]
+    served = {id(node): model for node, model in engines}
+    for alike in by_model(node for node, _ in engines):
+        named = next((node.model.value for node in alike if node.model), None)
+        for node in alike:
+            model = named or served[id(node)] or UNKNOWN
             groups[str(node.role.value) if node.role else UNKNOWN, model_name(model)].append(node)
     return dict(groups)
 

@@ -120,6 +120,45 @@ class Event:
     limit: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Service:
+    """A name that leads to a container. A port is empty if it is unknown."""
+
+    name: str
+    port: str = ""
+    target: str = ""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a container stands among the others of its cluster or Compose project."""
+
+    file: str
+    workload: str
+    project: str = ""  # the Compose file or Kustomize overlay that starts it
+    owner: str = ""  # in Kubernetes, the object that describes it, as KIND/NAME
+    labels: dict[str, str] = field(default_factory=dict)
+    services: tuple[Service, ...] = ()
+
+
+class Doubt(StrEnum):
+    """Why a path from outside may not be what it seems."""
+
+    UNKNOWN_KEY = "unknown-key"  # a router's flags are not all known
+    UNKNOWN_PROXY = "unknown-proxy"
+    UNRESOLVED = "unresolved"  # a hop's targets are a guess
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A path from outside to an engine, through routers or proxies."""
+
+    entry: Fact[str]  # how the first of them is published
+    hops: tuple[str, ...] = ()
+    keyed: bool = False
+    doubt: Doubt | None = None
+
+
 @dataclass
 class Node:
     """One process, or replicas of one. A source gives what it saw; `merge` joins those views."""
@@ -150,6 +189,10 @@ class Node:
     model: Fact[str] | None = None
     device: Fact[str] | None = None  # cuda, cpu, …
     published: Fact[str] | None = None  # how it is reached from outside its host or cluster
+    placement: Placement | None = None
+    exposure: Exposure | None = None
+    is_unknown: bool = False  # one of `Reading.others`
+    forwards: bool = True  # false for one of those that is not named like a proxy
     # Routes that a live node answered with no key.
     open_routes: list[Fact[str]] = field(default_factory=list)
     # Summed over ranks, by name and the one label that matters: `name{outcome=timeout}`.
@@ -197,6 +240,8 @@ class Reading:
     secrets: set[str] = field(default_factory=set, repr=False)
     # It was understood, though it may have no node of its own: a ConfigMap, a Service, a patch.
     supporting: bool = False
+    # Programs that no rule judges, but through which requests may reach a node.
+    others: list[Node] = field(default_factory=list)
 
     def mark_unread(self, at: Position, problem: str, remedy: str) -> "Reading":
         self.unread.append(UnreadInput(at, problem, remedy))
@@ -204,6 +249,7 @@ class Reading:
 
     def absorb(self, part: "Reading") -> None:
         self.nodes += part.nodes
+        self.others += part.others
         self.unread += part.unread
         self.secrets |= part.secrets
         self.supporting |= part.supporting

@@ -8,12 +8,14 @@ from kvfence.check.facts import Node, UnreadInput
 
 @dataclass
 class Deployment:
-    """The engines that serve one model, and what stands in front of them."""
+    """Engines that serve one model together, and what leads to them."""
 
     model: str | None
     engines: list[Node]
     routers: list[Node] = field(default_factory=list)
     gateways: list[Node] = field(default_factory=list)
+    name: str = ""
+    namespace: str | None = None
 
 
 @dataclass

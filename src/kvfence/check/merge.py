@@ -1,17 +1,18 @@
-"""Which views are of one node, and which nodes serve one model.
+"""Which views are of one node.
 
 A wrong join could lend one node another's version or pool, and so a pass. Views are joined only
 where one reading is possible; the rest stay apart, and their rules say what is missing.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
-from typing import TypeVar
 
 from kvfence.check.facts import Fact, Node, Origin, Presumed, Program, Role, UnreadInput
-from kvfence.check.inventory import Deployment, Inventory
+from kvfence.check.inventory import Inventory
+from kvfence.check.topology import arrange
+from kvfence.check.topology.grouping import grouped, model_of, role_of
+from kvfence.check.topology.places import infer_namespaces
 from kvfence.check.views import (
     date_earlier_runs,
     flag,
@@ -23,8 +24,6 @@ from kvfence.check.views import (
 )
 from kvfence.errors import InputError
 
-_Key = TypeVar("_Key", bound=Hashable)
-
 # What a file's name has besides its node's: prefill-server_info.json, prefill.log.1.gz.
 _KIND = re.compile(
     r"(?:^|[._-])(?:(?:get.)?(?:server|model).?info|info|metrics|version|(?:v1.)?models|env(?:iron)?"
@@ -33,26 +32,31 @@ _KIND = re.compile(
 )
 _RANKS_DIFFER = 0.01  # sources may give the pools of different ranks
 _SIDE_NOTES = {Origin.VERSION, Origin.MODELS, Origin.ENVIRONMENT}
-_ROUTES_TO = {Program.SGLANG_ROUTER: Program.SGLANG, Program.VLLM_ROUTER: Program.VLLM}
 
 
 def merge(
-    views: Sequence[Node], versions: Mapping[Program | None, Fact[str]], salted: bool = False
+    views: Sequence[Node],
+    versions: Mapping[Program | None, Fact[str]],
+    salted: bool = False,
+    others: Sequence[Node] = (),
 ) -> Inventory:
     """`versions` are the user's, for a program or for any engine, where no source has one."""
     unread: list[UnreadInput] = []
     tied = [view for view in views if view.from_cluster]
     views = [node for view in views if not view.from_cluster for node in split_by_role(view)]
     declared = [view for view in views if view.origins == {Origin.DECLARED}]
-    running = _by_place([view for view in views if view.origins != {Origin.DECLARED}])
+    running = [view for view in views if view.origins != {Origin.DECLARED}]
+    infer_namespaces(running, declared + tied)
+    running = _by_place(running)
     proxies = [n for n in running + declared + tied if not n.is_engine]
     running = [n for n in running if n.is_engine]
     declared = [n for n in declared if n.is_engine]
     notes = [node for node in running if node.origins <= _SIDE_NOTES]
     running = [node for node in running if not node.origins <= _SIDE_NOTES]
     running = _where_unique(running, lambda n: (flag(n, "random_seed"), flag(n, "port")))
-    running = _where_unique(running, lambda n: (n.program, _role(n), _model(n)))
-    running = _where_unique(running, lambda n: (n.program, _role(n)))
+    running = _where_unique(running, lambda n: (n.program, role_of(n), model_of(n), n.namespace))
+    running = _where_unique(running, lambda n: (n.program, role_of(n), model_of(n)))
+    running = _where_unique(running, lambda n: (n.program, role_of(n)))
     engines = _with_notes(_with_declared(running, declared), notes, unread)
     _drop_presumed(engines, versions)
     engines += [node for node in tied if node.is_engine]
@@ -69,23 +73,18 @@ def merge(
     for node in proxies:
         node.version = node.version or versions.get(node.program)
     _name_apart(engines + proxies)
-    return Inventory(_deployments(engines, proxies), unread, salted)
+    inventory = arrange(engines, proxies, others)
+    return Inventory(inventory.deployments, unread + inventory.unread, salted)
 
 
-def _grouped(nodes: Iterable[Node], key: Callable[[Node], _Key]) -> dict[_Key, list[Node]]:
-    groups = defaultdict(list)
-    for node in nodes:
-        groups[key(node)].append(node)
-    return dict(groups)
-
-
-def _role(node: Node) -> Role | None:
-    return node.role.value if node.role else None
-
-
-def _model(node: Node) -> str | None:
-    name = node.model.value if node.model else None
-    return PurePath(name).name.lower() or name if isinstance(name, str) else None
+def _drop_presumed(engines: list[Node], versions: Mapping[Program | None, Fact[str]]) -> None:
+    """A given version corrects presumed ones, unless it may be meant for a node that has none."""
+    lacking = {node.program for node in engines if not node.version}
+    presumed = [node for node in engines if isinstance(node.version, Presumed)]
+    alone = None in versions and not lacking and len({node.program for node in presumed}) == 1
+    for node in presumed:
+        if alone or (node.program in versions and node.program not in lacking):
+            node.version = None
 
 
 def _stem(node: Node) -> str:
@@ -94,14 +93,15 @@ def _stem(node: Node) -> str:
 
 def _by_place(views: list[Node]) -> list[Node]:
     """Join what came from one URL, or from files that are named alike."""
-    in_file = _grouped(views, lambda view: view.at.file)
+    in_file = grouped(views, lambda view: view.at.file)
 
     def place(view: Node) -> Hashable:
         alone = len(in_file[view.at.file]) == 1
-        return view.url or (PurePath(view.at.file).parent, _stem(view) if alone else view.name)
+        name = _stem(view) if alone else view.name
+        return view.url or (PurePath(view.at.file).parent, name, view.namespace)
 
     nodes = []
-    for group in _grouped(views, place).values():
+    for group in grouped(views, place).values():
         if not _agree(group):
             nodes += group
             continue
@@ -113,14 +113,14 @@ def _by_place(views: list[Node]) -> list[Node]:
         node = joined([view for view in others if view not in stale] + run)
         names = (view.name for view in logs if view.name not in PurePath(view.at.file).name)
         if not node.url and len(in_file[node.at.file]) == 1:
-            node.name = next(names, _stem(node)) or _role(node) or node.name
+            node.name = next(names, _stem(node)) or role_of(node) or node.name
         nodes.append(node)
     return nodes
 
 
 def _agree(nodes: list[Node]) -> bool:
-    programs, roles = {n.program for n in nodes}, set(map(_role, nodes))
-    return len(programs - {None}) <= 1 and len(roles - {None}) <= 1
+    kinds = {n.program for n in nodes}, set(map(role_of, nodes)), {n.namespace for n in nodes}
+    return all(len(values - {None}) <= 1 for values in kinds)
 
 
 def _one_process(nodes: Sequence[Node]) -> bool:
@@ -136,9 +136,11 @@ def _one_process(nodes: Sequence[Node]) -> bool:
 def _where_unique(nodes: list[Node], key: Callable[[Node], tuple[object, ...]]) -> list[Node]:
     """Join the nodes that share a whole key, if no two of them have a source of one kind."""
     merged = []
-    for values, group in _grouped(nodes, key).items():
+    for values, group in grouped(nodes, key).items():
         origins = [origin for node in group for origin in node.origins]
-        alike = _agree(group) and _one_process(group) and len(set(map(_model, group)) - {None}) <= 1
+        alike = (
+            _agree(group) and _one_process(group) and len(set(map(model_of, group)) - {None}) <= 1
+        )
         one = alike and None not in values and len(origins) == len(set(origins))
         merged += [joined(group)] if one else group
     return merged
@@ -147,19 +149,24 @@ def _where_unique(nodes: list[Node], key: Callable[[Node], tuple[object, ...]]) 
 def _with_declared(running: list[Node], declared: list[Node]) -> list[Node]:
     """Give each running node the environment and image of the workload that started it."""
     keys: list[Callable[[Node], Hashable]] = [
-        lambda n: (n.program, _role(n), _model(n), flag(n, "port")),
-        lambda n: (n.program, _role(n), _model(n)),
-        lambda n: (n.program, _role(n)),
+        lambda n: (n.program, role_of(n), model_of(n), flag(n, "port")),
+        lambda n: (n.program, role_of(n), model_of(n)),
+        lambda n: (n.program, role_of(n)),
         lambda n: (n.program,),
     ]
-    indexes = [_grouped(declared, key) for key in keys]
-    by_name = _grouped(declared, lambda n: n.name)
+    keys.insert(0, lambda n: n.name)
+    anywhere = [grouped(declared, key) for key in keys]
+    spaces = grouped(declared, lambda n: n.namespace)
+    within = {
+        space: [grouped(nodes, key) for key in keys] for space, nodes in spaces.items() if space
+    }
     nodes, used = [], set()
     for node in running:
+        by_name, *indexes = within.get(node.namespace or "", anywhere)
         # A pod's name is its workload's, with suffixes.
         parts = node.name.split("-")[:16]
         candidates = [by_name.get("-".join(parts[:n]), []) for n in range(len(parts), 0, -1)]
-        alike = (index.get(key(node), []) for key, index in zip(keys, indexes, strict=True))
+        alike = (index.get(key(node), []) for key, index in zip(keys[1:], indexes, strict=True))
         candidates += [c for c in alike if len(c) == 1 and _one_process([node, c[0]])]
         match = next((c[0] for c in candidates if len(c) == 1 and _could_be(node, c[0])), None)
         nodes.append(joined([node, match]) if match else node)
@@ -168,11 +175,11 @@ def _with_declared(running: list[Node], declared: list[Node]) -> list[Node]:
 
 
 def _could_be(node: Node, declared: Node) -> bool:
-    names = {_model(node), (flag(node, "model_path") or "").rpartition("/")[2].lower() or None}
+    names = {model_of(node), (flag(node, "model_path") or "").rpartition("/")[2].lower() or None}
     return (
         _agree([node, declared])
         and not predates(node, declared)
-        and (not _model(declared) or _model(declared) in names or names == {None})
+        and (not model_of(declared) or model_of(declared) in names or names == {None})
     )
 
 
@@ -184,10 +191,10 @@ def _with_notes(engines: list[Node], notes: list[Node], unread: list[UnreadInput
         fitting = [
             n
             for n in engines
-            if _agree([n, note]) and not predates(n, note) and (not roles or _role(n) in roles)
+            if _agree([n, note]) and not predates(n, note) and (not roles or role_of(n) in roles)
         ]
         for_all = not stem and len({n.program for n in fitting}) == 1
-        owners = [n for n in fitting if stem and stem in (n.name.lower(), _role(n))]
+        owners = [n for n in fitting if stem and stem in (n.name.lower(), role_of(n))]
         owners = owners or (fitting if not note.url and (len(fitting) == 1 or for_all) else [])
         if owners:
             ids = set(map(id, owners))
@@ -203,49 +210,6 @@ def _with_notes(engines: list[Node], notes: list[Node], unread: list[UnreadInput
 
 
 def _name_apart(nodes: list[Node]) -> None:
-    for group in _grouped(nodes, lambda n: n.name).values():
+    for group in grouped(nodes, lambda n: n.name).values():
         for node in group if len(group) > 1 else ():
             node.name = f"{node.name} ({node.at.file}:{node.at.line})"
-
-
-def _deployments(engines: list[Node], proxies: list[Node]) -> list[Deployment]:
-    groups = []
-    for same_engine in _grouped(engines, lambda n: n.program).values():
-        by_model = _grouped(same_engine, _model)
-        # Halves of a pair can name one model by two paths, and must still be compared.
-        loose = [m for m, nodes in by_model.items() if m is None or _is_half(nodes)]
-        strays = [node for model in loose for node in by_model.pop(model)]
-        whole = list(by_model.values())
-        groups += [whole[0] + strays] if len(whole) == 1 else [*whole, *filter(None, [strays])]
-    gateways = [node for node in proxies if node.program is Program.GATEWAY]
-    routers = [node for node in proxies if node.program is not Program.GATEWAY]
-    deployments = [
-        Deployment(
-            next((n.model.value for n in group if n.model), None),
-            group,
-            [r for r in routers if _ROUTES_TO.get(r.program, group[0].program) is group[0].program],  # type: ignore[arg-type]
-            [g for g in gateways if len(groups) == 1 or _forwards_to(g, group)],
-        )
-        for group in groups
-    ]
-    return deployments or ([Deployment(None, [], routers, gateways)] if proxies else [])
-
-
-def _is_half(nodes: list[Node]) -> bool:
-    return len(set(map(_role, nodes)) & {Role.PREFILL, Role.DECODE}) == 1
-
-
-def _forwards_to(gateway: Node, engines: list[Node]) -> bool:
-    upstreams = gateway.flags.get("upstreams")
-    urls = upstreams.value if upstreams and isinstance(upstreams.value, list) else []
-    return any(n.url in urls or any(f"//{n.name}:" in f"{url}:" for url in urls) for n in engines)
-
-
-def _drop_presumed(engines: list[Node], versions: Mapping[Program | None, Fact[str]]) -> None:
-    """A given version corrects presumed ones, unless it may be meant for a node that has none."""
-    lacking = {node.program for node in engines if not node.version}
-    presumed = [node for node in engines if isinstance(node.version, Presumed)]
-    alone = None in versions and not lacking and len({node.program for node in presumed}) == 1
-    for node in presumed:
-        if alone or (node.program in versions and node.program not in lacking):
-            node.version = None

@@ -20,6 +20,7 @@ from kvfence.check.rules import RULES, judge
 from kvfence.check.rules.capacity_drift import capacity_drift
 from kvfence.check.rules.helpers.nodes import PAIR, backend, role
 from kvfence.check.rules.helpers.pool import effective_pool
+from kvfence.check.summary import describe_deployments, with_deployments
 from kvfence.check.views import flag
 from kvfence.errors import InputError
 from kvfence.files import WriteError
@@ -83,7 +84,7 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
         read_namespaces(options.namespaces, options.context, options.timeout, reading, status)
     status("Applying the rules")
     redactor = Redactor([options.key or "", *reading.secrets])
-    inventory = merge(reading.nodes, versions, options.salted)
+    inventory = merge(reading.nodes, versions, options.salted, reading.others)
     inventory.unread += reading.unread
     inventory.catalogue = catalogue
     if not inventory.nodes:
@@ -97,6 +98,8 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
         "advisories": {"date": catalogue.date.isoformat(), "changed": list(catalogue.changed)},
     }
     findings = waivers.apply(findings, waived, date.today())
+    findings = with_deployments(inventory, findings)
+    target["deployments"] = describe_deployments(inventory, findings)
     report = redactor.report(Report(worst_first(findings), target=target, fail_on=options.fail_on))
     if options.save_baseline:
         try:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from kvfence.findings import Finding, Verdict
 from kvfence.report import prose
+from kvfence.report.deployments import deployments_of
 from kvfence.report.excerpt import Excerpt
 from kvfence.text import printable
 
@@ -36,6 +37,8 @@ def draw(finding: Finding) -> Iterator[RenderableType]:
         rows.append(("=", f"And {len(places) - MAX_LOCATIONS:,} more: --format json has all."))
     if finding.subject:
         rows.append(("=", f"On: {few(finding.names)}"))
+    if homes := deployments_of(finding):
+        rows.append(("=", f"In: {few(homes)}"))
     rows += _exposure(finding.evidence)
     rows += [("=", note) for note in prose.notes(finding)]
     yield Padding(marked_rows(rows), (0, 0, 0, gutter))

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kvfence.findings import Finding, Report, Verdict
 from kvfence.report import prose
+from kvfence.report.deployments import by_cause
 from kvfence.text import printable
 
 _TAGS = {Verdict.FAIL: "failure", Verdict.INCONCLUSIVE: "error", Verdict.SKIPPED: "skipped"}
@@ -13,6 +14,7 @@ _NONCHARACTERS = re.compile("[\ufffe\uffff]")
 
 
 def render(report: Report) -> str:
+    report = by_cause(report)
     command = report.command
     counts = Counter(finding.verdict for finding in report.findings)
     totals = {

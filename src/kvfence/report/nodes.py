@@ -1,4 +1,4 @@
-"""The table of nodes that opens a check report."""
+"""The deployments and nodes that open a check report."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvfence.report.diagnostic import few
+from kvfence.report.deployments import DeploymentLine
+from kvfence.report.diagnostic import STYLES, few
 from kvfence.text import printable
 
 MAX_NODES = 12
@@ -25,7 +26,13 @@ _COLUMNS = {
 }
 
 
-def draw(target: dict[str, Any]) -> Iterator[RenderableType]:
+def draw(target: dict[str, Any], lines: list[DeploymentLine]) -> Iterator[RenderableType]:
+    for line in lines:
+        causes = f": {line.causes}" if line.causes else ""
+        label = f"{line.label:<13}", STYLES[line.verdict]
+        yield Text.assemble(label, (printable(line.name), "bold"), printable(causes))
+    if lines:
+        yield Text()
     nodes = target.get("nodes", [])
     shown = nodes[:MAX_NODES]
     columns = {title: key for title, key in _COLUMNS.items() if any(n.get(key) for n in shown)}

@@ -9,6 +9,7 @@ from kvfence import __version__
 from kvfence.findings import Verdict
 from kvfence.report.assessment import PARTIAL, Assessment
 from kvfence.report.controls import CREDIT
+from kvfence.report.deployments import lines
 from kvfence.report.runs import describe, describe_briefly
 
 
@@ -29,6 +30,7 @@ def _gaps_shown(control: Assessment) -> str:
 
 
 _SHARED = {
+    "deployment_lines": lines,
     "describe": describe,
     "describe_briefly": describe_briefly,
     "ids_by_label": _ids_by_label,

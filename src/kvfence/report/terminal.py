@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvfence.findings import ExitStatus, Finding, Report, Severity, Verdict, worst_first
-from kvfence.report import diagnostic, nodes, prose, verification
+from kvfence.report import deployments, diagnostic, nodes, prose, verification
 from kvfence.report.causes import once_each
 from kvfence.report.diagnostic import STYLES
 from kvfence.text import printable
@@ -19,6 +19,7 @@ from kvfence.text import printable
 def render(report: Report) -> RenderableType:
     if report.command == "verify":
         return Group(*verification.draw(report.findings), _totals(report))
+    report = deployments.by_cause(report)
     is_check = report.command == "check"
     parts = _check(report) if is_check else _audit(report)
     if skipped := list(_skipped(report.findings, is_check)):
@@ -27,7 +28,7 @@ def render(report: Report) -> RenderableType:
 
 
 def _check(report: Report) -> list[RenderableType]:
-    parts = list(nodes.draw(report.target))
+    parts = list(nodes.draw(report.target, deployments.lines(report)))
     findings = worst_first(report.findings)
     for finding in once_each(findings):
         if finding.is_open or finding.waiver:

@@ -53,7 +53,7 @@ def read_namespaces(
         whole.nodes += container.nodes(saved.get(container, []))
         whole.absorb(container.reading)
     share_pools(whole.nodes)
-    for node in whole.nodes:
+    for node in (*whole.nodes, *whole.others):
         node.from_cluster = True
     serving = [c for c in containers if c.declared or c.current or readings[c.file].nodes]
     for snapshot in snapshots:

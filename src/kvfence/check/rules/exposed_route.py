@@ -5,16 +5,36 @@ from ipaddress import ip_address
 from typing import TypedDict
 
 from kvfence.catalog.explanations import Explanation
-from kvfence.check.facts import Node, Origin, Program
+from kvfence.check.facts import Doubt, Exposure, Node, Origin, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.nodes import NO_ENGINE
 from kvfence.check.rules.helpers.settings import Setting, has, known_version, setting, switch
-from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
 _HARMLESS = ("/health", "/version", "/ping")
 _METRICS = "/metrics"  # shows each request's cache hits, but runs nothing
 _FENCE = "only `kvfence gateway` or a proxy with an allow-list of routes reach it."
+_DOUBTS = {
+    Doubt.UNKNOWN_KEY: (
+        "The engine has no key, and it is not known whether the published router before it has.",
+        "Add the router's whole command, or put `kvfence gateway` in front of it.",
+    ),
+    Doubt.UNKNOWN_PROXY: (
+        "The engine has no key, and a public path leads to it through a proxy or a missing "
+        "Service that kvfence cannot judge.",
+        "Add the Service. If the proxy checks keys and allows only listed routes, waive this.",
+    ),
+    Doubt.UNRESOLVED: (
+        "The engine has no key, and a public path that the inputs do not follow to its end may "
+        "lead to it.",
+        "Add the Services, workloads and settings that the path names.",
+    ),
+}
+
+
+class PathDetail(TypedDict):
+    path: list[str]
 
 
 class OpenRoutesEvidence(TypedDict):
@@ -25,9 +45,8 @@ def check(inventory: Inventory) -> Iterator[Result]:
     for deployment in inventory.deployments:
         for node in deployment.engines:
             if node.program:
-                yield _dev_mode(node) or _judge(
-                    node, bool(deployment.gateways) and not node.published
-                )
+                fronted = bool(deployment.gateways) and not (node.published or node.exposure)
+                yield _dev_mode(node) or _judge(node, fronted)
 
 
 def _dev_mode(node: Node) -> Result | None:
@@ -66,7 +85,9 @@ def _judge(node: Node, fronted: bool) -> Result:
             severity = Severity.LOW if routes == [_METRICS] else None
             evidence = OpenRoutesEvidence(routes=routes)
             return Fail(node, summary, f"Let {_FENCE}", places, severity, evidence=evidence)
-    if local and not node.published:
+    if node.exposure and not (key.value or node.published):
+        return key.inconclusive(node) if key.unknown else _behind(node, node.exposure)
+    if local and not (node.published or node.exposure):
         return Pass(node, "The engine listens only on loopback.")
     if key.value:
         needed = (
@@ -91,6 +112,22 @@ def _judge(node: Node, fronted: bool) -> Result:
         "own proxy can reach it."
     )
     return Pass(node, summary, untested=("the network around the engine",))
+
+
+def _behind(node: Node, path: Exposure) -> Result:
+    """The verdict on an engine with no key, to which a published router or proxy leads."""
+    at, detail = [path.entry.at], PathDetail(path=[path.entry.value, *path.hops])
+    if path.keyed:
+        untested = ("which of the router's routes its key covers",)
+        summary = "The published router in front of the engine has a key."
+        return Pass(node, summary, untested=untested, detail=detail)
+    if path.doubt:
+        return Inconclusive(node, *_DOUBTS[path.doubt], at, detail=detail)
+    summary = (
+        "The engine has no key, and is behind a published router that has none. Anyone who "
+        "reaches the router can use it, and choose any tenant's salt."
+    )
+    return Fail(node, summary, f"Stop publishing the router, and let {_FENCE}", at, detail=detail)
 
 
 def _key(node: Node) -> Setting:
@@ -134,8 +171,12 @@ RULE = Rule(
 
         - an engine has a key and such routes, listens beyond loopback, and has no gateway;
         - a live node with a key answered a route without it;
-        - an engine is published with no key (an unpublished one is taken to be private);
+        - an engine is published with no key, or is behind a published router with none;
         - vLLM is in development mode.
+
+        Services, Ingresses, routes, published ports and routers are followed to the engine. A
+        public path through an unknown proxy, or one that the inputs do not resolve, is
+        inconclusive. An engine to which no public path leads is taken to be private.
         """,
         remedy="Let only a gateway or proxy with an allow-list of routes reach the engine.",
         controls=("I&S-06",),

@@ -9,7 +9,7 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.guard_coverage import admits_for_both
-from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, gateway_limit, role
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, engines, gateway_limit, role
 from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
 from kvfence.check.rules.helpers.settings import GET_LOG, has, label
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule, Skipped
@@ -43,19 +43,33 @@ class _Demand:
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
+    everywhere = {(node.program, role(node)) for node in engines(inventory)}
     for nodes, demand in (part for whole in inventory.deployments for part in _parts(whole)):
         short = defaultdict(list)
+        lacking = set(PAIR) - set(map(role, nodes))
         for node in nodes:
             if capacity := _shortfall(node, demand):
                 short[role(node), label(node)].append((node, capacity))
             elif node.program:
-                yield _with_sizes(_not_short(node, demand))
+                result = _not_short(node, demand)
+                if role(node) in PAIR and lacking and not isinstance(result, Inconclusive):
+                    result = _alone(result, any((node.program, r) in everywhere for r in lacking))
+                yield _with_sizes(result)
         # Replicas' pools differ by a few tokens, and the smallest decides the fix for all.
         for group in short.values():
             group.sort(key=lambda pair: pair[1].value)
             smallest = group[0][1].value
             for node, capacity in group:
                 yield _with_sizes(_failure(node, smallest, capacity.at, demand))
+
+
+def _alone(result: Result, other_half_given: bool) -> Result:
+    """The result on half of a pair, whose other half may take longer prompts."""
+    if not other_half_given:
+        return replace(result, untested=("the other half of the pair, which is not in the inputs",))
+    summary = "The inputs do not show which nodes make up the other half of this pair."
+    remedy = "Add the router and its Services, or check the pair's own files alone."
+    return Inconclusive(result.node, summary, remedy)
 
 
 def _parts(deployment: Deployment) -> Iterator[tuple[list[Node], _Demand]]:

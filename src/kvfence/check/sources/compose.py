@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 
-from kvfence.check.facts import Fact, Reading
+from kvfence.check.facts import Fact, Placement, Reading, Service
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
@@ -96,7 +96,17 @@ class _Project:
             device=_device(service),
             hints=[Fact(name, at), service.get("container_name").fact],
             published=self._published(service),
+            placement=self._placement(name, service),
         )
+
+    def _placement(self, name: str, service: Tree) -> Placement:
+        aliases = [service.get("container_name"), service.get("hostname")]
+        aliases += [
+            a for n in service.get("networks").fields.values() for a in n.get("aliases").items
+        ]
+        names = [name, *(self.expand(alias.text) for alias in aliases if alias.text)]
+        file = self.document.at.file
+        return Placement(file, name, file, services=tuple(Service(n.lower()) for n in names))
 
     def expand(self, text: str) -> str:
         """As `docker compose` would in a shell that sets nothing: from `.env`, else the default."""

@@ -8,6 +8,7 @@ from kvfence.check.facts import (
     Fact,
     Node,
     Origin,
+    Placement,
     Position,
     Program,
     Reading,
@@ -15,7 +16,9 @@ from kvfence.check.facts import (
     UnreadInput,
     Unresolved,
 )
+from kvfence.check.sources.gateway_config import add_mounted_config
 from kvfence.check.sources.programs import is_other_image
+from kvfence.check.sources.proxies import possible_proxy
 from kvfence.check.sources.shell.launch import LAUNCH, unreadable
 from kvfence.check.sources.shell.run import read_command
 from kvfence.check.sources.templates import UNKNOWN
@@ -75,6 +78,8 @@ class Container:
     hints: list[Fact[str]] = field(default_factory=list)
     # How it is reached from outside, each with the container's port if that is known.
     published: list[tuple[str | None, Fact[str]]] = field(default_factory=list)
+    placement: Placement | None = None
+    settings: Iterable[str] = ()  # the files that it mounts, read only if it is no node
 
 
 def read_container(container: Container) -> Reading:
@@ -88,7 +93,23 @@ def read_container(container: Container) -> Reading:
         node.published = node.published or _published(node, container)
         if node.is_engine and node.role is None:
             node.role = _role(node, container.hints)
+    _place(container, reading)
     return reading
+
+
+def _place(container: Container, reading: Reading) -> None:
+    """Records where it stands, and where it may send requests if it is a gateway or no node."""
+    if not reading.nodes:
+        values = [fact.value for fact in container.env.values() if isinstance(fact.value, str)]
+        texts = [*map(text_of, container.words), *values, *container.settings]
+        image = container.image.value if container.image else ""
+        if other := possible_proxy(container.name, container.at, image, texts):
+            other.published = _published(other, container)
+            reading.others.append(other)
+    for node in (*reading.nodes, *reading.others):
+        node.placement = container.placement
+        if node.program is Program.GATEWAY:
+            add_mounted_config(node, container.files, reading)
 
 
 def hinted_role(hints: Iterable[Fact[str]]) -> Fact[Role] | None:

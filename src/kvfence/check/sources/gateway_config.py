@@ -6,6 +6,7 @@ from typing import Any
 
 from kvfence.check.facts import Fact, Node, Origin, Position, Program, Reading, Role
 from kvfence.check.sources.source import Source
+from kvfence.check.sources.words import Files
 from kvfence.errors import InputError
 from kvfence.wire.endpoint import Endpoint
 
@@ -50,6 +51,22 @@ def read_gateway_config(name: str, text: str) -> Reading:
         digits = "_?".join(str(max(limits))) + r"\b"
         node.max_input_tokens = Fact(max(limits), where("max_input_tokens", digits))
     return Reading([node], secrets={s for endpoint in endpoints for s in endpoint.secrets if s})
+
+
+def add_mounted_config(gateway: Node, files: Files, reading: Reading) -> None:
+    """Give a gateway's container the settings that it mounts."""
+    path = gateway.flags.get("config")
+    if not (found := files(str(path.value) if path else "kvfence.toml")):
+        return
+    try:
+        config = read_gateway_config(*found)
+    except InputError as error:
+        reading.mark_unread(gateway.at, str(error), "Correct the gateway's settings.")
+        return
+    reading.secrets |= config.secrets
+    for node in config.nodes:
+        gateway.flags |= node.flags
+        gateway.max_input_tokens = node.max_input_tokens
 
 
 def _well_formed(upstream: Any) -> bool:

@@ -19,6 +19,7 @@ from kvfence.check.sources.yaml_tree import Tree
 
 _SUPPORTING = vocabulary(
     "ConfigMap Secret Service Ingress HTTPRoute GRPCRoute Route Kustomization Component "
+    "TCPRoute TLSRoute VirtualService IngressRoute HTTPProxy InferencePool "
     "ServingRuntime ClusterServingRuntime LLMInferenceServiceConfig"
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvfence.findings import Finding, Severity, Verdict
+from kvfence.report.deployments import by_cause
 from kvfence.report.merged import evidence
 from kvfence.report.saved import Run
 
@@ -35,7 +36,7 @@ def entries_of(runs: Sequence[Run]) -> list[Entry]:
 
 def _grouped(number: int, run: Run) -> list[Entry]:
     groups = defaultdict(list)
-    for f in run.report.findings:
+    for f in by_cause(run.report).findings:
         shown = (f.id, f.verdict, f.severity, f.remedy, f.locations)
         groups[*shown, tuple(evidence.trace(f)), evidence.waiver(f)].append(f)
     return [

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.check.facts import ROLES, Event, EventKind, Fact, Node, Origin, Program, Role
+from kvfence.check.facts import ROLES, Doubt, Event, EventKind, Fact, Node, Origin, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.settings import Setting, setting
 from kvfence.check.rules.rule import Inconclusive, Result
@@ -58,9 +58,14 @@ def events(node: Node, *kinds: EventKind) -> list[Event]:
 
 
 def behind_gateway(deployment: Deployment) -> bool:
-    """A published engine or router is a way round the gateway."""
+    """A published engine, router or proxy is a way round the gateway."""
     behind = (*deployment.engines, *deployment.routers)
-    return bool(deployment.gateways) and not any(node.published for node in behind)
+    paths = (node.exposure for node in deployment.engines if node.exposure)
+    return (
+        bool(deployment.gateways)
+        and not any(node.published for node in behind)
+        and all(path.doubt is Doubt.UNRESOLVED for path in paths)  # `exposed-route` reports these
+    )
 
 
 def gateway_limit(deployment: Deployment) -> Fact[int] | None:

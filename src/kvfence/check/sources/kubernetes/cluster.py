@@ -18,6 +18,8 @@ _STORES = ("ConfigMap", "Secret")
 def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
     cluster = Cluster(objects)
     images: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for file, node in cluster.services.loose_ends:
+        readings[file].others.append(node)
     pods, stores = [], []
     for item in cluster.objects:
         if item.kind == "Pod" and _owner(item):
@@ -65,7 +67,7 @@ def _read(item: Object, cluster: Cluster) -> Reading:
     for workload in [*(w for w in found if w.templates), *signs[:1]]:
         workload.name = workload.name or "unnamed"
         reading.absorb(read_workload(workload, item, cluster))
-    for node in reading.nodes:
+    for node in (*reading.nodes, *reading.others):
         node.namespace = item.namespace or None
         if item.kind == "StatefulSet" and (size := node.flags.get("nnodes")):
             node.replicas = -(-node.replicas // max(count(str(size.value)), 1))

@@ -32,10 +32,14 @@ def build(documents: dict[str, list[Tree]], readings: dict[str, Reading]) -> lis
     }
     roots = [name for name in layers if name not in used]
     components = [name for name in roots if layers[name].get("kind").text == "Component"]
-    built = [builder.layer(name, [], ()) for name in roots if name not in components]
+
+    def overlay(name: str) -> list[Object]:
+        return [replace(item, overlay=name) for item in builder.layer(name, [], ())]
+
+    built = [overlay(name) for name in roots if name not in components]
     # Layers in a ring have no root.
     built += [
-        builder.layer(name, [], ())
+        overlay(name)
         for name in layers
         if name not in builder.consumed and layers[name].get("kind").text != "Component"
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvfence.check.facts import Fact
+from kvfence.check.sources.kubernetes.services import Services
 from kvfence.check.sources.yaml_tree import Tree
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ class Object:
     partial: bool = False  # a patch whose base is missing
     open_args: bool = False  # some of its arguments may be missing too
     former_names: tuple[str, ...] = ()  # before Kustomize's prefixes and suffixes
+    overlay: str = ""  # the kustomization that built it
 
     @property
     def kind(self) -> str:
@@ -72,20 +73,13 @@ class Cluster:
         self.used: set[Tree] = set()  # Secrets and ConfigMaps' entries that a pod has read
         self._named = _Namespaced[Object]()
         self._in_file = _Namespaced[Object]()
-        self._routes = _Namespaced[Fact[str]]()
-        self._exposed = _Namespaced[tuple[Tree, Fact[str]]]()
-        self._selectors: dict[tuple[str, ...], None] = {}
         self.by_kind: dict[str, list[Object]] = defaultdict(list)
         for item in self.objects:
             self.by_kind[item.kind].append(item)
             for name in dict.fromkeys(item.names):
                 self._named.add((item.kind, name), item.namespace, item)
                 self._in_file.add((item.file, item.kind, name), item.namespace, item)
-        for kind in ("Ingress", "HTTPRoute", "GRPCRoute", "Route"):
-            for route in self.by_kind[kind]:
-                self._add_route(route)
-        for service in self.by_kind["Service"]:
-            self._add_service(service)
+        self.services = Services(self.by_kind)
 
     def find(self, kind: str, name: str, near: Object) -> Object | None:
         """None too if several files define it, as nothing tells which of them applies."""
@@ -93,34 +87,3 @@ class Cluster:
             return found[-1]
         found = self._named.get((kind, name), near.namespace)
         return found[0] if len(found) == 1 else None
-
-    def exposures(self, labels: dict[str, str], namespace: str) -> Iterator[tuple[Tree, Fact[str]]]:
-        """The target port of each Service that lets outsiders reach pods with these labels."""
-        for keys in self._selectors:
-            yield from self._exposed.get((keys, tuple(map(labels.get, keys))), namespace)[:64]
-
-    def _add_route(self, route: Object) -> None:
-        for tree in route.tree.get("spec").walk():
-            backends = [tree.get("service"), tree.get("to"), *tree.get("backendRefs").items]
-            names = [b.get("name") for b in backends if b.get("kind").text in ("", "Service")]
-            for name in filter(None, [*names, tree.get("serviceName")]):
-                self._routes.add(name.text, route.namespace, Fact(route.kind, name.at))
-
-    def _add_service(self, service: Object) -> None:
-        spec = service.tree.get("spec")
-        ways = [way for name in service.names for way in self._routes.get(name, service.namespace)]
-        if spec.get("type").text in ("LoadBalancer", "NodePort"):
-            how = Fact(f"a {spec.get('type').text} Service", spec.get("type").at)
-        elif spec.get("externalIPs"):
-            how = Fact("a Service with external addresses", spec.get("externalIPs").at)
-        elif ways:
-            article = "an" if ways[0].value in ("Ingress", "HTTPRoute") else "a"
-            how = Fact(f"{article} {ways[0].value}", ways[0].at)
-        else:
-            return
-        if keys := tuple(sorted(spec.get("selector").fields)):
-            self._selectors[keys] = None
-            values = tuple(spec.get("selector", key).text for key in keys)
-            for port in spec.get("ports").items or [spec.get("ports")]:
-                target = port.get("targetPort") or port.get("port")
-                self._exposed.add((keys, values), service.namespace, (target, how))

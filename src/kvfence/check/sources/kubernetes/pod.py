@@ -4,9 +4,20 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from kvfence.check.facts import Fact, Node, Position, Reading, Role, UnreadInput, Unresolved
+from kvfence.check.facts import (
+    Fact,
+    Node,
+    Placement,
+    Position,
+    Reading,
+    Role,
+    Service,
+    UnreadInput,
+    Unresolved,
+)
 from kvfence.check.sources.container import (
     NOT_GIVEN,
     Container,
@@ -18,6 +29,7 @@ from kvfence.check.sources.container import (
 )
 from kvfence.check.sources.kubernetes.builders import LINE
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
+from kvfence.check.sources.kubernetes.services import Port
 from kvfence.check.sources.manifest_secrets import decoded
 from kvfence.check.sources.source import Source
 from kvfence.check.sources.templates import UNKNOWN, is_templated, mask_value, unrendered
@@ -130,6 +142,8 @@ class _Pod:
             device=_device(tree),
             hints=[*hints, Fact(self.workload.name, at)],
             published=list(self._published(tree)),
+            placement=self._placement(tree),
+            settings=self._settings(tree),
         )
 
     def _words(self, container: Tree, env: Env) -> Iterator[Fact[str]]:
@@ -234,13 +248,42 @@ class _Pod:
             for node in reading.nodes:
                 vars(node).update(moved(vars(node)))
 
-    def _published(self, container: Tree) -> Iterator[tuple[str | None, Fact[str]]]:
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        return {key: value.text for key, value in self.labels.items()} | self.workload.labels
+
+    def _served(self, container: Tree) -> Iterator[tuple[Port, str]]:
+        """Each Service's port that leads here, with the container's own if that is known."""
         ports = container.get("ports").items
         numbers = {port.get("name").text: port.get("containerPort").text for port in ports}
-        labels = {key: value.text for key, value in self.labels.items()} | self.workload.labels
-        for target, how in self.cluster.exposures(labels, self.owner.namespace):
-            number = numbers.get(target.text, target.text)
-            yield number if number.isdecimal() else None, how
+        for port in self.cluster.services.selecting(self._labels, self.owner):
+            number = numbers.get(port.target.text, port.target.text)
+            yield port, number if number.isdecimal() else ""
+
+    def _placement(self, container: Tree) -> Placement:
+        owner, served = self.owner, self._served(container)
+        services = {Service(n, port.number, to) for port, to in served for n in port.owner.names}
+        return Placement(
+            owner.file,
+            self.workload.name,
+            owner.overlay,
+            f"{owner.kind}/{owner.name}",
+            self._labels,
+            (*services, *map(Service, owner.former_names)),
+        )
+
+    def _settings(self, container: Tree) -> Iterator[str]:
+        """The text of each entry of the ConfigMaps that it mounts."""
+        mounted = {mount.get("name").text for mount in container.get("volumeMounts").items}
+        for volume in self.spec.get("volumes").items:
+            if volume.get("name").text in mounted and (name := volume.get("configMap", "name")):
+                yield from (entry.text for entry in self._store("ConfigMap", name.text)[0].values())
+
+    def _published(self, container: Tree) -> Iterator[tuple[str | None, Fact[str]]]:
+        ports = container.get("ports").items
+        yield from (
+            (to or None, port.public) for port, to in self._served(container) if port.public
+        )
         for port in ports:
             if port.get("hostPort") and not port.get("hostIP").text.startswith("127."):
                 number = port.get("containerPort").text
