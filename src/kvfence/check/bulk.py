@@ -9,15 +9,18 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kvfence.check.sources.words import vocabulary
-
 # A document of this size is parsed only if it has one of the signs below.
 LARGE = 32 * 2**10
 # Objects that neither start a process nor lead a request to one. Only their names are kept.
-INERT_KINDS = vocabulary(
-    "CustomResourceDefinition ClusterRole Role MutatingWebhookConfiguration "
-    "ValidatingWebhookConfiguration PrometheusRule GrafanaDashboard"
-)
+INERT_KINDS = {
+    "CustomResourceDefinition",
+    "ClusterRole",
+    "Role",
+    "MutatingWebhookConfiguration",
+    "ValidatingWebhookConfiguration",
+    "PrometheusRule",
+    "GrafanaDashboard",
+}
 
 _KIND = re.compile(r"\nkind:[ \t]*[\"']?(\w*)")
 _BODY = re.compile(r"\n(?:spec|rules|webhooks):[ \t]*\r?(?=\n)(?:[\r\n]++(?:[ #]|- )[^\n]*)*+")
