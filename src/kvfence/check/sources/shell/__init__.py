@@ -9,7 +9,7 @@ from kvfence.check.sources.shell.launch import Context
 from kvfence.check.sources.shell.run import interpret, read_command, run_script, written_secrets
 from kvfence.check.sources.shell.scope import Budget, Script, ShellScope, check_size
 from kvfence.check.sources.source import Source
-from kvfence.check.sources.words import HOLE, SPREAD, Files, no_files
+from kvfence.check.sources.words import HOLE, Files, no_files
 
 # A process id, then columns up to the last that is a time, then the command.
 _PS = re.compile(r"^ *(?:[\w+.-]+ +)?\d+ +(?:\S+ +){0,8}[\d-]+:\d\d(?::\d\d)? +(\S.*)$", re.M)
@@ -41,7 +41,7 @@ def _read(source: Source, context: Context) -> Reading:
         texts = [_unit(text, r"Environment(?:File)?=-?"), _unit(text, r"ExecStart=[-@+!]*")]
     else:
         texts = [_commands(_PS.sub(lambda line: _blank(line[0]), text))]
-    scope = ShellScope({"@": [Fact(SPREAD, source.position(0, 0))]})
+    scope = ShellScope()
     reading = interpret([Script(part, source.position) for part in texts], scope, context)
     for line in _PS.finditer(text):  # ps drops the quotes, so its lines are not shell
         found = _PS_WORD.finditer(text, *line.span(1))

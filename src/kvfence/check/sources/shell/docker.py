@@ -1,10 +1,12 @@
 """The options of `docker run` and its kin."""
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvfence.check.facts import Fact
 from kvfence.check.sources.env_dump import variables
+from kvfence.check.sources.shell.scope import HERE
 from kvfence.check.sources.words import (
     HOLE,
     SPREAD,
@@ -39,11 +41,16 @@ class DockerRun:
     device: Fact[str] | None = None
     mounts: dict[str, str] = field(default_factory=dict)  # inside -> outside
 
-    def outside(self, path: str) -> str:
-        for inside, source in self.mounts.items():
-            if path == inside or path.startswith(inside + "/"):
-                return source + path[len(inside) :]
-        return path
+    directory: str = "/"
+
+    def outside(self, path: str) -> str | None:
+        """Where a file of the container is on the host, if it is mounted from a known place."""
+        path = posixpath.normpath(posixpath.join(self.directory, path))
+        for inside in sorted(self.mounts, key=len, reverse=True):
+            if f"{path}/".startswith(f"{inside}/"):
+                source = self.mounts[inside]
+                return source + path[len(inside) :] if known(source) else None
+        return None
 
 
 def is_loopback(address: str) -> bool:
@@ -94,10 +101,12 @@ def _apply(run: DockerRun, option: str, word: Word, env: Env, files: Files) -> N
         run.host_network = word
     elif option == "--gpus" or (option in ("--runtime", "--device") and "nvidia" in value):
         run.device = Fact("cuda", word.at)
+    elif option in ("-w", "--workdir"):
+        run.directory = value
     elif option == "--entrypoint":
         run.entrypoint = word
     elif option == "--name" and known(value):
         run.name = value
     elif option in ("-v", "--volume") and ":" in value:
-        source, inside = value.split(":")[:2]
-        run.mounts[inside.rstrip("/")] = source.replace(HOLE, ".").replace(SPREAD, ".")
+        source, inside = value.replace(HOLE + HERE, ".").split(":")[:2]
+        run.mounts[inside.rstrip("/")] = source if source[:1] in "./" else HOLE  # a named volume

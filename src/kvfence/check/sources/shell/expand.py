@@ -9,11 +9,14 @@ from fnmatch import fnmatchcase
 from tree_sitter import Node
 
 from kvfence.check.facts import Fact, Position
-from kvfence.check.sources.shell.scope import Budget, Field, Script, ShellScope
+from kvfence.check.sources.shell.scope import HERE, Budget, Field, Script, ShellScope
 from kvfence.check.sources.words import HOLE, SPREAD, known
 
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*#])(?:\[([@*]|\d{1,6})\])?(:?[-=+?]|##?|%%?|,,|\^\^|\}?\Z)")
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_SET_BY_ARITHMETIC = re.compile(r"\b(\w+) *(?:\+\+|--|\[|[-+*/%&|^<>]{0,2}=(?!=))|[-+]{2} *(\w+)")
+_SEVERAL_WORDS = re.compile(r"[*?]|\{[^{},]*,[^{}]*\}|\{\w+\.\.[\w.]+\}")
+_RANGE = re.compile(r"\{(0|[1-9]\d{0,8})\.\.([1-9]\d{0,8})\}")
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 # Text, whether it is quoted, and where it was written if elsewhere. None ends a word.
 Piece = tuple[str, bool, Position | None] | None
@@ -37,10 +40,20 @@ class Expander:
 
     def fields(self, node: Node) -> list[Field]:
         here, found = self.script.at(node), list[Field]()
+        source = self.script.source(node)
+        if (bounds := _RANGE.fullmatch(source)) and int(bounds[1]) <= int(bounds[2]):
+            self.budget.spend(int(bounds[2]) - int(bounds[1]))
+            return [Fact(str(n), here) for n in range(int(bounds[1]), int(bounds[2]) + 1)]
+        joined = node.children if node.type == "concatenation" else [node]
+        bare = (self.script.source(p) if p.type in ("word", "brace_expression") else "x" for p in joined)
+        if _SEVERAL_WORDS.search(re.sub(r"\\.", "x", "".join(bare))):  # a glob, or braces
+            return [Fact(self.text(node) + SPREAD, here)]
         current: str | None = None
         at = here
         for piece in [*self._pieces(node, False), None]:
             text, quoted, origin = piece or (" ", False, None)
+            if piece and origin and not quoted and self.scope.values.get("IFS"):
+                text = SPREAD
             parts = [text] if quoted else re.split(r"\s+", text.replace(HOLE, SPREAD))
             self.budget.spend(len(parts) - 1)
             for index, part in enumerate(parts):
@@ -53,6 +66,10 @@ class Expander:
                     current = (current or "") + part
         return found
 
+    def arithmetic(self, source: str, at: Position) -> None:
+        """Allow for the assignments in an arithmetic expression."""
+        self.scope.blur([a or b for a, b in _SET_BY_ARITHMETIC.findall(source)], at)
+
     def _joined(self, pieces: Iterator[Piece]) -> str:
         return "".join(piece[0] if piece else " " for piece in pieces).replace(SPREAD, HOLE)
 
@@ -64,18 +81,19 @@ class Expander:
         elif kind in ("string", "heredoc_body"):
             yield from self._string(node)
         elif kind == "raw_string":
-            yield source[1:-1], True, None
+            # Within "${X:-'a'}" the quotes are text, and what is between them is expanded.
+            within = quoted and node.parent and node.parent.type == "expansion"
+            yield HOLE if within else source[1:-1], True, None
         elif kind == "ansi_c_string":
             yield HOLE if "\\" in source else source[2:-1], True, None
+        elif source.strip() in ("$PWD", "${PWD}", "$(pwd)", "`pwd`") and not self.scope.directory:
+            yield HOLE + HERE * ("PWD" not in self.scope.values), True, None
         elif kind in ("simple_expansion", "expansion"):
             yield from self._parameter(node, source.strip(), quoted)
         elif kind == "arithmetic_expansion":
             number = self._number(node)
+            self.arithmetic(source, self.script.at(node))
             yield HOLE if number is None else str(number), True, None
-        elif bounds := re.fullmatch(r"\{(\d{1,9})\.\.(\d{1,9})\}", source):
-            for number in range(int(bounds[1]), int(bounds[2]) + 1):
-                self.budget.spend()
-                yield from [(str(number), True, None), None]
         elif kind in ("command_substitution", "process_substitution", "ERROR"):
             yield HOLE, quoted, None
         else:  # only an operand, as in ${X:-a b}, has bare spaces
@@ -101,15 +119,19 @@ class Expander:
         elif name.isdigit():
             name, index = "@" if name != "0" else "", str(int(name[:6]) - 1)
         items = self.scope.values.get(name)
+        if items is None and self.scope.opaque:
+            items = [Fact(SPREAD, self.script.locate(0, 0))]
         if items is None or index in ("@", "*"):
             return items
         wanted = int(index or 0)
         if spread := [item for item in items[: wanted + 1] if SPREAD in item.value]:
-            return None if name == "@" else [Fact(HOLE, spread[0].at)]
+            return [Fact(HOLE, spread[0].at)]
         return items[wanted : wanted + 1]
 
     def _parameter(self, node: Node, source: str, quoted: bool) -> Iterator[Piece]:
         if not (match := _PARAMETER.match(source)):
+            if "=" in source or "++" in source:  # ${!name:=x}, ${a[i++]}
+                self.scope.forget(self.script.at(node))
             yield SPREAD if "@" in source else HOLE, quoted, None
             return
         name, index, action = match.groups()
@@ -124,24 +146,26 @@ class Expander:
         if action[-1:] in ("-", "=", "+"):
             unset = not items or (action[0] == ":" and not value)
             # `${X:-}` of an outside variable only quiets `set -u`: it is no default.
-            if items is None and (action[-1] == "+" or not any(map(self.text, operand))):
-                yield HOLE, quoted, None
-                return
-            if items and not value.strip(HOLE + SPREAD) and value:
-                yield HOLE, quoted, None
+            outside = items is None and (action[-1] == "+" or not any(map(self.text, operand)))
+            if outside or (value and not value.strip(HOLE + SPREAD + " ")):
+                if "=" in source:  # the operand may be expanded, and may assign
+                    self.scope.blur(re.findall(r"\$\{(\w+):?=", source), self.script.at(node))
+                yield SPREAD if many else HOLE, quoted, None
                 return
             if unset != (action[-1] == "+"):
                 pieces = self._operand(operand, quoted)
                 if action[-1] == "=":
-                    self.scope.values[name] = [
-                        Fact(self._joined(iter(pieces)), self.script.at(node))
-                    ]
+                    at = self.script.at(node)
+                    self.scope.assign(name, [Fact(self._joined(iter(pieces)), at)], at)
+                    pieces = [(self.scope.values[name][0].value, quoted, at)]
                 yield from pieces
                 return
             items = [] if action[-1] == "+" else items
         elif action[:1] in ("#", "%", ",", "^"):
             pattern = "".join(map(self.text, operand))
-            yield _edit(value, action, pattern) if items and not many else HOLE, quoted, None
+            plain = not set("'\"\\[(") & set(source + pattern) and not self.scope.values.get("IFS")
+            edited = _edit(value, action, pattern) if items and plain else HOLE
+            yield SPREAD if many else edited, quoted, None
             return
         if items is None:
             yield SPREAD if many else HOLE, quoted, None
@@ -191,7 +215,7 @@ def _edit(value: str, action: str, pattern: str) -> str:
     if not known(value + pattern) or len(value + pattern) > 300:
         return HOLE
     if action in (",,", "^^"):
-        return value.lower() if action == ",," else value.upper()
+        return HOLE if pattern else value.lower() if action == ",," else value.upper()
     sizes = range(len(value) + 1)
     for size in reversed(sizes) if len(action) == 2 else sizes:
         cut = size if action[0] == "#" else len(value) - size

@@ -1,7 +1,10 @@
 """A script's control flow. Where a condition cannot be decided, every branch is followed."""
 
 import operator
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from tree_sitter import Node
@@ -9,16 +12,18 @@ from tree_sitter import Node
 from kvfence.check.facts import Fact
 from kvfence.check.sources.shell.expand import Expander, integer
 from kvfence.check.sources.shell.scope import Budget, Field, Script, ShellScope, join
-from kvfence.check.sources.words import HOLE, known
+from kvfence.check.sources.words import SPREAD, known
 
 Status = bool | None  # whether a command succeeds, if that can be told
+MAX_REHEARSALS = 4
 _COMPARE = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 class Flow(ABC):
     def __init__(self, script: Script, scope: ShellScope, budget: Budget) -> None:
         self.script, self.scope, self.budget = script, scope, budget
-        self.functions: dict[str, tuple[Script, Node]] = {}
+        self.functions: dict[str, dict[str, tuple[Script, Node]]] = {}  # each definition
+        self.rehearsing = False  # only to learn what a loop changes, so nothing is launched
         # Paths that left early, until their loop or function ends.
         self.parked: list[ShellScope] = []
 
@@ -37,16 +42,32 @@ class Flow(ABC):
         status: Status = None
         for node in nodes:
             if node.is_named and node.type != "comment" and not self.scope.stopped:
-                status = self.run(node)
+                if node.next_sibling and node.next_sibling.type == "&":
+                    with self._subshell():
+                        self.run(node)
+                    status = True
+                else:
+                    status = self.run(node)
         return status
+
+    @contextmanager
+    def _subshell(self) -> Iterator[None]:
+        outer, since = self.scope, len(self.parked)
+        self.scope = self._fork(outer)
+        yield
+        self.scope, self.parked = outer, self.parked[:since]
 
     def run(self, node: Node) -> Status:
         self.budget.spend()
         kind = node.type
-        if kind == "function_definition":
+        if kind != "c_style_for_statement" and node.children and node.children[0].type == "((":
+            self.expand.arithmetic(self.script.source(node), self.script.at(node))
+        elif kind == "function_definition":
             name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
             if name and body:
-                self.functions[self.script.source(name)] = (self.script, body)
+                called, key = self.script.source(name), f"{id(self.script)}:{node.start_byte}"
+                self.functions.setdefault(called, {})[key] = (self.script, body)
+                self.scope.values[f"function {called}"] = [Fact(key, self.script.at(name))]
         elif kind == "list":
             return self._list(node)
         elif kind == "if_statement":
@@ -62,11 +83,9 @@ class Flow(ABC):
             status = self.block(node.children)
             return None if status is None else not status
         elif kind in ("subshell", "pipeline", "command_substitution"):
-            outer = self.scope
             for part in [[c] for c in node.children] if kind == "pipeline" else [node.children]:
-                self.scope = self._fork(outer)
-                self.block(part)
-            self.scope = outer
+                with self._subshell():
+                    self.block(part)
         elif kind in ("program", "compound_statement", "do_group", "variable_assignments", "ERROR"):
             return self.block(node.children)
         else:
@@ -136,16 +155,20 @@ class Flow(ABC):
     def _case(self, node: Node) -> None:
         value = self.expand.text(node.child_by_field_name("value"))
         before, ends = self.scope, list[ShellScope | None]()
-        for item in (child for child in node.children if child.type == "case_item"):
-            self.scope = self._fork(before)
+        items = [child for child in node.children if child.type == "case_item"]
+        falls = any(child.type in (";&", ";;&") for item in items for child in item.children)
+        for item in items:
+            self.scope = self._fork((falls and self._going([before, *ends])) or before)
             labels = item.children_by_field_name("value")
             patterns = [self.expand.text(label) for label in labels]
-            sure = known(value + "".join(patterns)) or "*" in patterns
+            written = [self.script.source(label) for label in labels]
+            plain = all(re.fullmatch(r"""[\w*?.=/-]+|(["'])[\w .=/-]*\1""", w) for w in written)
+            sure = not falls and plain and (known(value) or "*" in patterns)
             if sure and not any(fnmatchcase(value, pattern) for pattern in patterns):
                 continue
             self.block([child for child in item.children if child not in labels])
             ends.append(self.scope)
-            if sure and not item.child_by_field_name("fallthrough"):
+            if sure:
                 break
         else:
             ends.append(before)
@@ -154,20 +177,40 @@ class Flow(ABC):
     def _loop(self, node: Node) -> None:
         variable, since = node.child_by_field_name("variable"), len(self.parked)
         body, listed = node.children_by_field_name("body"), node.children_by_field_name("value")
-        items = self.words(listed) if listed else self.scope.values.get("@", [])
-        if variable and all(known(item.value) for item in items):
+        at, name = self.script.at(node), self.script.source(variable) if variable else ""
+        items = self.words(listed) if listed else self.scope.values.get("@", [Fact(SPREAD, at)])
+        if name and node.children[0].type == "for" and all(known(item.value) for item in items):
             for item in items:
-                self.scope.values[self.script.source(variable)] = [item]
+                self.scope.assign(name, [item], at)
                 self.block(body)
                 self.resume(since, "continue")
-        else:  # any number of rounds, so one stands for all, and what it sets is unsure after
-            self.block(node.children_by_field_name("condition"))
-            before = self._fork(self.scope)
-            if variable:
-                self.scope.values[self.script.source(variable)] = [Fact(HOLE, self.script.at(node))]
+            self.resume(since, "break")
+            return
+
+        def one_round() -> None:
+            if node.type == "c_style_for_statement" and body:
+                self.expand.arithmetic(self.script.text[node.start_byte : body[0].start_byte], at)
+            start = self._fork(self.scope)
+            if node.type == "while_statement":
+                self.block([child for child in node.children if child not in body])
+            skipped = self._fork(self.scope)
+            self.scope.blur([name] if name else [], at)
             self.block(body)
-            self._settle([before, self.scope])
-        self.resume(since, "break", "continue")
+            self._settle([start, skipped, self.scope])
+            self.resume(since, "break", "continue")
+
+        # Any number of rounds: one stands for all, once all that a round changes is unknown.
+        rehearsing, self.rehearsing = self.rehearsing, True
+        for _ in range(MAX_REHEARSALS):
+            before = _state(self.scope)
+            one_round()
+            if _state(self.scope) == before:
+                break
+        else:
+            self.scope.forget(at)
+        self.rehearsing = rehearsing
+        if not rehearsing:
+            one_round()
 
     def _test(self, node: Node) -> Status:
         parts = node.children
@@ -187,8 +230,14 @@ class Flow(ABC):
             left, right = self.expand.text(parts[0]), self.expand.text(parts[2])
             if any(p.type.endswith("expression") for p in parts) or not known(left + right):
                 return None
-            if check in ("=", "==", "!=") and not set(right) & set("*?[$"):
+            if check in ("=", "==", "!=") and not set(right) & set("*?[$("):
                 return (left == right) == (check != "!=")
             if check in _COMPARE and None not in (integer(left), integer(right)):
                 return bool(_COMPARE[check](int(left), int(right)))
         return None
+
+
+def _state(scope: ShellScope) -> object:
+    """What a scope holds, apart from where it was written."""
+    values = {name: [item.value for item in items] for name, items in scope.values.items()}
+    return vars(scope.copy()) | {"values": values}

@@ -25,6 +25,7 @@ from kvfence.check.sources.words import (
     Files,
     Word,
     known,
+    no_files,
     secrets_in,
     span,
     text_of,
@@ -59,6 +60,7 @@ class Context:
     run_script: Callable[[Word, Sequence[Word], Env, "Context", bool], Reading]
     image: Fact[str] | None = None
     depth: int = 0
+    open_env: bool = False  # variables may be set beyond those given
 
     def deeper(self) -> "Context":
         if self.depth >= MAX_NESTING:
@@ -104,7 +106,8 @@ def follow(words: Sequence[Word], env: Env, context: Context) -> Reading:
         if assigned := ASSIGNMENT.fullmatch(texts[at]):
             env[assigned[1]] = word_at(assigned[2], word.at)
         elif command in ("env", "sudo", "ssh"):
-            remote |= command == "ssh"
+            if command == "ssh":  # the files here are not the other machine's
+                remote, context = True, replace(context, files=no_files)
             if _clears(command, texts[at + 1 : at + 6]):
                 # Whether sudo or ssh passes a variable on is up to the machine's settings.
                 env = {} if command == "env" else {k: word_at(HOLE, v.at) for k, v in env.items()}
@@ -165,7 +168,8 @@ def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
         context,
         name=box.name or context.name,
         image=Fact(reference, box.image.at),
-        files=lambda path: context.files(box.outside(path)),
+        files=lambda path: context.files(found) if (found := box.outside(path)) else None,
+        open_env=not box.all_env,
     )
     if box.entrypoint and text_of(box.entrypoint):
         reading = follow([box.entrypoint, *box.words], box.env, inside)

@@ -23,9 +23,10 @@ def read_command(
     name: str,
     image: Fact[str] | None = None,
     files: Files = no_files,
+    all_env: bool = True,
 ) -> Reading:
     """Read an argument vector, or bare arguments to the entry point of `image`."""
-    context = Context(name, files, Budget(name), run_script, image)
+    context = Context(name, files, Budget(name), run_script, image, open_env=not all_env)
     reading = enter(words, env, context)
     reading.secrets |= secrets_in(words, env)
     return reading
@@ -39,6 +40,7 @@ def run_script(
     source = Source(script.at.file, text)
     locate = source.position if whole else partial(narrow, Fact(text, script.at))
     scope = ShellScope({name: [Fact(text_of(v), v.at)] for name, v in env.items()}, set(env))
+    scope.opaque = context.open_env
     scope.values["@"] = [Fact(text_of(word), word.at) for word in arguments]
     context.budget.spend(len(text) // 100)
     reading = interpret([Script(text, locate)], scope, context)

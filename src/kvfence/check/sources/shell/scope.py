@@ -17,6 +17,8 @@ MAX_SCRIPT = 1 << 20
 MAX_PARSE_SECONDS = 2
 MAX_STEPS = 100_000
 Field = Fact[str]  # a word whose unknown parts are HOLE or SPREAD
+# Follows the HOLE that stands for the working directory, as in `-v "$PWD/conf:/conf"`.
+HERE = "\ue002"
 _BASH = Language(tree_sitter_bash.language())
 
 
@@ -71,16 +73,38 @@ class Script:
 
 @dataclass
 class ShellScope:
-    """The variables on one path. A scalar is a list of one, and `@` holds the arguments."""
+    """The variables on one path. A scalar is a list of one, and `@` holds the arguments.
+
+    A name with a space in it records what else differs between paths, such as `function f`.
+    """
 
     values: dict[str, list[Field]] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     export_all: bool = False
     all_env: bool = True
+    opaque: bool = False  # any variable may have been set, so no default can be presumed
+    foreign_code: bool = False  # any command may be a function that was not read
+    special: frozenset[str] = frozenset()  # names whose assignments are not plain; `*` for all
+    directory: str = ""  # relative to where the script started
     stopped: str | None = None  # exit, return, break or continue
 
     def copy(self) -> "ShellScope":
         return replace(self, values=dict(self.values), exported=set(self.exported))
+
+    def assign(self, name: str, items: list[Field], at: Position) -> None:
+        self.values[name] = [Fact(SPREAD, at)] if self.special & {name, "*"} else items
+        if self.export_all:
+            self.exported.add(name)
+
+    def blur(self, names: Iterable[str], at: Position) -> None:
+        """Give these variables values that are not known."""
+        for name in names:
+            self.assign(name, [Fact(SPREAD, at)], at)
+
+    def forget(self, at: Position) -> None:
+        """Allow for code that was not followed, and that may have set any variable."""
+        self.values |= {name: [Fact(SPREAD, at)] for name in self.values if " " not in name}
+        self.all_env, self.opaque = False, True
 
     def env(self) -> Env:
         firsts = {name: self.values[name][0] for name in self.exported if self.values.get(name)}
@@ -92,13 +116,24 @@ def join(scopes: Iterable[ShellScope | None]) -> ShellScope | None:
     paths = [scope for scope in scopes if scope]
     if len(paths) < 2:
         return paths[0] if paths else None
-    joined = ShellScope(all_env=all(p.all_env for p in paths), export_all=paths[0].export_all)
+    alike = len({p.export_all for p in paths}) == 1
+    joined = ShellScope(
+        export_all=all(p.export_all for p in paths),
+        all_env=alike and all(p.all_env for p in paths),
+        opaque=not alike or any(p.opaque for p in paths),
+        foreign_code=any(p.foreign_code for p in paths),
+        special=frozenset().union(*(p.special for p in paths)),
+        directory=paths[0].directory if len({p.directory for p in paths}) == 1 else HOLE,
+    )
     joined.exported = set().union(*(p.exported for p in paths))
     for name in set().union(*(p.values for p in paths)):
         options = [p.values.get(name) for p in paths]
         if len({name in p.exported for p in paths}) > 1:
             options.append(None)
-        joined.values[name] = _common(options)
+        if any(options) or None not in options:
+            joined.values[name] = _common(options)
+        else:  # unset on one path, and the caller's on another
+            joined.values[name] = [Fact(SPREAD, Position(""))]
     return joined
 
 
@@ -109,7 +144,7 @@ def _common(options: list[list[Field] | None]) -> list[Field]:
     texts = [[item.value for item in option or ()] for option in options]
     if all(text == texts[0] for text in texts):
         return longest
-    if all(len(text) == 1 for text in texts):  # ARGS="$ARGS --more" keeps its first words
+    if all(len(text) == 1 and SPREAD not in text[0] for text in texts):  # ARGS="$ARGS --more" keeps its first words
         words = [text[0].split(" ") for text in texts]
         return [Fact(" ".join([*words[0][: _shared(words)], HOLE]), longest[0].at)]
     return [*longest[: _shared(texts)], Fact(SPREAD, longest[-1].at)]
