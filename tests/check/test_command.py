@@ -196,9 +196,9 @@ def test_bad_usage(check, arguments, says):
 
 def test_a_command_reads_no_file_outside_its_folder(check, tmp_path):
     (tmp_path / "in").mkdir()
-    for folder, read in ((tmp_path, False), (tmp_path / "in", True)):
+    for folder, path, read in ((tmp_path, "..", False), (tmp_path / "in", ".", True)):
         (folder / "c.yaml").write_text("model-path: org/from-config\n")
-        (tmp_path / "in" / "run.sh").write_text("sglang serve --config ../c.yaml\n")
+        (tmp_path / "in" / "run.sh").write_text(f"sglang serve --config {path}/c.yaml\n")
         (node,) = check("in").json["target"]["nodes"]
         assert (node["model"] == "org/from-config") is read
 

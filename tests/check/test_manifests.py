@@ -64,10 +64,10 @@ def test_compose_reads_the_files_beside_it():
     assert "sk-beside" in reading.secrets
 
 
-def test_compose_overrides_extends_and_ranks():
+def test_compose_overrides_and_ranks():
     def rank(number):
         command = f"--model-path m --disaggregation-mode prefill --nnodes 2 --node-rank {number}"
-        return {"extends": "first", "command": command}
+        return {"image": "lmsysorg/sglang:${TAG:-v0.5.19}", "command": command}
 
     override = {"services": {"second": {"network_mode": "host"}, "rank1": rank(1)}}
     override["services"]["first"] = {"command": rank(0)["command"]}

@@ -5,9 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from kvfence.check.bulk import may_matter, without_data, without_schemas
 from kvfence.check.facts import Position, Reading, UnreadInput
@@ -193,16 +193,14 @@ class _Reader:
         folder = Path(name).parent
 
         def find(named: str) -> tuple[str, str] | None:
-            for path in (folder / named, folder / PurePosixPath(named).name):
-                try:
-                    if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
-                        with path.open("rb") as raw:
-                            data = _up_to(BLOCK_BYTES + 1, iter(InputBlocks(str(path), raw)))
-                        if len(data) <= BLOCK_BYTES:
-                            self._included.add(os.path.realpath(path))
-                            return str(path), data.decode(errors="replace")
-                except (OSError, ValueError):
-                    continue
+            path = folder / named
+            with suppress(OSError, ValueError):
+                if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
+                    with path.open("rb") as raw:
+                        data = _up_to(BLOCK_BYTES + 1, iter(InputBlocks(str(path), raw)))
+                    if len(data) <= BLOCK_BYTES:
+                        self._included.add(os.path.realpath(path))
+                        return str(path), data.decode(errors="replace")
             return None
 
         return find

@@ -110,6 +110,14 @@ def _place(container: Container, reading: Reading) -> None:
         node.placement = container.placement
         if node.program is Program.GATEWAY:
             add_mounted_config(node, container.files, reading)
+def doubt(node: Node) -> None:
+    """Take back what was read of a node that something unread may have changed."""
+    unknown = Unresolved("a part of the input that was not followed may change it")
+    node.flags = {name: Fact(unknown, flag.at) for name, flag in node.flags.items()}
+    node.env = {name: Fact(unknown, value.at) for name, value in node.env.items()}
+    node.version, node.all_flags, node.all_env = None, False, False
+    if node.role and node.role.value is Role.SINGLE:
+        node.role = None
 
 
 def hinted_role(hints: Iterable[Fact[str]]) -> Fact[Role] | None:
@@ -147,7 +155,9 @@ def resolve(words: Iterable[Fact[str]]) -> Iterator[Word]:
 def _read(container: Container, words: Sequence[Word]) -> Reading:
     name, image, files = container.name, container.image, container.files
     try:
-        return read_command(words, container.env, name=name, image=image, files=files)
+        return read_command(
+            words, container.env, name=name, image=image, files=files, all_env=container.all_env
+        )
     except InputError as error:
         problem = str(error).removeprefix(f"{name}: ")
         return Reading().mark_unread(container.at, problem, "Pass the node's start-up log instead.")

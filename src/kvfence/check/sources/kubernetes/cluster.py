@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from kvfence.check.facts import Node, Reading
-from kvfence.check.sources.container import count
+from kvfence.check.sources.container import count, doubt
 from kvfence.check.sources.engine_config import read_engine_config
 from kvfence.check.sources.kubernetes.kinds import workloads
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
@@ -69,6 +69,8 @@ def _read(item: Object, cluster: Cluster) -> Reading:
         reading.absorb(read_workload(workload, item, cluster))
     for node in (*reading.nodes, *reading.others):
         node.namespace = item.namespace or None
+        if item.doubtful:
+            doubt(node)
         if item.kind == "StatefulSet" and (size := node.flags.get("nnodes")):
             node.replicas = -(-node.replicas // max(count(str(size.value)), 1))
     return reading

@@ -17,6 +17,7 @@ class Object:
     file: str  # the input that its nodes are credited to
     partial: bool = False  # a patch whose base is missing
     open_args: bool = False  # some of its arguments may be missing too
+    doubtful: bool = False  # an overlay may change it in a way that is not modelled
     former_names: tuple[str, ...] = ()  # before Kustomize's prefixes and suffixes
     overlay: str = ""  # the kustomization that built it
 

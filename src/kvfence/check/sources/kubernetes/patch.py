@@ -6,38 +6,53 @@ from kvfence.check.sources.yaml_tree import MAX_DEPTH, Tree
 _MERGE_KEYS = {
     "containers": "name",
     "initContainers": "name",
-    "roles": "name",
     "env": "name",
-    "envs": "name",
+    "ports": "containerPort",
     "volumes": "name",
     "volumeMounts": "mountPath",
 }
 
 
 class PatchError(Exception):
-    """An operation that does not fit the object."""
+    """A change that does not fit the object, or that is not modelled."""
 
 
-def merge(base: Tree, patch: Tree, field: str = "") -> Tree:
-    if patch.value is None and not field:
-        return base
-    if base.fields and isinstance(patch.value, dict) and patch.get("$patch").text != "replace":
-        fields = dict(base.fields)
+def merge(base: Tree, patch: Tree) -> Tree:
+    """A strategic merge. A custom resource has no schema, so its lists are replaced whole."""
+    directives = (key for tree in patch.walk() for key in tree.fields if key.startswith("$"))
+    if set(directives) - {"$patch"}:
+        raise PatchError
+    group = base.get("apiVersion").text.rpartition("/")[0]
+    keys = {} if "." in group and not group.endswith(".k8s.io") else _MERGE_KEYS
+    is_service = base.get("kind").text == "Service"
+    return _merge(base, patch, {"ports": "port"} if is_service else keys)
+
+
+def _merge(base: Tree, patch: Tree, keys: dict[str, str], field: str = "") -> Tree:
+    if isinstance(patch.value, dict):
+        fields = {} if patch.get("$patch").text == "replace" else dict(base.fields)
         for name, value in patch.fields.items():
             if value.value is None or _deletes(value):
                 fields.pop(name, None)
-            else:
-                fields[name] = merge(base.get(name), value, name)
-        return base.holding(fields)
-    if (key := _MERGE_KEYS.get(field)) and base.items and patch.items:
-        if any(item.get("$patch").text == "replace" and key not in item for item in patch.items):
-            return patch.holding([item for item in patch.items if key in item])
-        items = {item.get(key).text: item for item in base.items}
-        for item in patch.items:
-            name = item.get(key).text
-            items[name] = merge(items[name], item) if name in items else item
-        return base.holding([item for item in items.values() if not _deletes(item)])
-    return patch
+            elif name != "$patch":
+                fields[name] = _merge(base.get(name), value, keys, name)
+        return (base or patch).holding(fields)
+    if not (key := keys.get(field)) or not isinstance(patch.value, list):
+        return patch
+    if any(item.get("$patch").text == "replace" and key not in item for item in patch.items):
+        return patch.holding([item for item in patch.items if key in item])
+    old, new = ({item.get(key).text: item for item in tree.items} for tree in (base, patch))
+    repeated = (len(old), len(new)) != (len(base.items), len(patch.items))
+    if (repeated and field != "ports") or any(
+        i.get("$patch").text == "replace" for i in new.values()
+    ):
+        raise PatchError
+    # The patch's items come first, which matters to `$(NAME)` and to later paths by index.
+    nothing = patch.holding(None)
+    merged = [
+        _merge(old.get(n, nothing), item, keys) for n, item in new.items() if not _deletes(item)
+    ]
+    return (base or patch).holding(merged + [item for n, item in old.items() if n not in new])
 
 
 def _deletes(tree: Tree) -> bool:

@@ -96,7 +96,7 @@ class Builtins(Flow, ABC):
         shadows = any(name in frame for frame in self.locals)
         if verb in ("local", "declare", "typeset") and self.locals and "g" not in options:
             if marker not in scope.values and items is None:
-                items = [Fact(SPREAD, at)] if name in scope.exported else []
+                items = [Fact(SPREAD, at)] if name in scope.env() else []
             self.locals[-1].setdefault(name, (scope.values.get(name), name in scope.exported))
             scope.values[marker] = [Fact("yes", at)]
         elif shadows and (verb == "unset" or "g" in options):

@@ -45,7 +45,9 @@ class Expander:
             self.budget.spend(int(bounds[2]) - int(bounds[1]))
             return [Fact(str(n), here) for n in range(int(bounds[1]), int(bounds[2]) + 1)]
         joined = node.children if node.type == "concatenation" else [node]
-        bare = (self.script.source(p) if p.type in ("word", "brace_expression") else "x" for p in joined)
+        bare = (
+            self.script.source(p) if p.type in ("word", "brace_expression") else "x" for p in joined
+        )
         if _SEVERAL_WORDS.search(re.sub(r"\\.", "x", "".join(bare))):  # a glob, or braces
             return [Fact(self.text(node) + SPREAD, here)]
         current: str | None = None

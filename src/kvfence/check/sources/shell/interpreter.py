@@ -141,6 +141,8 @@ class Interpreter(Builtins):
         for name in names if words else ():
             if words[0].value in (*self.functions, ".", "source", "eval", ":"):
                 self.scope.blur([name], words[0].at)  # shells differ on whether it lasts
+                self.scope.exported.discard(name)
+                self.scope.maybe_exported |= {name}
                 continue
             self.scope.values.pop(name, None)
             self.scope.exported -= {name} - before.exported
@@ -189,9 +191,9 @@ class Interpreter(Builtins):
             for word in words[1:]:
                 self._changed(word.value, at)
         may_be_function = self.scope.foreign_code and name not in _PROGRAMS
-        if "/" not in name and (may_be_function or not known(name)):
-            self.scope.forget(at)
-        elif _ACTIVATES.match(" ".join(word.value for word in words[:2])):
+        if ("/" not in name and (may_be_function or not known(name))) or _ACTIVATES.match(
+            " ".join(word.value for word in words[:2])
+        ):
             self.scope.forget(at)
 
     def _foreign_code(self, at: Position) -> None:

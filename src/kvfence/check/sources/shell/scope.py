@@ -80,6 +80,7 @@ class ShellScope:
 
     values: dict[str, list[Field]] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
+    maybe_exported: frozenset[str] = frozenset()
     export_all: bool = False
     all_env: bool = True
     opaque: bool = False  # any variable may have been set, so no default can be presumed
@@ -104,11 +105,13 @@ class ShellScope:
     def forget(self, at: Position) -> None:
         """Allow for code that was not followed, and that may have set any variable."""
         self.values |= {name: [Fact(SPREAD, at)] for name in self.values if " " not in name}
-        self.all_env, self.opaque = False, True
+        self.maybe_exported, self.exported = self.maybe_exported | self.exported, set()
+        self.all_env, self.export_all, self.opaque = False, False, True
 
     def env(self) -> Env:
-        firsts = {name: self.values[name][0] for name in self.exported if self.values.get(name)}
-        return {name: word_at(first.value, first.at) for name, first in sorted(firsts.items())}
+        names = sorted(self.exported | self.maybe_exported)
+        firsts = ((name, first) for name in names for first in self.values.get(name, [])[:1])
+        return {n: word_at(f.value if n in self.exported else HOLE, f.at) for n, f in firsts}
 
 
 def join(scopes: Iterable[ShellScope | None]) -> ShellScope | None:
@@ -125,11 +128,10 @@ def join(scopes: Iterable[ShellScope | None]) -> ShellScope | None:
         special=frozenset().union(*(p.special for p in paths)),
         directory=paths[0].directory if len({p.directory for p in paths}) == 1 else HOLE,
     )
-    joined.exported = set().union(*(p.exported for p in paths))
+    joined.exported = set.intersection(*(p.exported for p in paths))
+    joined.maybe_exported = frozenset().union(*(p.maybe_exported | p.exported for p in paths))
     for name in set().union(*(p.values for p in paths)):
         options = [p.values.get(name) for p in paths]
-        if len({name in p.exported for p in paths}) > 1:
-            options.append(None)
         if any(options) or None not in options:
             joined.values[name] = _common(options)
         else:  # unset on one path, and the caller's on another
@@ -144,7 +146,9 @@ def _common(options: list[list[Field] | None]) -> list[Field]:
     texts = [[item.value for item in option or ()] for option in options]
     if all(text == texts[0] for text in texts):
         return longest
-    if all(len(text) == 1 and SPREAD not in text[0] for text in texts):  # ARGS="$ARGS --more" keeps its first words
+    if all(
+        len(text) == 1 and SPREAD not in text[0] for text in texts
+    ):  # ARGS="$ARGS --more" keeps its first words
         words = [text[0].split(" ") for text in texts]
         return [Fact(" ".join([*words[0][: _shared(words)], HOLE]), longest[0].at)]
     return [*longest[: _shared(texts)], Fact(SPREAD, longest[-1].at)]
