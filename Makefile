@@ -132,7 +132,7 @@ $(DEPLOY_TOOLS)/.installed: | $(BIN)/python
 	  exit 1; }; done
 	rm -rf $(DEPLOY_TOOLS)
 	micromamba create --quiet --yes --prefix $(DEPLOY_TOOLS) --override-channels \
-	  --channel conda-forge kubernetes-helm actionlint
+	  --channel conda-forge kubernetes-helm actionlint kustomize docker-compose
 	mkdir $(DEPLOY_TOOLS)/debian
 	cd $(DEPLOY_TOOLS)/debian && apt-get download prometheus && dpkg -x prometheus_*.deb .
 	mv $(DEPLOY_TOOLS)/debian/usr/bin/promtool $(DEPLOY_TOOLS)/bin/

@@ -79,6 +79,22 @@ def test_what_is_known_is_what_bash_does(tmp_path):
     assert known > compared * 0.4 > SEEDS * 0.3
 
 
+def test_a_units_environment_file_wins():
+    unit = "[Service]\nEnvironmentFile=/etc/x\nEnvironment=H=a\nExecStart=vllm serve m --host ${H}"
+    assert not isinstance(read_script("a.service", unit).nodes[0].flags["host"].value, str)
+
+
+def test_a_dockerfile_finds_its_script_through_copy():
+    def nodes(copy):
+        text = f'FROM x\nWORKDIR /app\n{copy}\nCMD ["/app/start.sh"]'
+        files = {"start.sh": ("start.sh", "vllm serve m")}
+        return read_script("Dockerfile", text, lambda p: files.get(os.path.normpath(p))).nodes
+
+    assert nodes("COPY start.sh .")
+    assert nodes("COPY . /app")
+    assert not nodes("COPY --from=build start.sh .")
+
+
 def host(folder, script):
     (folder / "conf").mkdir()
     (folder / "conf/c.yaml").write_text("host: file\n")

@@ -184,6 +184,8 @@ class _Pod:
                 if name := source.get(f"{prefix}Ref", "name"):
                     entries, known = self._store(kind, name.text)
                     whole &= known
+                    if not known:  # it may replace any value before it
+                        env = {key: Fact(NOT_GIVEN, name.at) for key in env}
                     self.cluster.used.update(entries.values())
                     for key, value in entries.items():
                         at = name.at if kind == "Secret" else value.at

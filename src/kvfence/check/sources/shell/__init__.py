@@ -38,7 +38,10 @@ def read_script(name: str, text: str, files: Files = no_files) -> Reading:
 def _read(source: Source, context: Context) -> Reading:
     text = source.text
     if re.search(r"^ExecStart=", text, re.M):
-        texts = [_unit(text, r"Environment(?:File)?=-?"), _unit(text, r"ExecStart=[-@+!]*")]
+        # A file's variables win over `Environment=`, wherever it stands.
+        texts = [
+            _unit(text, d) for d in ("Environment=", "EnvironmentFile=-?", "ExecStart=[-@+!]*")
+        ]
     else:
         texts = [_commands(_PS.sub(lambda line: _blank(line[0]), text))]
     scope = ShellScope()

@@ -35,6 +35,7 @@ class DockerRun:
     words: Sequence[Word] = ()
     name: str | None = None
     env: Env = field(default_factory=dict)
+    from_files: Env = field(default_factory=dict)
     all_env: bool = True
     published: Fact[str] | None = None
     host_network: Word | None = None
@@ -80,6 +81,7 @@ def read_docker_run(words: Sequence[Word], env: Env, files: Files) -> DockerRun:
         if wants and end < len(words):
             value, end = text_of(words[end]), end + 1
         _apply(run, option, word_at(value, span(words[start:end])), env, files)
+    run.env = run.from_files | run.env  # -e wins wherever it stands
     return run
 
 
@@ -92,8 +94,9 @@ def _apply(run: DockerRun, option: str, word: Word, env: Env, files: Files) -> N
             passed = env.get(name, word_at(HOLE, word.at))
             run.env[name] = word_at(given, word.at) if equals else passed
     elif option == "--env-file" and (file := files(value) if known(value) else None):
-        run.env = variables(*file) | run.env  # -e wins wherever it stands
+        run.from_files |= variables(*file)
     elif option in ("--env-file", "--env-host"):
+        run.from_files = {name: word_at(HOLE, word.at) for name in run.from_files}
         run.all_env = False
     elif option in ("-p", "--publish", "-P", "--publish-all") and not is_loopback(value):
         run.published = Fact("a port published on the host", word.at)
