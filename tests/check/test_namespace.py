@@ -242,7 +242,7 @@ def test_a_config_map_is_read_and_doubted_once_changed(live, time, stale):
     settings = kube("ConfigMap", "settings", data={pods.RELEASE: "0"})
     settings["metadata"]["managedFields"] = [{"time": time, "fieldsV1": {"f:data": {}}}]
     live.objects.append(settings)
-    sources = [{"configMapRef": {"name": name}} for name in ("settings", "--all,secrets")]
+    sources = [{"configMapRef": {"name": name}} for name in ("--all,secrets", "settings")]
     live.decode["spec"]["containers"][0]["envFrom"] = sources
     result = live.check()
     assert subjects(result, "deferred-release", "fail") == {"decode-0"}

@@ -110,6 +110,8 @@ def _place(container: Container, reading: Reading) -> None:
         node.placement = container.placement
         if node.program is Program.GATEWAY:
             add_mounted_config(node, container.files, reading)
+
+
 def doubt(node: Node) -> None:
     """Take back what was read of a node that something unread may have changed."""
     unknown = Unresolved("a part of the input that was not followed may change it")

@@ -6,9 +6,10 @@ A field or a patch that is not modelled leaves the objects in its reach doubtful
 import posixpath
 from dataclasses import replace
 
+from kvfence.check.bulk import INERT_KINDS
 from kvfence.check.facts import Reading
 from kvfence.check.sources.kubernetes.objects import Object, unlisted
-from kvfence.check.sources.kubernetes.patch import PatchError, apply, merge, put
+from kvfence.check.sources.kubernetes.patch import PatchError, apply, put, strategic_merge
 from kvfence.check.sources.kubernetes.targets import Resource, is_namesake, selects
 from kvfence.check.sources.kubernetes.transformers import label, rename, scale, set_image
 from kvfence.check.sources.words import vocabulary
@@ -80,7 +81,7 @@ def _fold_patches(objects: list[Resource], readings: dict[str, Reading]) -> list
         found = bases.get((patch.kind, patch.name), [])
         if len(found) == 1 and found[0] not in patched and patch.namespace == found[0].namespace:
             try:
-                found[0].tree = merge(found[0].tree, patch.tree)
+                found[0].tree = strategic_merge(found[0].tree, patch.tree)
             except PatchError:
                 found[0].doubtful = True
             patched.add(found[0])
@@ -191,6 +192,8 @@ class _Overlays:
         self, name: str, objects: list[Resource], target: Tree, patch: Tree, whole: bool = False
     ) -> list[Resource]:
         self.steps += len(objects) // 100
+        if (target.get("kind") or patch.get("kind")).text in INERT_KINDS:
+            return objects
         taken = {o for o in objects if (selects(target, o) if target else is_namesake(patch, o))}
         if not taken and whole:
             raise PatchError
@@ -214,13 +217,15 @@ class _Overlays:
         tree = item.tree
         try:
             if patch.fields:
-                tree = merge(tree, patch)
+                tree = strategic_merge(tree, patch)
                 for path in ("apiVersion", "kind", "metadata.name", "metadata.namespace"):
                     if (own := item.tree.get(*path.split("."))) or not item.partial:
                         tree = put(tree, path, own)  # a merge never changes what an object is
             for operation in patch.items:
                 tree = apply(tree, operation, partial=item.partial)
         except PatchError:
+            if item.kind in ("ConfigMap", "Secret"):  # its readers must not trust its data
+                item = replace(item, tree=put(tree, "data", patch.holding(None)), partial=True)
             return self._doubt(name, [item], patch, "this patch could not be applied")[0]
         if not patch.items:
             return replace(item, tree=tree)

@@ -18,24 +18,29 @@ class PatchError(Exception):
 
 
 def merge(base: Tree, patch: Tree) -> Tree:
-    """A strategic merge. A custom resource has no schema, so its lists are replaced whole."""
+    """A controller's merge of two pod templates, or of parts of them."""
+    return base if patch.value is None else _merge(base, patch, _MERGE_KEYS, strict=False)
+
+
+def strategic_merge(base: Tree, patch: Tree) -> Tree:
+    """Kustomize's merge. A custom resource has no schema, so its lists are replaced whole."""
     directives = (key for tree in patch.walk() for key in tree.fields if key.startswith("$"))
     if set(directives) - {"$patch"}:
         raise PatchError
     group = base.get("apiVersion").text.rpartition("/")[0]
     keys = {} if "." in group and not group.endswith(".k8s.io") else _MERGE_KEYS
     is_service = base.get("kind").text == "Service"
-    return _merge(base, patch, {"ports": "port"} if is_service else keys)
+    return _merge(base, patch, {"ports": "port"} if is_service else keys, strict=True)
 
 
-def _merge(base: Tree, patch: Tree, keys: dict[str, str], field: str = "") -> Tree:
+def _merge(base: Tree, patch: Tree, keys: dict[str, str], field: str = "", *, strict: bool) -> Tree:
     if isinstance(patch.value, dict):
         fields = {} if patch.get("$patch").text == "replace" else dict(base.fields)
         for name, value in patch.fields.items():
             if value.value is None or _deletes(value):
                 fields.pop(name, None)
             elif name != "$patch":
-                fields[name] = _merge(base.get(name), value, keys, name)
+                fields[name] = _merge(base.get(name), value, keys, name, strict=strict)
         return (base or patch).holding(fields)
     if not (key := keys.get(field)) or not isinstance(patch.value, list):
         return patch
@@ -43,16 +48,14 @@ def _merge(base: Tree, patch: Tree, keys: dict[str, str], field: str = "") -> Tr
         return patch.holding([item for item in patch.items if key in item])
     old, new = ({item.get(key).text: item for item in tree.items} for tree in (base, patch))
     repeated = (len(old), len(new)) != (len(base.items), len(patch.items))
-    if (repeated and field != "ports") or any(
-        i.get("$patch").text == "replace" for i in new.values()
-    ):
+    replaces = any(item.get("$patch").text == "replace" for item in patch.items)
+    if strict and (replaces or (repeated and field != "ports")):
         raise PatchError
-    # The patch's items come first, which matters to `$(NAME)` and to later paths by index.
     nothing = patch.holding(None)
-    merged = [
-        _merge(old.get(n, nothing), item, keys) for n, item in new.items() if not _deletes(item)
-    ]
-    return (base or patch).holding(merged + [item for n, item in old.items() if n not in new])
+    merged = {n: _merge(old.get(n, nothing), item, keys, strict=strict) for n, item in new.items()}
+    # Kustomize puts the patch's items first, which matters to `$(NAME)` and to paths by index.
+    items = (merged | old if strict else old) | merged
+    return (base or patch).holding([i for n, i in items.items() if not _deletes(new.get(n, i))])
 
 
 def _deletes(tree: Tree) -> bool:
