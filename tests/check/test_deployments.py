@@ -202,6 +202,13 @@ def test_a_gateway_on_loopback_goes_by_port(check, port, cleared):
     assert sum(len(f.names) for f in passed) == cleared
 
 
+@pytest.mark.parametrize("url", ["http://127.0.0.1:30000", "http://192.0.2.1:1", "http://llm"])
+@pytest.mark.parametrize(("names", "verdict"), [(["a"], "pass"), (["staging", "prod"], "fail")])
+def test_one_upstream_does_not_clear_two_logs(check, url, names, verdict):
+    logs = {f"{name}.log": log("null", 9000, 2048, port=30000) for name in names}
+    assert set(dict(verdicts(check(logs | {"g.toml": gateway(url)}), CACHE)).values()) == {verdict}
+
+
 def test_a_gateways_container_reads_its_config_map(check):
     mounts = {"volumeMounts": [{"name": "c", "mountPath": "/etc/k"}]}
     box = container("kvfence", "kvfence gateway --config /etc/k/g.toml --port 80") | mounts
@@ -215,6 +222,7 @@ def test_a_gateways_container_reads_its_config_map(check):
 PUBLIC = service("in", "front", type="LoadBalancer")
 INNER = service("in", "front")
 FRONT = router("front", "--worker-urls http://api:8000")
+KEYED_VLLM_ROUTER = container("r", "vllm-router --worker-urls http://api --api-key k3y-k3y")
 NGINX = container("nginx:1.27", "nginx")
 
 
@@ -260,6 +268,7 @@ def route(kind, **spec):
         (router("front", "--worker-urls http://api.staging.svc:8000") + PUBLIC, "pass"),
         (router("front", "--worker-urls http://gone:8000") + PUBLIC, "inconclusive"),
         (router("front", "--worker-urls $(WORKERS)") + PUBLIC, "inconclusive"),
+        (workload("front", "prod", KEYED_VLLM_ROUTER) + PUBLIC, "inconclusive"),
         (workload("front", "prod", NGINX) + PUBLIC, "inconclusive"),
         (workload("front", "prod", NGINX) + INNER, "pass"),
         (

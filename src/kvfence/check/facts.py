@@ -145,6 +145,7 @@ class Doubt(StrEnum):
     """Why a path from outside may not be what it seems."""
 
     UNKNOWN_KEY = "unknown-key"  # a router's flags are not all known
+    WORKER_KEY = "worker-key"  # a router has a key, which it may only present to its workers
     UNKNOWN_PROXY = "unknown-proxy"
     UNRESOLVED = "unresolved"  # a hop's targets are a guess
 

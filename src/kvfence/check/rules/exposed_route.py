@@ -20,6 +20,11 @@ _DOUBTS = {
         "The engine has no key, and it is not known whether the published router before it has.",
         "Add the router's whole command, or put `kvfence gateway` in front of it.",
     ),
+    Doubt.WORKER_KEY: (
+        "The published router before the engine holds a key, which it may only present to its "
+        "workers and not ask of callers.",
+        "Put `kvfence gateway` in front of it. If it does refuse callers with no key, waive this.",
+    ),
     Doubt.UNKNOWN_PROXY: (
         "The engine has no key, and a public path leads to it through a proxy or a missing "
         "Service that kvfence cannot judge.",
@@ -85,8 +90,9 @@ def _judge(node: Node, fronted: bool) -> Result:
             severity = Severity.LOW if routes == [_METRICS] else None
             evidence = OpenRoutesEvidence(routes=routes)
             return Fail(node, summary, f"Let {_FENCE}", places, severity, evidence=evidence)
-    if node.exposure and not (key.value or node.published):
-        return key.inconclusive(node) if key.unknown else _behind(node, node.exposure)
+    path = node.exposure
+    if path and not node.published and (not key.value or path.doubt is Doubt.WORKER_KEY):
+        return key.inconclusive(node) if key.unknown and not path.keyed else _behind(node, path)
     if local and not (node.published or node.exposure):
         return Pass(node, "The engine listens only on loopback.")
     if key.value:
@@ -115,7 +121,7 @@ def _judge(node: Node, fronted: bool) -> Result:
 
 
 def _behind(node: Node, path: Exposure) -> Result:
-    """The verdict on an engine with no key, to which a published router or proxy leads."""
+    """The verdict on an engine to which a published router or proxy leads."""
     at, detail = [path.entry.at], PathDetail(path=[path.entry.value, *path.hops])
     if path.keyed:
         untested = ("which of the router's routes its key covers",)

@@ -10,6 +10,8 @@ from kvfence.check.topology.grouping import group, grouped, role_of
 from kvfence.check.topology.links import Links
 from kvfence.check.topology.places import folder, unit
 
+MAX_GUESSES = 16  # deployments with which a router is judged, if its workers are unknown
+
 _LEADS_NOWHERE = "This gateway is not seen to lead to an engine in the inputs, so it clears none."
 _GIVE_UPSTREAMS = "Add its settings, and the Service, router or engine that each upstream names."
 
@@ -86,7 +88,7 @@ def _add_routers(deployments: list[Deployment], routers: list[Node], links: Link
                 if id(link.targets) not in reached:
                     own = (home[id(node)] for node in link.targets if id(node) in home)
                     reached[id(link.targets)] = list({id(d): d for d in own}.values())
-                for deployment in reached[id(link.targets)]:
+                for deployment in reached[id(link.targets)][: None if link.sure else MAX_GUESSES]:
                     if id(deployment) not in seen:
                         seen.add(id(deployment))
                         deployment.routers.append(router)

@@ -4,12 +4,19 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvfence.check.facts import Doubt, Exposure, Node
+from kvfence.check.facts import Doubt, Exposure, Node, Program
 from kvfence.check.topology.links import Links
 
 MAX_HOPS_NAMED = 8
 
-_KEY_FLAGS = ("api_key", "tenant_api_key", "VLLM_API_KEY")
+_KEY_FLAGS = (
+    "api_key",
+    "tenant_api_key",
+    "VLLM_API_KEY",
+    "api_key_validation_urls",
+    "API_KEY_VALIDATION_URLS",
+)
+_ASK_FOR_KEY = (Program.SGLANG_ROUTER, Program.SMG)
 
 
 def mark_exposed(links: Links, relays: Sequence[Node]) -> None:
@@ -31,10 +38,13 @@ def mark_exposed(links: Links, relays: Sequence[Node]) -> None:
 
 def _through(relay: Node, path: Exposure) -> Exposure:
     keys = [relay.flags.get(name) or relay.env.get(name) for name in _KEY_FLAGS]
-    keyed = not relay.is_unknown and any(key and key.value for key in keys)
+    has_key = any(key and key.value for key in keys)
+    keyed = has_key and relay.program in _ASK_FOR_KEY
     doubt = None
     if relay.is_unknown:
         doubt = Doubt.UNKNOWN_PROXY
+    elif has_key and not keyed:
+        doubt = Doubt.WORKER_KEY
     elif not relay.all_flags:
         doubt = Doubt.UNKNOWN_KEY
     hops = (*path.hops, relay.name)[:MAX_HOPS_NAMED]

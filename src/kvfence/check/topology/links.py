@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kvfence.check.facts import Node, Program
+from kvfence.check.facts import Node, Program, Role
 from kvfence.check.topology.directory import (
     ANY,
     ENGINES,
@@ -72,6 +72,7 @@ class Links:
         self._links: dict[int, list[Link]] = defaultdict(list)
         self._askers: dict[tuple[_Query, str, Hashable], list[Node]] = defaultdict(list)
         self._unambiguous: dict[tuple[int, bool], bool] = {}
+        self._has_router = bool(routers)
         self._lent = _lend_settings(gateways)
         sources = [*routers, *gateways, *others]
         lost = [(source, self._follow(source)) for source in sources]
@@ -166,8 +167,8 @@ class Links:
                 for n in nodes
             }
             workloads = {(unit(n), n.placement.workload) for n in nodes if n.placement}
-            scripts = {unit(n) for n in nodes if not n.placement and is_declared(n)}
-            copied = len({name for _, name in workloads}) < len(workloads) or len(scripts) > 1
+            loose = {(unit(n), n.role and n.role.value) for n in nodes if not n.placement}
+            copied = any(len({name for _, name in s}) < len(s) for s in (workloads, loose))
             self._unambiguous[id(nodes), exact] = len(homes) == 1 and not copied
         return self._unambiguous[id(nodes), exact]
 
@@ -192,9 +193,12 @@ class Links:
         if _is_gateway(source):
             for address in dict.fromkeys(filter(None, lost)):
                 found = self._nearest_engines(source, address.namespace, self._fronted)
-                if found and all(_may_answer(node, address, source) for node in found):
+                # With no router between, an upstream is one single node.
+                singles = sum(bool(n.role and n.role.value is Role.SINGLE) for n in found)
+                few = self._has_router or singles <= len(lost)
+                if found and few and all(_may_answer(node, address, source) for node in found):
                     links.append(Link(found, sure=False, likely=True))
-        elif source.placement and (own := self._directory.at(owner_key(source), ANY, unit(source))):
+        elif own := self._beside(source, lost):
             links.append(Link(own))
         elif not (source.is_unknown and links):
             for namespace in dict.fromkeys(a.namespace if a else None for a in lost or [None]):
@@ -204,6 +208,13 @@ class Links:
                     named = any(a and not (a.is_numeric or a.is_local) for a in lost)
                     likely = not source.is_unknown and not (named and in_cluster(found[0]))
                     links.append(Link(found, sure=False, likely=likely))
+
+    def _beside(self, source: Node, lost: list[Address | None]) -> list[Node]:
+        """The engines of its own object, whose operator makes the Services that lead to them."""
+        elsewhere = any(a and a.namespace not in (None, source.namespace) for a in lost)
+        if not source.placement or (source.namespace and elsewhere):
+            return []
+        return self._directory.at(owner_key(source), ANY, unit(source))
 
     def _nearest_engines(
         self, source: Node, namespace: str | None, claimed: set[int] | None
