@@ -116,7 +116,7 @@ FORMS = {
     "jq": each(lambda p, m: dumps({"pod": p, "anything": m}, indent=2)),
     "opentelemetry": each(otlp),
     "logfmt": each(lambda p, m: f"ts={ISO} msg={dumps(m)} pod={p}"),
-    "csv": table([["id", "Message", "Pod"]], lambda n, p, m: [f"x{n}", m, p]),
+    "csv": table([["id", " Message ", "Pod"]], lambda n, p, m: [f"x{n}", m, p]),
     "csv-titled": table([["Logs"], ["pod", "line"]], lambda n, p, m: [p, m], delimiter=";"),
     "csv-bare": table([], lambda n, p, m: [ISO, p, m], quoting=csv.QUOTE_ALL),
     "csv-json": table([["@timestamp", "@message"]], lambda n, p, m: [ISO, dumps(fluent(p, m))]),
@@ -174,6 +174,13 @@ def test_a_prefix_that_changes_midway(form, pods):
     log = lines("sglang-0.5.19/prefill.log")
     (node,) = read("\n".join(log[:30]) + "\n" + FORMS[form]([("p-0", m) for m in log[30:]])).nodes
     assert facts(node) == pods[1][0]
+
+
+@pytest.mark.parametrize("inner", ["stern", "gcp-escaped", "elastic", "dynamo-jsonl"])
+@pytest.mark.parametrize("outer", ["fluent-bit", "logfmt", "csv"])
+def test_one_wrapping_inside_another(inner, outer):
+    wrapped = FORMS[inner]([("p-0", PREFILL), ("p-0", REJECT)]).splitlines()
+    assert verdicts(FORMS[outer]([("p-0", line) for line in wrapped])) == {"Fail"}
 
 
 def test_a_shuffled_export_is_sorted_and_has_a_limit(monkeypatch):

@@ -45,12 +45,20 @@ def of_label(label: str) -> Emitter:
     return Emitter(label.rstrip("| "))
 
 
+def field_kind(name: str) -> re.Pattern[str] | None:
+    """The pattern of a field's name, if the field says whose record it is."""
+    plain = re.sub(r"[\W_]", "", name[-100:]).lower()
+    return next(
+        (kind for kind in (_POD, _CONTAINER, _CLUSTER, _PROCESS) if kind.search(plain)), None
+    )
+
+
 def of_fields(fields: Iterable[tuple[str, str]]) -> Emitter:
     """From a record's fields, under the names that collectors commonly give them."""
-    named = sorted((re.sub(r"[\W_]", "", name).lower(), value[:253]) for name, value in fields)
+    named = [(field_kind(name), value[:253]) for name, value in sorted(fields)]
 
-    def values(kind: re.Pattern[str]) -> list[str]:
-        return list(dict.fromkeys(value for name, value in named if value and kind.search(name)))
+    def values(wanted: re.Pattern[str]) -> list[str]:
+        return list(dict.fromkeys(value for kind, value in named if value and kind is wanted))
 
     pod, part = " ".join(values(_POD)), " ".join(values(_CONTAINER))
     return Emitter(pod, part, " ".join(values(_CLUSTER) + ([] if pod else values(_PROCESS))))

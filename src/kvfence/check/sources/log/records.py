@@ -5,12 +5,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from kvfence.check.sources.log import emitters
 from kvfence.check.sources.log.header import MESSAGE, REJECTION
 
 _MAX_DEPTH = 12
+_MAX_INHERITED = 32
 _MESSAGE_KEY = re.compile(
     r"(?:^|[._@ ])(?:log|message|msg|line|textpayload|body|content|raw|original)$", re.I
 )
@@ -36,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def flattened(value: Any, outer: Fields | None = None, depth: int = 0) -> Iterator[Fields]:
-    """Each record in a JSON value, with dotted names, and the fields of what encloses it."""
+    """Each record in a JSON value, with dotted names, and any origin named around it."""
     fields, batches = dict(outer or {}), list[Any]()
 
     def gather(name: str, item: Any, level: int) -> None:
@@ -67,9 +69,11 @@ def flattened(value: Any, outer: Fields | None = None, depth: int = 0) -> Iterat
     gather("", value, depth)
     if not batches or any(isinstance(v, str) and MESSAGE.search(v) for v in fields.values()):
         yield fields
-        fields = {k: v for k, v in fields.items() if not MESSAGE.search(str(v))} if batches else {}
-    for part in batches:
-        yield from flattened(part, fields, depth + 1)
+    if batches:
+        whose = (pair for pair in fields.items() if emitters.field_kind(pair[0]))
+        outer = dict(islice(whose, _MAX_INHERITED))
+        for part in batches:
+            yield from flattened(part, outer, depth + 1)
 
 
 def entry(fields: Fields) -> Entry | None:
@@ -106,7 +110,7 @@ def pairs(text: str) -> Fields:
 def headings(text: str) -> tuple[str, list[str]] | None:
     """The delimiter and the columns, if this is the first row of an export."""
     for delimiter in ",\t;":
-        names = cells(text, delimiter) if delimiter in text else []
+        names = [name.strip() for name in cells(text, delimiter)] if delimiter in text else []
         if all(map(_HEADING.fullmatch, names)) and any(map(_MESSAGE_KEY.search, names)):
             return delimiter, names
     return None

@@ -48,6 +48,7 @@ _OPAQUE = {
     "journal": re.compile(rb'"MESSAGE" ?: ?[\[n]'),
 }
 _COLOUR = re.compile(wrappers.COLOUR.encode())
+_ESCAPED_EQUALS = re.compile(rb"\\{1,8}u003d")
 _LABEL = re.compile(wrappers.LABEL.encode())
 _LABELS = re.compile(rb"\n(%b)" % wrappers.LABEL.encode())
 _STAMP = re.compile(
@@ -71,7 +72,7 @@ class Scanner:
             if escapes is None:
                 escapes = b"\\u003d" in block  # as Google's tools write "="
             if escapes:
-                block = block.replace(b"\\u003d", b"=")
+                block = _ESCAPED_EQUALS.sub(b"=", block)
             if b"\x1b" in block:
                 block = _COLOUR.sub(b"", block)
             if b"\xc2" in block:  # a log that was copied from a web page has no-break spaces

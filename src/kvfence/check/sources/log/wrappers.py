@@ -102,7 +102,7 @@ class Unwrapper:
         elif (brace := prefix.find('{"')) >= 0 and prefix[brace + 2 : brace + 3] != '"':
             inner = _inside(line, emitters.of_prefix(prefix[:brace]), text[brace:], prefix)
             yield from self._json(inner, depth)
-        elif re.search(r'\w="(?:[^"\\]|\\.)*+$', prefix) and prefix.count('"') % 2:
+        elif re.search(r'\w="(?:[^"\\]|\\.)*+$', prefix):
             cut = not line.whole or text.replace("\\\\", "").replace('\\"', "").count('"') % 2
             yield from self._record(line._replace(whole=not cut), records.pairs(text), depth)
         elif cell or '{""' in prefix or prefix.endswith("\t"):
@@ -164,6 +164,8 @@ class Unwrapper:
         if head := self.pending.pop((line.emitter, stream), None):
             text = head.text + line.text
             if len(text) > MAX_LINE:
+                if REJECTION.search(text, MAX_LINE // 2):
+                    self.lost.setdefault("long", head.number)
                 text = text[: MAX_LINE // 2] + ELISION + text[-MAX_LINE // 4 :]
             line = line._replace(number=head.number, text=text)
         if piece:
