@@ -259,6 +259,60 @@ def test_a_service_is_followed_to_its_pods(live, kind, status):
     assert subjects(result, "exposed-route", "fail") == ({"decode-0"} if status else set())
 
 
+def service(name, port, **more):
+    return kube(
+        "Service", name, spec={"selector": {"role": name}, "ports": [{"port": port}]} | more
+    )
+
+
+def add_router(live):
+    command = ["python3", "-m", "sglang_router.launch_router", "--host=0.0.0.0", "--port=8000"]
+    args = ["--pd-disaggregation", "--prefill=http://prefill:31123", "--decode=http://decode:31223"]
+    live.start(pod("router-7f-a", "router", command=command, args=args), "")
+    live.objects += [service("router", 8000), service("prefill", 31123), service("decode", 31223)]
+
+
+def test_an_ingress_is_followed_through_a_router(live):
+    add_router(live)
+    assert not subjects(live.check(), "exposed-route", "fail")
+    backend = {"service": {"name": "router", "port": {"number": 8000}}}
+    spec = {"defaultBackend": backend}
+    live.objects.append(kube("Ingress", "llm", api="networking.k8s.io/v1", spec=spec))
+    assert subjects(live.check(), "exposed-route", "fail") >= {"prefill-0", "decode-0"}
+
+
+def test_a_gateway_s_pods_clear_the_engines_behind_them(live):
+    add_router(live)
+    caching = ("'disable_radix_cache': True", "'disable_radix_cache': False")
+    live.write("prefill-0.engine", sound_log("prefill").replace(*caching))
+    assert subjects(live.check(), "unscoped-prefix-cache", "fail") == {"prefill-0"}
+    settings = 'version = 1\nsecret_env = "SECRET"\n[[upstream]]\nurl = "http://router:8000"\n'
+    live.objects.append(kube("ConfigMap", "gateway", data={"kvfence.toml": settings}))
+    live.objects.append(service("gateway", 8080, type="LoadBalancer"))
+    for name in ("gateway-6c-a", "gateway-6c-b"):
+        args = ["gateway", "--config", "/etc/kvfence/kvfence.toml"]
+        mounts = [{"name": "config", "mountPath": "/etc/kvfence"}]
+        item = pod(name, "gateway", image="kvfence:1", command=[], args=args, volumeMounts=mounts)
+        sources = [{"configMap": {"name": "gateway"}}, {"secret": {"name": "salts"}}]
+        item["spec"]["volumes"] = [{"name": "config", "projected": {"sources": sources}}]
+        live.start(item, "")
+    result = live.check()
+    assert "prefill-0" in subjects(result, "unscoped-prefix-cache", "pass")
+    assert not unread(result)
+
+
+def test_an_operator_s_pairs_are_told_apart_by_their_owners(live):
+    live.objects.clear()
+    for name, context in (("short", 2048), ("long", 16384)):
+        graph = kube("DynamoGraphDeployment", name, api="nvidia.com/v1alpha1", spec={})
+        graph["metadata"]["uid"] = name
+        live.objects.append(graph)
+        for role in ("prefill", "decode"):
+            log = sound_log(role, 2 * context).replace("context_len=2048", f"context_len={context}")
+            live.start(pods.own(graph, pod(f"{role}-{name}", role)), log)
+    assert len(subjects(live.check(), "pool-below-context", "pass")) == 4
+
+
 @pytest.mark.parametrize(
     ("file", "text", "told"),
     [

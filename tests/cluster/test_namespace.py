@@ -102,7 +102,8 @@ def test_the_sound_pair_passes(check):
 def test_two_namespaces_stay_apart_and_are_only_read(check, cluster):
     result = check("--namespace=leaking", "--namespace=sound")
     assert result.status == 1
-    assert len(subjects(result, "pool-below-context", "fail")) == 1
+    (failed,) = subjects(result, "pool-below-context", "fail")
+    assert "leaking" in failed
     assert KEY not in result.out + result.err
     requests = cluster.requests("auditor")
     asked = [request["objectRef"] for request in requests if "objectRef" in request]

@@ -58,8 +58,8 @@ def merge(
     running = _where_unique(running, lambda n: (n.program, role_of(n), model_of(n)))
     running = _where_unique(running, lambda n: (n.program, role_of(n)))
     engines = _with_notes(_with_declared(running, declared), notes, unread)
-    _drop_presumed(engines, versions)
     engines += [node for node in tied if node.is_engine]
+    _drop_presumed(engines, versions)
     unversioned = {node.program for node in engines if not node.version} - versions.keys()
     if None in versions and len(unversioned) > 1:
         raise InputError(

@@ -43,6 +43,7 @@ def read_specs(
     readings = read_manifests(list(files.items()), lambda _: lambda _: None)
     for snapshot in snapshots:
         _drop_what_pods_show(snapshot, readings)
+        _place(snapshot, readings)
     for file, own in by_pod.items():
         if any(node.is_engine for node in readings[file].nodes):
             _hand_out(readings[file], _image_lines(file, files[file]), own)
@@ -98,3 +99,15 @@ def _drop_what_pods_show(snapshot: Snapshot, readings: dict[str, Reading]) -> No
         elif running:
             reading.nodes = [n for n in reading.nodes if n.image and n.image.value not in running]
             reading.unread = reading.unread if reading.nodes else []
+            reading.others = []
+
+
+def _place(snapshot: Snapshot, readings: dict[str, Reading]) -> None:
+    """A namespace is one whole, and a pod belongs with the others of its topmost owner."""
+    for item in snapshot.objects:
+        *_, top = item, *snapshot.owners(item)
+        owner, reading = f"{top['kind']}/{top['metadata']['name']}", readings[snapshot.file(item)]
+        for node in (*reading.nodes, *reading.others):
+            if node.placement:
+                whole = f"{snapshot.namespace}/objects"
+                node.placement = replace(node.placement, file=whole, owner=owner)
