@@ -297,6 +297,7 @@ def test_a_gateway_s_pods_clear_the_engines_behind_them(live):
         item["spec"]["volumes"] = [{"name": "config", "projected": {"sources": sources}}]
         live.start(item, "")
     result = live.check()
+    assert not findings(result, "unscoped-prefix-cache", "fail")
     assert "prefill-0" in subjects(result, "unscoped-prefix-cache", "pass")
     assert not unread(result)
 

@@ -102,8 +102,7 @@ def test_the_sound_pair_passes(check):
 def test_two_namespaces_stay_apart_and_are_only_read(check, cluster):
     result = check("--namespace=leaking", "--namespace=sound")
     assert result.status == 1
-    (failed,) = subjects(result, "pool-below-context", "fail")
-    assert "leaking" in failed
+    assert subjects(result, "pool-below-context", "fail") == {"leaking/prefill-5d9f-x7k2p"}
     assert KEY not in result.out + result.err
     requests = cluster.requests("auditor")
     asked = [request["objectRef"] for request in requests if "objectRef" in request]

@@ -55,6 +55,7 @@ def read_namespaces(
     share_pools(whole.nodes)
     for node in (*whole.nodes, *whole.others):
         node.from_cluster = True
+        node.name = f"{node.namespace}/{node.name}" if len(clients) > 1 else node.name
     serving = [c for c in containers if c.declared or c.current or readings[c.file].nodes]
     for snapshot in snapshots:
         _mark_changed_config_maps(snapshot, serving, whole)

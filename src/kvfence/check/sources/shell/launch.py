@@ -75,6 +75,8 @@ def enter(words: Sequence[Word], env: Env, context: Context) -> Reading:
     if reading.nodes or reading.unread or not image:
         return reading
     first = text_of(words[0]) if words else "-"
+    if first == "gateway" and re.search(r"(?:^|/)kvfence(?:[:@]|$)", image.value):
+        return follow([Fact("kvfence", image.at), *words], env, context)
     program = entry_point(image)
     model = program is Program.VLLM and re.fullmatch(r"/?[^/]+/.+|[\ue000\ue001]", first)
     runs = re.search(r"\.(?:sh|py)$|/s?bin/", first)
