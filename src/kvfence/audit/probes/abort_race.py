@@ -70,12 +70,14 @@ async def send(session: RouteSession) -> None:
         return
     prefill, wave_seconds = latency(whole), max(e.seconds for e in wave)
     for number in range(runner.options.races):
-        # In turn: so that the prefill would end while the first wave decodes, anywhere in it, and
-        # just before the first token, when its pages are on their way to decode.
+        # Every other race is timed so that the prefill would end while the first wave decodes,
+        # which is when a late write shows. The rest leave anywhere in it, or just before the first
+        # token, when its pages are on their way to decode.
         late = prefill - runner.random.uniform(0.3, 0.9) * wave_seconds
         anywhere = runner.random.uniform(0.2, 0.9) * prefill
         transfer = runner.random.uniform(0.9, 0.98) * prefill
-        delay = (late if late >= 0.2 * prefill else anywhere, anywhere, transfer)[number % 3]
+        aimed = late if late >= 0.2 * prefill else anywhere
+        delay = (aimed, anywhere, aimed, transfer)[number % 4]
         await _race(sender, runner.label(ID, _RACE), tokens, delay, prefill)
         if any(e.crossings for e in runner.history.trials(session.route, ID, _RACE)[-1]):
             return
