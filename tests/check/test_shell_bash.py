@@ -79,6 +79,22 @@ def test_what_is_known_is_what_bash_does(tmp_path):
     assert known > compared * 0.4 > SEEDS * 0.3
 
 
+@pytest.mark.parametrize(
+    ("flags", "known"),
+    [
+        ("{} sha256 $MORE", False),
+        ('{} sha256 "$@"', False),
+        ("$MORE {} sha256", True),
+        ("{} sha256 --port $PORT", True),
+        ("{} xxhash $MORE", True),
+    ],
+)
+def test_unknown_words_may_replace_a_safe_flag(flags, known):
+    script = "vllm serve m " + flags.format("--prefix-caching-hash-algo")
+    [node] = read_script("run.sh", script).nodes
+    assert isinstance(node.flags["prefix_caching_hash_algo"].value, str) is known
+
+
 def test_a_units_environment_file_wins():
     unit = "[Service]\nEnvironmentFile=/etc/x\nEnvironment=H=a\nExecStart=vllm serve m --host ${H}"
     assert not isinstance(read_script("a.service", unit).nodes[0].flags["host"].value, str)
@@ -117,6 +133,7 @@ DOCKER = "docker run {} vllm/vllm-openai --model m --config /conf/c.yaml"
         f"sed -i s/file/new/ env.sh; . ./env.sh; {SERVE}",
         f"while sleep 1; do {SERVE}; H=new; done",
         f"readonly H; H=new\n{SERVE}",
+        f"local H=new; {SERVE}",
         f"conda activate x; {SERVE}",
         "IFS=l; vllm serve m --host $H",
         ". /etc/x; bash -c 'vllm serve m --host \"${G:-default}\"'",

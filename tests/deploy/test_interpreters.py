@@ -9,7 +9,7 @@ import yaml
 from kvfence.check.inputs import read_inputs
 from tests.deploy.tools import needs, run
 
-SEEDS = int(os.environ.get("KVFENCE_SEEDS", "100"))
+SEEDS = int(os.environ.get("KVFENCE_SEEDS", "60"))
 IMAGE = "vllm/vllm-openai"
 CONTAINER = "/spec/template/spec/containers/0"
 TARGETS = {

@@ -76,6 +76,9 @@ class Builtins(Flow, ABC):
                     options += word.value.lstrip("-")
                 else:
                     named.append((word.value, None))
+        if verb == "local" and not self.locals:  # an error in bash, but not in every shell
+            self.scope.blur((name for name, _ in named), at)
+            return
         if "f" in options.lower() or "p" in options:
             for name, _ in named if verb == "unset" else ():
                 self.scope.values.pop(f"function {name}", None)

@@ -16,6 +16,7 @@ from kvfence.check.sources.programs import (
     is_engine_image,
 )
 from kvfence.check.sources.shell.docker import is_loopback, read_docker_run
+from kvfence.check.sources.shell.overrides import doubt_overridable
 from kvfence.check.sources.shell.scope import Budget
 from kvfence.check.sources.words import (
     ASSIGNMENT,
@@ -222,6 +223,8 @@ def _node(
     ignored = program is Program.SGLANG and any(text_of(w).startswith("--config=") for w in words)
     if program.is_engine and not ignored and (config := node.flags.get("config")):
         _merge_config(node, config, reading, context)
+    if not parsed.complete:
+        doubt_overridable(node, words, table)
     describe(node, table)
     return reading
 
