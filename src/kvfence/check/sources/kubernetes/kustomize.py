@@ -53,12 +53,12 @@ def build(documents: dict[str, list[Tree]], readings: dict[str, Reading]) -> lis
         if name not in builder.consumed and layers[name].get("kind").text != "Component"
     ]
     # Nothing says that a component which no overlay names applies to the files around it.
-    built += [builder.layer(name, [], ()) for name in components]
+    built += [overlay(name) for name in components]
     loose = [name for name in documents if name not in builder.consumed and name not in layers]
     objects = _fold_patches([item for name in loose for item in builder.objects(name)], readings)
     for name in builder.consumed:
         readings[name].supporting = True
-    return [objects, *map(list[Object], built)]
+    return [objects, *built]
 
 
 def _is_layer(name: str, document: Tree) -> bool:

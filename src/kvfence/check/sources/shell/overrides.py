@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from kvfence.catalog.flags import FlagTable
 from kvfence.check.facts import Fact, Node, Unresolved
-from kvfence.check.sources.flags import FlagTable, parse_flags
+from kvfence.check.sources.flags import parse_flags
 from kvfence.check.sources.shell.docker import is_loopback
 from kvfence.check.sources.words import SPREAD, Word, text_of
 
