@@ -27,6 +27,7 @@ from kvfence.check.sources.yaml_tree import narrow
 from kvfence.errors import InputError
 
 NOT_GIVEN = Unresolved("it comes from a variable or template whose value is not among the inputs")
+HOST_NETWORK = "the host's network"
 
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*+")++|(["'])""", re.S)
 _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*+)\"""", re.S)
@@ -60,6 +61,8 @@ _OWN_FLAGS = {
         r"|(?:no-)?enable-prefix-caching|prefix-caching-hash-algo|num-gpu-blocks-override)"
     ),
 }
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_ENGINE_PORTS = {"8000", "30000"}  # the defaults
 _COMMANDS = {Program.SGLANG: "python3 -m sglang.launch_server", Program.VLLM: "vllm serve"}
 
 
@@ -78,6 +81,7 @@ class Container:
     hints: list[Fact[str]] = field(default_factory=list)
     # How it is reached from outside, each with the container's port if that is known.
     published: list[tuple[str | None, Fact[str]]] = field(default_factory=list)
+    sibling_ports: frozenset[str] = frozenset()  # that only the pod's other containers declare
     placement: Placement | None = None
     settings: Iterable[str] = ()  # the files that it mounts, read only if it is no node
 
@@ -213,7 +217,10 @@ def is_chore(script: str) -> bool:
 
 def bare_router(container: Container) -> Node:
     router = Node.router(container.name, container.at, Origin.DECLARED)
-    return replace(router, image=container.image)
+    published = _published(router, container)
+    return replace(
+        router, image=container.image, placement=container.placement, published=published
+    )
 
 
 def _role(node: Node, hints: list[Fact[str]]) -> Fact[Role] | None:
@@ -229,7 +236,12 @@ def _role(node: Node, hints: list[Fact[str]]) -> Fact[Role] | None:
 def _published(node: Node, container: Container) -> Fact[str] | None:
     flag = node.flags.get("port")
     port = str(flag.value) if flag and str(flag.value).isdecimal() else None
-    return next((how for to, how in container.published if not (port and to) or to == port), None)
+    ways = container.published
+    if node.is_engine and node.all_flags and not flag:
+        ways = [way for way in ways if way[0] not in container.sibling_ports - _ENGINE_PORTS]
+    if node.all_flags and (host := node.flags.get("host")) and host.value in _LOOPBACK:
+        ways = [way for way in ways if way[1].value != HOST_NETWORK]
+    return next((how for to, how in ways if not (port and to) or to == port), None)
 
 
 def count(text: str) -> int:

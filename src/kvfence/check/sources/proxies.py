@@ -11,9 +11,13 @@ _PROXY = re.compile(
     r"nginx|openresty|envoy|proxy|traefik|caddy|litellm|kong|apisix|httpd|gateway|router|ingress"
     r"|cloudflared|ngrok|tailscale|socat|one-api|new-api|balancer|\bfrp"
 )
-_MONITORING = re.compile(r"prometheus|grafana|exporter|otel|jaeger|alertmanager|loki|tempo|zipkin")
+_MONITORING = re.compile(
+    r"prometheus|grafana|exporter|jaeger|alertmanager|zipkin"
+    r"|(?<![a-z])(?:otel(?:col)?|loki|tempo)(?![a-z])"
+)
 _ADDRESS = re.compile(
-    r"(?<![\w.-])(?:https?://[\w.-]{1,253}(?::\d{1,5})?|[A-Za-z][\w.-]{0,252}:\d{2,5}\b)"
+    r"(?<![\w.-])(?:https?://[\w.-]{1,253}(?::\d{1,5})?|[A-Za-z][\w.-]{0,252}:\d{2,5}\b"
+    r"|[a-z][\w.-]{0,200}\.svc(?:\.cluster\.local)?(?![\w.-]))"
 )
 
 

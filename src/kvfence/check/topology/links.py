@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvfence.check.facts import Node, Program, Role
 from kvfence.check.topology.directory import (
@@ -44,6 +45,7 @@ class _Query:
     key: Hashable
     port: str = ""
     labels: tuple[tuple[str, str], ...] = ()
+    strict: bool = False  # else all of them, if none serves the port
 
     def among(self, nodes: list[Node]) -> list[Node]:
         nodes = [
@@ -51,7 +53,7 @@ class _Query:
             for node in nodes
             if all(node.placement and node.placement.labels.get(k) == v for k, v in self.labels)
         ]
-        return [node for node in nodes if self._serves(node)] or nodes
+        return [node for node in nodes if self._serves(node)] or ([] if self.strict else nodes)
 
     def _serves(self, node: Node) -> bool:
         services = node.placement.services if node.placement else ()
@@ -119,9 +121,11 @@ class Links:
         return lost
 
     def _follow_address(self, source: Node, address: Address) -> bool:
+        # A gateway is credited only with what listens on its upstream's port.
+        on_port = partial(_Query, port=address.port, strict=_is_gateway(source))
         if address.is_local and source.placement:
             beside = self._directory.at(pod_key(source), ANY, unit(source))
-            if found := _Query("", address.port).among([n for n in beside if n is not source]):
+            if found := on_port("").among([n for n in beside if n is not source]):
                 self._links[id(source)].append(Link(found))
             if found or (in_cluster(source) and not source.published):
                 return bool(found)
@@ -130,7 +134,7 @@ class Links:
         if address.is_local:
             return self._find(source, _Query(("port", address.port)))
         return any(
-            self._find(source, _Query((kind, name), address.port), namespace)
+            self._find(source, on_port((kind, name)), namespace)
             for name, namespace in address.names()
             for kind in ("service", "name")
         )

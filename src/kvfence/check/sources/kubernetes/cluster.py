@@ -18,8 +18,6 @@ _STORES = ("ConfigMap", "Secret")
 def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
     cluster = Cluster(objects)
     images: dict[tuple[str, str, str], set[str]] = defaultdict(set)
-    for file, node in cluster.services.loose_ends:
-        readings[file].others.append(node)
     pods, stores = [], []
     for item in cluster.objects:
         if item.kind == "Pod" and _owner(item):
@@ -49,6 +47,8 @@ def read_objects(objects: list[Object], readings: dict[str, Reading]) -> None:
         readings[pod.file].absorb(part)
     for store in stores:  # last, as it is now known what the pods use
         readings[store.file].absorb(_read(store, cluster))
+    for file, node in cluster.services.loose_ends():
+        readings[file].others.append(node)
 
 
 def _read(item: Object, cluster: Cluster) -> Reading:

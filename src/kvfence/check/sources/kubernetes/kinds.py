@@ -113,7 +113,10 @@ def _dynamo(item: Object, _: Cluster) -> Iterator[Workload]:
         }
         template = _dynamo_pod(part, spec.get("envs").items + spec.get("env").items)
         replicas, router = count(part.get("replicas").text), "frontend" in types
-        yield Workload(full_name, [template], replicas, own, labels, paired=paired, router=router)
+        found = Workload(full_name, [template], replicas, own, labels, paired=paired, router=router)
+        if (ingress := part.get("ingress", "enabled")).text.lower() in ("true", "yes", "on"):
+            found.published = Fact("an Ingress", ingress.at)
+        yield found
 
 
 def _dynamo_pod(part: Tree, shared_env: list[Tree]) -> Tree:
@@ -149,7 +152,12 @@ def _ray(item: Object, cluster: Cluster) -> Iterator[Workload]:
     search = replace(_search(item, cluster, item.name), image=image)
     application = spec.get("serveConfigV2") or spec.get("serveConfig") or spec.get("entrypoint")
     found = list(search.within(application))
-    kind = spec.get("serveService", "spec", "type")
+    head = config.get("headGroupSpec", "template", "metadata", "labels").fields
+    labels = {key: value.text for key, value in head.items()}
+    labels |= {"ray.io/node-type": "head", "ray.io/serve": "true"}
+    for workload in found:  # the head's proxy answers for every model
+        workload.labels = labels | workload.labels
+    kind = spec.get("serveService", "spec", "type") or config.get("headGroupSpec", "serviceType")
     for workload in found if kind.text in ("LoadBalancer", "NodePort") else ():
         workload.published = Fact(f"a {kind.text} Service", kind.at)
     if any(workload.templates for workload in found):

@@ -19,6 +19,7 @@ from kvfence.check.facts import (
     Unresolved,
 )
 from kvfence.check.sources.container import (
+    HOST_NETWORK,
     NOT_GIVEN,
     Container,
     bare_router,
@@ -29,8 +30,10 @@ from kvfence.check.sources.container import (
 )
 from kvfence.check.sources.kubernetes.builders import LINE
 from kvfence.check.sources.kubernetes.objects import Cluster, Object
+from kvfence.check.sources.kubernetes.processes import declared_ports, processes
 from kvfence.check.sources.kubernetes.services import Port
 from kvfence.check.sources.manifest_secrets import decoded
+from kvfence.check.sources.proxies import is_monitoring, unknown_proxy
 from kvfence.check.sources.source import Source
 from kvfence.check.sources.templates import UNKNOWN, is_templated, mask_value, unrendered
 from kvfence.check.sources.words import Env
@@ -98,8 +101,8 @@ class _Pod:
     def read(self) -> Reading:
         reading = Reading()
         parts: list[tuple[str, Node]] = []
-        sidecars = [c for c in self.spec.get("initContainers").items if c.get("restartPolicy")]
-        for tree in self.spec.get("containers").items + sidecars:
+        silent: list[Container] = []  # those that may forward to an engine beside them
+        for tree in processes(self.spec):
             self.unrendered = []
             container = self._container(tree)
             part = read_container(container)
@@ -107,9 +110,12 @@ class _Pod:
                 part = Reading([bare_router(container)])
             if self.unrendered and (part.nodes or "$" in tree.get("image").text[:1]):
                 part.unread.append(unrendered(self.unrendered[0]))
+            if not part.nodes and not is_monitoring(tree.get("image").text):
+                silent.append(container)
             self._relocate(part)
             parts += [(tree.get("name").text, node) for node in part.nodes]
             reading.absorb(part)
+        reading.others += _forwarders(silent, reading)
         # The first engine keeps the workload's name, by which its pods' logs are matched to it.
         for name, node in sorted(parts, key=lambda part: not part[1].is_engine)[1:]:
             node.name = f"{node.name}/{name}"
@@ -142,6 +148,7 @@ class _Pod:
             device=_device(tree),
             hints=[*hints, Fact(self.workload.name, at)],
             published=list(self._published(tree)),
+            sibling_ports=frozenset(self._ports.values()) - set(declared_ports(tree).values()),
             placement=self._placement(tree),
             settings=self._settings(tree),
         )
@@ -254,10 +261,13 @@ class _Pod:
     def _labels(self) -> dict[str, str]:
         return {key: value.text for key, value in self.labels.items()} | self.workload.labels
 
+    @cached_property
+    def _ports(self) -> dict[str, str]:
+        return {k: v for each in processes(self.spec) for k, v in declared_ports(each).items()}
+
     def _served(self, container: Tree) -> Iterator[tuple[Port, str]]:
         """Each Service's port that leads here, with the container's own if that is known."""
-        ports = container.get("ports").items
-        numbers = {port.get("name").text: port.get("containerPort").text for port in ports}
+        numbers = self._ports | declared_ports(container)
         for port in self.cluster.services.selecting(self._labels, self.owner):
             number = numbers.get(port.target.text, port.target.text)
             yield port, number if number.isdecimal() else ""
@@ -290,8 +300,22 @@ class _Pod:
             if port.get("hostPort") and not port.get("hostIP").text.startswith("127."):
                 number = port.get("containerPort").text
                 yield number or None, Fact("a hostPort", port.get("hostPort").at)
-        if self.spec.get("hostNetwork").text == "true":
-            yield None, Fact("the host's network", self.spec.get("hostNetwork").at)
+        shared = self.spec.get("hostNetwork")
+        if shared.text.lower() in ("true", "yes", "on", "y"):
+            yield None, Fact(HOST_NETWORK, shared.at)
+        elif is_templated(shared.text) or "$" in shared.text:
+            self.unrendered.append(shared.at)
+
+
+def _forwarders(silent: list[Container], reading: Reading) -> Iterator[Node]:
+    """A public port that no known program of an engine's pod answers may be a proxy's."""
+    engines = [node for node in reading.nodes if node.is_engine]
+    taken = [node.published for node in reading.nodes]
+    for container in silent if engines else ():
+        if how := next((how for _, how in container.published if how not in taken), None):
+            proxy = unknown_proxy(container.name, container.at, ["localhost"])
+            proxy.published, proxy.placement = how, container.placement
+            yield proxy
 
 
 def _expand(text: str, env: Env, in_shell: bool) -> str:

@@ -52,6 +52,7 @@ class Search:
     hints: tuple[Tree, ...] = ()
     image: Tree | None = None
     env: tuple[Tree, ...] = ()
+    ports: tuple[Tree, ...] = ()  # those that a SkyPilot task opens
     own_code: bool = False  # a Ray application that may change what it is given
     depth: int = 0
 
@@ -76,6 +77,7 @@ class Search:
             replicas=self.replicas * replicas,
             image=_image(tree) or self.image,
             env=(*self.env, *_variables(tree)),
+            ports=(*self.ports, *_opened(tree.get("resources", "ports"))),
             own_code=not path.startswith("ray.serve.llm") if path else self.own_code,
         )
 
@@ -180,6 +182,7 @@ class Search:
             "command": cause.holding(command),
             "args": cause.holding([]),
             "env": cause.holding(list(self.env)),
+            "ports": cause.holding(list(self.ports)),
         }
         pod = pod_of(cause.holding(fields))
         return Workload(self.name, [pod], self.replicas, list(self.hints), open_env=True)
@@ -195,13 +198,21 @@ class Search:
         if tree.get("environmentFiles") or tree.get("secrets"):  # ECS's, which add variables
             env["env"].items.append(variable(UNKNOWN, tree.holding("")))
         start = {"command": tree.holding(entry + command), "args": tree.holding(args)}
-        return tree.holding(tree.fields | {"image": image} | start | env)
+        ports = {"ports": tree.get("portMappings") or tree.get("ports")}  # ECS's name first
+        return tree.holding(tree.fields | {"image": image} | start | env | ports)
 
     def _unread(self, tree: Tree, shown: str) -> Workload:
         problem = f"this names an engine's {shown}, in a layout that is not known"
         remedy = "Check the output of `helm template` or `kubectl get pods -o yaml` instead."
         item = UnreadInput(tree.at, problem, remedy)
         return Workload(self.name, [], unread=item, image=tree.text if shown == "image" else "")
+
+
+def _opened(ports: Tree) -> Iterator[Tree]:
+    """Each port or range, as an entry of a container's `ports`."""
+    for port in ports.items or filter(None, [ports]):
+        number = port if port.text.isdecimal() else port.holding(None)
+        yield port.holding({"hostPort": port, "containerPort": number})
 
 
 def _has_containers(tree: Tree) -> bool:

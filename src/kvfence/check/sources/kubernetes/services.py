@@ -21,10 +21,19 @@ ROUTES = {
     "Route": "a Route",
     "VirtualService": "a VirtualService",
     "IngressRoute": "an IngressRoute",
+    "IngressRouteTCP": "an IngressRouteTCP",
     "HTTPProxy": "an HTTPProxy",
+    "Mapping": "a Mapping",
+    "ApisixRoute": "an ApisixRoute",
+    "VirtualServer": "a VirtualServer",
+    "VirtualServerRoute": "a VirtualServerRoute",
+    "TransportServer": "a TransportServer",
+    "TargetGroupBinding": "a TargetGroupBinding",
 }
 _BACKENDS = ("Service", "InferencePool")
 _ANYWHERE = "*"
+_PRIVATE_TYPES = ("", "ClusterIP", "ExternalName")
+_VISIBILITY = ("networking.knative.dev/visibility", "networking.kserve.io/visibility")
 
 
 class Object(Protocol):
@@ -62,8 +71,8 @@ class Services:
         self._selectors: dict[tuple[str, ...], None] = {}
         self._defined: set[tuple[str, str, str]] = set()
         self._public: dict[tuple[str, str, str], Fact[str]] = {}
-        # Ways in that the inputs do not follow to a pod, each with the file that holds it.
-        self.loose_ends: list[tuple[str, Node]] = []
+        self._loose_ends: list[tuple[str, Node]] = []
+        self._unanswered: dict[Object, Fact[str]] = {}  # public, and not yet seen to select a pod
         self._labelled = {
             (posixpath.dirname(item.file), key, value.text)
             for objects in by_kind.values()
@@ -76,11 +85,20 @@ class Services:
         for kind in _BACKENDS:
             for backend in by_kind.get(kind, ()):
                 self._add_backend(backend)
+        for item in (*by_kind.get("Service", ()), *by_kind.get("InferenceService", ())):
+            self._add_implied_route(item)
         for (kind, name), ways in self._routes.items():
             for namespace, route, how in ways:
                 spaces = (namespace, "") if namespace else (_ANYWHERE,)
                 if not any((kind, name, space) in self._defined for space in spaces):
                     self._add_loose_end(route, how, name, namespace)
+
+    def loose_ends(self) -> list[tuple[str, Node]]:
+        """Ways in that lead to none of the pods read so far, each with the file that holds it."""
+        while self._unanswered:
+            backend, how = self._unanswered.popitem()
+            self._add_loose_end(backend, how, backend.name, backend.namespace)
+        return self._loose_ends
 
     def selecting(self, labels: Mapping[str, str], pod: Object) -> Iterator[Port]:
         """The ports that lead to a pod with these labels. What names no namespace is in any."""
@@ -92,7 +110,9 @@ class Services:
                 far = self._listed(selector, space, None)
                 # Examples reuse labels. Only a namespace or an overlay joins two that are complete.
                 joined = pod.overlay or space == pod.namespace != "" or not near
-                yield from near + [port for port in far if joined or not port.has_pods]
+                for port in near + [port for port in far if joined or not port.has_pods]:
+                    self._unanswered.pop(port.owner, None)
+                    yield port
 
     def _listed(self, selector: object, space: str, place: str | None) -> list[Port]:
         return self._ports.get((selector, space, place), [])[:MAX_SERVICES]
@@ -103,16 +123,27 @@ class Services:
         if route.kind == "VirtualService" and not gateways:
             return
         for tree in spec.walk():
-            backends = [tree.get("service"), tree.get("to"), tree.get("resource")]
+            backends = [tree.get(key) for key in ("service", "serviceRef", "to", "resource")]
             for key in ("backendRefs", "alternateBackends", "services"):
                 backends += tree.get(key).items
             named = [(b.get("kind").text, b.get("name"), b.get("namespace").text) for b in backends]
             named.append(("", tree.get("serviceName"), ""))
             for kind, name, namespace in named:
                 self._add_way(route, kind or "Service", name, name.text, namespace)
-            host = tree.get("destination", "host")
-            service, namespace, *_ = *host.text.split("."), ""
+            host = tree.get("destination", "host") or tree.get("service")
+            address = host.text.rpartition("://")[2].partition(":")[0]
+            service, namespace, *_ = *address.split("."), ""
             self._add_way(route, "Service", host, service, namespace)
+
+    def _add_implied_route(self, item: Object) -> None:
+        """Knative and KServe make a route unless told not to. Who can reach it is unknown."""
+        labels, spec = item.tree.get("metadata", "labels"), item.tree.get("spec")
+        if any(labels.get(key).text == "cluster-local" for key in _VISIBILITY):
+            return
+        for key, suffix in (("template", ""), ("predictor", "-predictor")):
+            if part := spec.get(key):
+                how = Fact("the route that its controller makes", part.at)
+                self._add_loose_end(item, how, item.name + suffix, item.namespace)
 
     def _add_way(self, route: Object, kind: str, at: Tree, name: str, namespace: str) -> None:
         if name:
@@ -130,6 +161,9 @@ class Services:
             how = Fact(f"a {spec.get('type').text} Service", spec.get("type").at)
         elif spec.get("externalIPs").items:
             how = Fact("a Service with external addresses", spec.get("externalIPs").at)
+        elif not how and spec.get("type").text not in _PRIVATE_TYPES:
+            unknown = Fact("a Service of unknown type", spec.get("type").at)
+            self._add_loose_end(backend, unknown, backend.name, namespace)
         for name in backend.names:
             self._defined |= {(backend.kind, name, space) for space in (namespace, _ANYWHERE)}
         selector = spec.get("selector", "matchLabels") or spec.get("selector")
@@ -138,6 +172,8 @@ class Services:
                 self._add_loose_end(backend, how, spec.get("externalName").text, namespace)
             return
         self._selectors[keys] = None
+        if how:
+            self._unanswered[backend] = how
         values = tuple(selector.get(key).text for key in keys)
         folder = posixpath.dirname(backend.file)
         has_pods = all((folder, *pair) in self._labelled for pair in zip(keys, values, strict=True))
@@ -154,4 +190,4 @@ class Services:
             node = unknown_proxy(f"{item.kind} {item.name}", how.at, [host] * bool(host))
             node.published, node.namespace = how, namespace or None
             node.placement = Placement(item.file, node.name, item.overlay, f"{item.kind}/")
-            self.loose_ends.append((item.file, node))
+            self._loose_ends.append((item.file, node))
