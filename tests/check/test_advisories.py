@@ -37,6 +37,13 @@ def connector(name):
             vllm(version="0.20.0", async_scheduling=None, **STAGES),
             vllm(version="0.20.0", async_scheduling=False, **STAGES),
         ),
+        ("2026-93840", vllm(version="0.28.0"), vllm(version="0.29.0")),
+        ("2026-100647", vllm(version="0.28.0"), vllm(version="0.29.0")),
+        (
+            "2026-144770",
+            vllm(speculative_config={"method": "suffix"}),
+            vllm(speculative_config={"method": "eagle"}),
+        ),
         ("2026-73558", vllm(version="0.26.0"), vllm(version="0.27.0")),
         (
             "2026-53923",
@@ -51,6 +58,7 @@ def connector(name):
         *(
             (id, vllm(version=number, **connector(name)), vllm(version=number))
             for id, number, name in [
+                ("2026-144769", "0.35.0", "MoRIIOConnector"),
                 ("2026-116176", "0.23.0", "P2pNcclConnector"),
                 ("2026-105756", "0.29.0", "LMCacheMPConnector"),
                 ("2025-47277", "0.8.4", "PyNcclConnector"),
