@@ -204,6 +204,7 @@ class Node:
     started: str | None = None
     last_seen: str | None = None
     earlier_runs: list["Node"] = field(default_factory=list)
+    may_overlap: bool = False  # an earlier run that may be another engine, still writing to the log
 
     @classmethod
     def router(

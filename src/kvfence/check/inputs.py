@@ -144,6 +144,8 @@ class _Reader:
         return unwrapped(head.decode(errors="replace"))
 
     def _read_text(self, name: str, text: str, mentions: bool) -> None:
+        if mentions and _is_joined(text):
+            self._expected[name] = "has an engine in a comment that may have lost its line ends"
         if text.startswith("#!"):
             if mentions:
                 self._take(name, read_script(name, text, self._neighbours(name)))
@@ -204,6 +206,13 @@ class _Reader:
             return None
 
         return find
+
+
+def _is_joined(text: str) -> bool:
+    """Whether the `#!` line, or a file of one line, describes a node behind a `#`."""
+    first, _, rest = text.strip().partition("\n")
+    hides = first.startswith("#!") or ("#" in first and not rest)
+    return hides and describes_a_node(first.replace("#", " "))
 
 
 def _is_yaml(name: str) -> bool:

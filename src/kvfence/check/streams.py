@@ -12,6 +12,7 @@ from kvfence.errors import InputError
 from kvfence.text import encoding_of
 
 BLOCK_BYTES = 2**20
+_DOCKER_FRAMES = (b"\1\0\0\0\0", b"\2\0\0\0\0")  # a log from Docker's API, which looks like UTF-32
 _OTHER_ARCHIVES = {
     b"PK\x03\x04": "zip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -36,7 +37,7 @@ class InputBlocks:
             blocks = chain([first], blocks)
         if first[257:262] == b"ustar":
             raise InputError(f"{name} is a tar file: unpack it first")
-        encoding = encoding_of(first[:4])
+        encoding = "utf-8-sig" if first.startswith(_DOCKER_FRAMES) else encoding_of(first[:4])
         if encoding == "utf-8-sig":
             blocks = chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
         else:

@@ -19,7 +19,7 @@ _NOT_INPUT = vocabulary(
     ".woff .woff2 .npy .npz .pt .pth .pkl .joblib .onnx .safetensors .gguf .parquet"
 )
 _NOT_ENTERED = {"node_modules", "__pycache__", "site-packages"}
-_LOG = re.compile(r"\.log\b|server.?info", re.I)
+_LOG = re.compile(r"\.log\b|server.?info|(?<![a-z])logs?\b.*\.(?:zip|tar|tgz)\b", re.I)
 _BUILD = re.compile(r"makefile|dockerfile|containerfile|\.(?:mk|cmake|bzl|hcl)\Z", re.I)
 _ROLE = re.compile(r"(?:prefill|decode)(?!r?[a-z])", re.I)
 _SAVED_METRICS = re.compile(r"metrics[^.]*(?:\.(?:txt|prom|out))?(?:\.gz)?\Z", re.I)

@@ -69,6 +69,8 @@ def _read(node: Node, decodes: list[Node]) -> tuple[list[Event], list[Result]]:
             doubts.append(doubt)
         if prefills:
             stale += (e for e in suspect if version(run) or e.kind is EventKind.TRUNCATED)
+    if not (stale or doubts) and (event := _masked(runs)):
+        doubts.append(_two_engines(node, event))
     if stale or doubts or not any(_role(run, node) for run in runs):
         return stale, doubts
     summary = "The prefill log shows no rejected or truncated prompt that went on to decode."
@@ -85,7 +87,30 @@ def _decode_guarded(decodes: list[Node], run: Node, suspect: list[Event]) -> boo
     start, end = min(times), max(times)
     if run.events_left_out:  # those are later than any that was kept
         end = max(end, run.last_seen or "")
-    return bool(decodes) and all(guarded_between(node, start, end) for node in decodes)
+    unseen = any(r.may_overlap and not guarded_by_log(r) for node in decodes for r in node.runs)
+    return bool(decodes) and not unseen and all(guarded_between(n, start, end) for n in decodes)
+
+
+def _masked(runs: list[Node]) -> Event | None:
+    """An event that is harmless in its run, but not if an earlier engine in the file wrote it."""
+    harmful: set[tuple[str, EventKind]] = set()
+    for run in runs:
+        if event := next((e for e in run.events if (e.at.file, e.kind) in harmful), None):
+            return event
+        if run.may_overlap and not guarded_by_log(run):
+            harmful.add((run.at.file, EventKind.TRUNCATED))
+            if not has(run, "rejection-stops-decode"):
+                harmful.add((run.at.file, EventKind.REJECTED))
+    return None
+
+
+def _two_engines(node: Node, event: Event) -> Result:
+    summary = (
+        "A prompt was rejected or truncated after a second start-up in a log that names no pod. "
+        "If the first engine was still running and wrote that line, it may have leaked."
+    )
+    remedy = "Give each engine's log as its own file. If this was a restart, split the log there."
+    return Inconclusive(node, summary, remedy, [event.at])
 
 
 def _unplaced(node: Node, event: Event) -> Result:
@@ -102,7 +127,7 @@ def _half_guarded(node: Node, first: Event) -> Result:
         "Prefill rejected or truncated prompts while its guard enforced, but no log shows a guard "
         "on every decode node at that time."
     )
-    remedy = "Add each decode node's log of that time, from its start-up on."
+    remedy = "Add each decode node's log of that time, from its start-up on, one run to a file."
     return Inconclusive(node, summary, remedy, [first.at])
 
 

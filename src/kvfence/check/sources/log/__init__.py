@@ -31,6 +31,7 @@ _LOST = {
         "journalctl left out a message, which may be a start-up line",
         "Save the log again with `journalctl --all`.",
     ),
+    "gzip": ("a gzip file was joined to this log", "Give each file apart, or use `zcat -f`."),
     "long": ("a JSON record is too long to read whole", "Export the log with a record a line."),
 }
 

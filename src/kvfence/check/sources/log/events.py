@@ -40,6 +40,8 @@ _GUARD = {kind for kind in EventKind if kind.startswith("guard-")}
 _BROKEN_ID = re.compile(rf"{_OVER}(?P<tokens>{_N}) > (?P<last>{_N})$")
 # Lines that hold a caller's words.
 _QUOTING = re.compile(r'Receive: |Finish: |Received request |INFO: +\S+ - "(?!.*" \d{3} .*exceeds)')
+# A quoted rejection never ends its line. One that another process wrote into a cut line does.
+_REJECTION_END = re.compile(r"truncate\., self\.rid='[^']*'$")
 _DATA_PARALLEL = re.compile(r" DP ?\d+")
 
 
@@ -69,7 +71,8 @@ def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
             "Read the lines before it, which a caller may have written, and remove any such.",
         )
         return True
-    if (found := REJECTION.search(message.text)) and not _QUOTING.match(message.text):
+    quoted = _QUOTING.match(message.text) and not _REJECTION_END.search(message.text)
+    if not quoted and (found := REJECTION.search(message.text)):
         if log.run.node.program is Program.VLLM or message.program is Program.VLLM:
             return False
         at = message.place(found)
@@ -91,6 +94,12 @@ def _record(log: NodeLog, message: LogMessage, kind: EventKind, found: re.Match[
         at = replace(at, text=at.text[:_MAX_SHOWN], start=start, end=end)
     if program := message.program if kind in _GUARD else Program.SGLANG:
         log.identify(program, at)
+    if message.program is Program.SGLANG and log.run.node.program is Program.VLLM:
+        log.mark_unread(
+            at.line,
+            "an SGLang node's line follows the start-up of a vLLM node",
+            "Give each node's log as its own file.",
+        )
     if kind is EventKind.TRUNCATED and tokens and limit and tokens <= limit:
         return  # logged at the limit too, where nothing is cut
     # Data-parallel ranks serve different requests; all other ranks share theirs.

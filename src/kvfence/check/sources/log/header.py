@@ -37,16 +37,21 @@ MESSAGE = re.compile(rf"(?:(?!(?<=[\w:.\[-])[\d ]){_LAUNCHER}{{1,4}})?(?:{_OWN}|
 _WORDS = (
     '"MESSAGE"',
     "server_args",
-    " the maximum ",
+    "maximum",
+    "Input length (",
     "max_total_num_tokens",
     " batch, #",
     "KV ",
     "kvfence guard",
 )
 _CLOCK = re.compile(r":\d\d:\d\d(?:[.,]\d+)?(?:\]|Z? +[A-Z\[])")
+_GAP = r"(?:[\s+]|&nbsp;|%20){1,9}"
+# Any part of a rejection that no other message has, so that a cut or folded one still shows.
 REJECTION = re.compile(
-    r"exceeds the maximum (?:allowed length|number of tokens: )|longer than the KV cache pool size"
-    r"|longer than the maximum allowed length .{0,80}Truncating|Input length \(\d+ tokens\) ex"
+    rf"exceeds{_GAP}the{_GAP}maximum{_GAP}(?:allowed|number{_GAP}of{_GAP}tokens(?::|%3A))"
+    r"|longer than the KV cache pool size|longer than the maximum allowed length .{0,80}Truncating"
+    r"|Input length \(\d+ tokens\) ex|Input length \([\d tokens)]{0,30}(?:e|…|\.\.\.)?$"
+    r"|Use a shorter input|Request length is longer|Request \S{1,256} exceeds[ the]{0,5}$"
 )
 
 

@@ -49,6 +49,8 @@ def nodes_of(name: str, logs: dict[Emitter, NodeLog]) -> list[Node]:
     pods, parts = Counter(e.pod for e in found), Counter(e[:2] for e in found)
     for emitter, node in found.items():
         _doubt_roles(node)
+        for run in node.earlier_runs:
+            run.may_overlap = not emitter.pod
         part = emitter.part if pods[emitter.pod] > 1 else ""
         scope = emitter.scope if parts[emitter[:2]] > 1 else ""
         for run in node.runs:

@@ -21,7 +21,10 @@ _STARTS = {
     b"|": (b"Starting router on ",),
 }
 _FACTS = {
-    b"x": (b" the maximum ", b" tokens) ex", b"max_total_num_tokens=", b"Using max model len "),
+    b"x": (b"maximum", b" exceeds", b"max_total_num_tokens=", b"Using max model len "),
+    b"U": (b"Use a shorter input",),
+    b"(": (b"Input length (",),
+    b"R": (b"Request length is longer",),
     b"=": (b"swa_layer_tokens=", b"len(req.origin_input_ids)=", b"install_canary: disagg"),
     b"V": (
         b"KV pool holds ",
@@ -47,6 +50,8 @@ _OPAQUE = {
     "docker": re.compile(rb'", ?"stream"(?<![^\\]\\n","stream")(?<![^\\]\\n", "stream")'),
     "journal": re.compile(rb'"MESSAGE" ?: ?[\[n]'),
 }
+_DOCKER_FRAME = re.compile(rb"[\1\2]\0{4}...", re.S)
+_GZIP = b"\x1f\x8b\x08"
 _COLOUR = re.compile(wrappers.COLOUR.encode())
 _ESCAPED_EQUALS = re.compile(rb"\\{1,8}u003d")
 _LABEL = re.compile(wrappers.LABEL.encode())
@@ -68,7 +73,9 @@ class Scanner:
         unwrapper = self._unwrapper
         number = 1
         escapes = None
-        for block in _blocks(data):
+        for block in _blocks(map(_without_nuls, data)):
+            if b"\x1f" in block and (at := block.find(_GZIP)) >= 0:
+                unwrapper.lost.setdefault("gzip", number + _count_lines(block[:at]))
             if escapes is None:
                 escapes = b"\\u003d" in block  # as Google's tools write "="
             if escapes:
@@ -143,6 +150,11 @@ def _tried(block: bytes, starts: set[int]) -> Unwrapper:
     for start in {*ordered[:3], *ordered[-2:], _end(block, 0) + 1}:
         list(trial.feed(0, block[start : _end(block, start)], True))
     return trial
+
+
+def _without_nuls(data: bytes) -> bytes:
+    """Docker's API frames each line with them, and PowerShell's `>>` appends in UTF-16."""
+    return _DOCKER_FRAME.sub(b"", data).replace(b"\0", b"") if b"\0" in data else data
 
 
 def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:

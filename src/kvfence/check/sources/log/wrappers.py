@@ -32,8 +32,9 @@ _MAX_PREFIX = 2000
 _DOCKER_PIECE = 16384
 _DOCKER_KEYS = re.compile(r"log|stream|time|attrs\..*")
 _QUOTED_CELL = re.compile(r'(?:^|([,;\t]))"(?:[^"]|"")*+$')
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _BAR = re.compile(r"(?:/s|s/it)[^\]\r]{0,80}\] *$")
-_COMMENT = re.compile(r"\s*(?:#|//|echo |printf )")
+_COMMENT = re.compile(r"\s*(?:#(?!\d+ \d)|//|echo |printf )")
 # What follows these may be a caller's words.
 _QUOTING = re.compile(r'INFO: +\S+ - "|(?<![\w.])[\w.]+(?:Error|Exception): ')
 
@@ -86,6 +87,8 @@ class Unwrapper:
                 yield from self._peel(line, depth + 1)
         elif text.startswith("{") and not text.startswith("{}") and '"' in text[:3]:
             yield from self._json(line, depth)
+        elif not depth and _STRING.fullmatch(text) and MESSAGE.search(text):
+            yield from self._json(line, depth)  # what jq prints without -r
         elif (found := MESSAGE.search(text)) and found.start() and self._any_prefix:
             yield from self._unknown(line, found.start(), depth)
         else:
