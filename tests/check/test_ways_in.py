@@ -6,12 +6,14 @@ import pytest
 
 from tests.check.test_deployments import (
     CACHE,
+    POOL,
     ROUTE,
     VLLM,
     check,  # noqa: F401 (a fixture)
     container,
     gateway,
     obj,
+    router,
     service,
     verdicts,
     workload,
@@ -64,6 +66,7 @@ def test_an_engine_is_found_in_any_part_of_a_pod(judge, spec, engines):
     [
         pod(containers=[VLLM], hostNetwork=True).replace("true", "True"),
         pod(containers=[VLLM], hostNetwork=True).replace("true", "yes"),
+        ENGINE + obj("Template", "t", None, objects=[json.loads(public("e")[4:])]),
         ENGINE + route("Mapping", service="http://e.prod:8000"),
         ENGINE + route("ApisixRoute", http=[{"backends": [{"serviceName": "e"}]}]),
         ENGINE + route("VirtualServer", upstreams=[{"service": "e"}]),
@@ -79,6 +82,9 @@ def test_a_public_engine_fails(judge, text):
 @pytest.mark.parametrize(
     "text",
     [
+        ENGINE
+        + router("r", "--selector app=e", "edge")
+        + service("r", "r", "edge", type="NodePort"),
         ENGINE + public("a-router-that-is-not-given"),
         workload("e", "prod", VLLM) + service("e", "e", type="${TYPE}"),
         ENGINE + route("Ingress", defaultBackend={"service": {"name": "hotel-chat"}}),
@@ -119,3 +125,29 @@ def test_a_gateway_protects_only_what_listens_on_its_upstreams_port(judge, port,
     text = workload("e", "prod", ON_8000, container("ollama/ollama", "ollama serve"))
     text += service("e", "e", ports=[{"port": port}])
     assert judge(text, CACHE, **{"g.toml": gateway(f"http://e.prod.svc:{port}")}) == [verdict]
+
+
+@pytest.mark.parametrize(
+    "spec", [{"selector": {"app": "ollama"}}, {"type": "ExternalName", "externalName": "x.example"}]
+)
+def test_a_gateway_does_not_protect_the_namesake_of_a_service(judge, spec):
+    text = workload("e", "prod", VLLM) + obj("Service", "e", "prod", spec=spec)
+    assert judge(text, CACHE, **{"g.toml": gateway("http://e.prod.svc:8000")}) == ["fail"]
+
+
+def test_an_upstream_with_no_port_leads_to_one_engine_of_a_pod(judge):
+    second = container(VLLM["image"], "vllm serve org/n --port 8001")
+    text = workload("e", "prod", ON_8000, second)
+    text += service("e", "e", ports=[{"port": 80, "targetPort": 8000}])
+    assert judge(text, CACHE, **{"g.toml": gateway("http://e.prod.svc")}) == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(("role", "fails"), [("decode", True), ("prefill", False)])
+def test_a_worker_of_the_other_role_is_compared_with_its_leader(judge, role, fails):
+    def template(role, context):
+        command = f"sglang serve m --disaggregation-mode {role} --context-length {context}"
+        return {"spec": {"containers": [container("lmsysorg/sglang:v0.5.23", command)]}}
+
+    group = {"leaderTemplate": template("prefill", 8192), "workerTemplate": template(role, 65536)}
+    text = obj("LeaderWorkerSet", "e", "prod", spec={"leaderWorkerTemplate": group})
+    assert ("fail" in judge(text, POOL)) == fails

@@ -139,6 +139,7 @@ class Placement:
     owner: str = ""  # in Kubernetes, the object that describes it, as KIND/NAME
     labels: dict[str, str] = field(default_factory=dict)
     services: tuple[Service, ...] = ()
+    name_taken: bool = False  # by a Service, which alone says where that name leads
 
 
 class Doubt(StrEnum):

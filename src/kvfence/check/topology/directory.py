@@ -54,7 +54,8 @@ def _keys(node: Node) -> Iterator[Hashable]:
     if place := node.placement:
         yield pod_key(node)
         yield from (("service", service.name) for service in place.services)
-        yield "name", place.workload.lower()
+        if not place.name_taken:
+            yield "name", place.workload.lower()
         if node.is_engine:
             yield from (("label", *pair) for pair in place.labels.items())
         if node.is_engine and place.owner:

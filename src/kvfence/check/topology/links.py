@@ -57,12 +57,10 @@ class _Query:
 
     def _serves(self, node: Node) -> bool:
         services = node.placement.services if node.placement else ()
-        mapped = {s.target for s in services if (("service", s.name), s.port) == self._asked}
-        return not self.port or "" in mapped or listens_on(node) in (mapped or {self.port}) | {""}
-
-    @property
-    def _asked(self) -> tuple[Hashable, str]:
-        return self.key, self.port
+        ports = (self.port,) if self.port else ("80", "443")
+        mapped = {s.target for s in services if ("service", s.name) == self.key and s.port in ports}
+        targets = mapped or {self.port}
+        return "" in targets or listens_on(node) in targets | {""}
 
 
 class Links:
@@ -118,7 +116,15 @@ class Links:
             queries = [_Query(("label", *pair), labels=labels) for pair in labels[:1]]
             if not any(self._find(source, query, namespace) for query in queries):
                 lost.append(None)
+                if queries and not namespace:
+                    self._discover_anywhere(source, queries[0])
         return lost
+
+    def _discover_anywhere(self, source: Node, query: _Query) -> None:
+        """A router that is given no namespace watches them all, if its account may."""
+        matches = (self._matches(query, ANY, level) for level in self._directory.horizon(source))
+        if found := next(filter(None, matches), None):
+            self._links[id(source)].append(Link(found, sure=False))
 
     def _follow_address(self, source: Node, address: Address) -> bool:
         # A gateway is credited only with what listens on its upstream's port.

@@ -10,6 +10,9 @@ from kvfence.check.sources.yaml_tree import Tree
 
 T = TypeVar("T")
 
+# In an OpenShift Template, and in many charts' values.
+_HOLDS_OBJECTS = ("objects", "extraObjects", "extraManifests", "extraDeploy", "extraResources")
+
 
 @dataclass(eq=False)
 class Object:
@@ -80,7 +83,11 @@ class Cluster:
             for name in dict.fromkeys(item.names):
                 self._named.add((item.kind, name), item.namespace, item)
                 self._in_file.add((item.file, item.kind, name), item.namespace, item)
-        self.services = Services(self.by_kind)
+        ways_in = defaultdict(list, {kind: [*items] for kind, items in self.by_kind.items()})
+        for item in self.objects:
+            for tree in (tree for key in _HOLDS_OBJECTS for tree in item.tree.get(key).items):
+                ways_in[tree.get("kind").text].append(Object(tree, item.file, overlay=item.overlay))
+        self.services = Services(ways_in)
 
     def find(self, kind: str, name: str, near: Object) -> Object | None:
         """None too if several files define it, as nothing tells which of them applies."""

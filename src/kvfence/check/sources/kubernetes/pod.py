@@ -74,7 +74,13 @@ def read_workload(workload: Workload, owner: Object, cluster: Cluster) -> Readin
     for template in workload.templates:
         part = _Pod(workload, template, owner, cluster).read()
         if any(n.is_engine for n in reading.nodes):
-            part.nodes = []  # the other ranks of the leader's engine
+            # The other ranks of the leader's engine, unless they are the other half of a pair.
+            halves = {Role.PREFILL, Role.DECODE}
+            led = {node.role.value for node in reading.nodes if node.role} & halves
+            other = halves - led if led else set()
+            part.nodes = [node for node in part.nodes if node.role and node.role.value in other]
+            for node in part.nodes:
+                node.name += "/worker"
         reading.absorb(part)
     if workload.unread and not (reading.nodes or reading.unread):
         reading.unread.append(workload.unread)
@@ -282,6 +288,7 @@ class _Pod:
             f"{owner.kind}/{owner.name}",
             self._labels,
             (*services, *map(Service, owner.former_names)),
+            self.cluster.services.takes_name(self.workload.name, owner),
         )
 
     def _settings(self, container: Tree) -> Iterator[str]:

@@ -64,12 +64,17 @@ class Port:
     has_pods: bool  # whether a workload in its own folder answers it
 
 
+def _scope(item: Object) -> tuple[str, str]:
+    return item.namespace, "" if item.namespace else posixpath.dirname(item.file)
+
+
 class Services:
     def __init__(self, by_kind: Mapping[str, Sequence[Object]]) -> None:
         self._routes: dict[tuple[str, str], list[tuple[str, Object, Fact[str]]]] = defaultdict(list)
         self._ports: dict[object, list[Port]] = defaultdict(list)
         self._selectors: dict[tuple[str, ...], None] = {}
         self._defined: set[tuple[str, str, str]] = set()
+        self._names: set[tuple[str, str, str]] = set()
         self._public: dict[tuple[str, str, str], Fact[str]] = {}
         self._loose_ends: list[tuple[str, Node]] = []
         self._unanswered: dict[Object, Fact[str]] = {}  # public, and not yet seen to select a pod
@@ -99,6 +104,10 @@ class Services:
             backend, how = self._unanswered.popitem()
             self._add_loose_end(backend, how, backend.name, backend.namespace)
         return self._loose_ends
+
+    def takes_name(self, name: str, pod: Object) -> bool:
+        """Whether a Service that is applied with the pod has this name."""
+        return (name, *_scope(pod)) in self._names
 
     def selecting(self, labels: Mapping[str, str], pod: Object) -> Iterator[Port]:
         """The ports that lead to a pod with these labels. What names no namespace is in any."""
@@ -167,6 +176,8 @@ class Services:
         for name in backend.names:
             self._defined |= {(backend.kind, name, space) for space in (namespace, _ANYWHERE)}
         selector = spec.get("selector", "matchLabels") or spec.get("selector")
+        if backend.kind == "Service" and (selector or spec.get("externalName")):
+            self._names.add((backend.name, *_scope(backend)))
         if not (keys := tuple(sorted(selector.fields))):
             if how:  # an ExternalName, or endpoints that are listed by hand
                 self._add_loose_end(backend, how, spec.get("externalName").text, namespace)
