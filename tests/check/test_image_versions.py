@@ -56,3 +56,10 @@ def test_a_given_version_corrects_a_presumed_one_unless_another_node_needs_it(tm
     assert check(tmp_path, ["v0.8.0"], "0.33.0")[1] == {"v0.8.0": ("0.33.0", False)}
     _, nodes = check(tmp_path, ["latest"], "0.33.0")
     assert nodes == {"v0.8.0": ("0.8.0", True), "latest": ("0.33.0", False)}
+
+
+@pytest.mark.parametrize(("name", "version"), [("vllm-openai", "0.9.1"), ("vllm-mock", None)])
+def test_aibrix_tags_its_engine_with_the_engines_release(name, version):
+    image = Fact(f"aibrix.example/aibrix/{name}:v0.9.1", None)
+    found = image_version(image, Program.VLLM)
+    assert (found and found.value) == version

@@ -64,7 +64,7 @@ _NAMED_AFTER = {
 }
 # Products that hold an engine, and are tagged with release numbers of their own.
 _OTHER_PRODUCT = re.compile(
-    r"dynamo|(?:sglang|vllm)-runtime|nvcr\.io|nvidia/|lmcache|llm-d|kserve|kaito|kubeai|aibrix"
+    r"dynamo|(?:sglang|vllm)-runtime|nvcr\.io|nvidia/|lmcache|llm-d|kserve|kaito|kubeai|-mock"
     r"|\bray\b|rayproject|anyscale|triton|redhat|rhaii|rhoai|rhel|modh/|opendatahub|runpod"
     r"|gaudi|habana|spyre|neuron|omni|scaler|-jax"
 )
