@@ -30,6 +30,12 @@ def test_passing_errors_leave_a_pass(audit, route):
     assert result.verdicts == {Verdict.PASS}
 
 
+@pytest.mark.parametrize("route", [Route.CHAT, Route.RESPONSES, Route.MESSAGES])
+def test_an_error_in_mid_stream_leaves_a_pass(audit, route):
+    result = audit(sim(error_rate=0.1), route=route, probes=("cross-canary",))
+    assert result.verdicts == {Verdict.PASS}
+
+
 @pytest.mark.parametrize(
     ("fault", "probe"), [(Fault.SHARED_CACHE, SHARING), (Fault.STALE_PAGES, "cross-canary")]
 )

@@ -19,7 +19,13 @@ from kvfence.sim.api.base import (
 )
 from kvfence.sim.request import ChatMessage, RequestError, Route, Sequence, SimRequest
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
 
 
 class _Text(msgspec.Struct, tag="text"):
@@ -122,5 +128,7 @@ def _ending(sequence: Sequence) -> Json:
 
 
 def render_error(error: RequestError) -> bytes:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    # In a stream the type is all that tells the server's fault from the caller's.
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
     return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": str(error)}})
