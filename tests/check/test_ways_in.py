@@ -151,3 +151,9 @@ def test_a_worker_of_the_other_role_is_compared_with_its_leader(judge, role, fai
     group = {"leaderTemplate": template("prefill", 8192), "workerTemplate": template(role, 65536)}
     text = obj("LeaderWorkerSet", "e", "prod", spec={"leaderWorkerTemplate": group})
     assert ("fail" in judge(text, POOL)) == fails
+
+
+@pytest.mark.parametrize(("flags", "engines"), [("--max-model-len 4096", 1), ("--port 80", 0)])
+def test_an_engines_flags_outweigh_its_images_name(judge, flags, engines):
+    own = container("acme/llm-gateway:1", f"/start {flags}")
+    assert len(judge(ENGINE + pod(containers=[own]), CACHE)) == 1 + engines

@@ -179,11 +179,11 @@ def _guess(container: Container, reading: Reading) -> None:
     if is_chore(line):
         reading.unread = [item for item in reading.unread if item != unreadable(item.at)]
         return
-    if is_other_image(container.image):
-        return
     spelt = line.replace("_", "-")
-    programs = [program for program in _COMMANDS if program in image]
-    programs += [program for program, flags in _OWN_FLAGS.items() if flags.search(spelt)]
+    by_flags = [program for program, flags in _OWN_FLAGS.items() if flags.search(spelt)]
+    if is_other_image(container.image) and not by_flags:
+        return
+    programs = [program for program in _COMMANDS if program in image] + by_flags
     if re.search(r"\bsgl\b", image):
         programs.append(Program.SGLANG)
     if re.search(r"llm-d-(?:dev|cuda|rocm|xpu|cpu|aws|hpu)|huggingfaceserver", image):
