@@ -5,16 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import plugins, tiny
+from lab import forking, plugins, tiny
 from lab.loopback import HOST
 from lab.models import Model
-from lab.sglang import fork_server, modes
+from lab.sglang import modes
 from lab.sglang.installer import install_nixl
 from lab.venv import Venv
 
 HERE = Path(__file__).parent
 CPU_PLUGIN = {"sglang.srt.plugins": {"lab_cpu": "lab_cpu:install"}}
-LAUNCHER = ("-m", "sglang.launch_server")
+PRELOADED = (
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.managers.scheduler",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.model_executor.model_runner",
+    "sglang.srt.models.registry",
+)
 ON_A_CPU = (
     "--device=cpu",
     "--attention-backend=torch_native",
@@ -43,7 +49,8 @@ class Launcher:
     ) -> list[str]:
         return [
             *("env", *(f"{name}={value}" for name, value in self._variables(chosen).items())),
-            *(str(self.venv.python), *(self._forked() if self.fork else LAUNCHER), *ON_A_CPU),
+            *(str(self.venv.python), *(self._forked() if self.fork else ["-m"])),
+            *("sglang.launch_server", *ON_A_CPU),
             *("--model-path", str(self.model.folder), "--served-model-name", self.model.name),
             *("--host", HOST, "--port", str(port)),
             *("--context-length", str(self.context), "--max-total-tokens", str(pool)),
@@ -76,7 +83,7 @@ class Launcher:
                 if self.version == modes.SHIMMED_VERSION or name not in modes.FAMILIES:
                     modules -= {*family.sglang_modules}
             env.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(modules)))
-        return fork_server.launcher(self.venv.python, env)
+        return forking.launcher(self.venv.python, env, PRELOADED)
 
     def _kernels(self) -> list[Path]:
         if self.version != modes.SHIMMED_VERSION:

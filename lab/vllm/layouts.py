@@ -10,21 +10,17 @@ from lab.deployment import Deployment, log_folder
 from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
 from lab.supervisor import Supervisor
+from lab.venv import Venv
 from lab.vllm.installer import install
+from lab.vllm.nodes import Launcher
 
-ON_A_CPU = (
-    "--dtype=float32",
-    "--enforce-eager",
-    f"--kv-cache-memory-bytes={512 * 2**20}",
-    # On a CPU this is the share of RAM that must be free at the start.
-    "--gpu-memory-utilization=0.1",
-)
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": HOST,
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # even an eager node compiles its sampler, for seconds
 }
 NIXL_OVER_TCP = {
     "UCX_TLS": "tcp,self",
@@ -39,6 +35,7 @@ def single(
     version: str,
     *,
     model: str | None = None,
+    fork: bool = False,
     context: int = 2048,
     cache_report: bool = True,
     keys: Sequence[str] = (),
@@ -49,13 +46,13 @@ def single(
 ) -> Iterator[Deployment]:
     """Run one node that accepts any of `keys`. `flags` and `env` override the lab's."""
     check(flags, keys, context=context)
-    programs, served, variables = _prepare(version, model, VARIABLES, env)
+    launcher = _prepare(version, model, fork, context, cache_report, env)
     folder = log_folder(logs)
     (port,) = free_ports(1)
-    with Supervisor(folder, variables) as supervisor:
-        argv = _node(programs, served, port, context, cache_report, keys)
+    with Supervisor(folder, launcher.env) as supervisor:
+        argv = launcher.command(port, {}, keys)
         wait_http(supervisor, supervisor.start("engine", [*argv, *flags]), port, "/health", timeout)
-        yield Deployment(url(port), {"engine": url(port)}, folder, served.name)
+        yield Deployment(url(port), {"engine": url(port)}, folder, launcher.model.name)
 
 
 @contextmanager
@@ -63,64 +60,61 @@ def pair(
     version: str,
     *,
     model: str | None = None,
+    fork: bool = False,
     context: int = 2048,
     cache_report: bool = True,
     flags: Sequence[str] = (),
+    prefill_flags: Sequence[str] = (),
+    decode_flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     logs: Path | str | None = None,
     timeout: float = START_SECONDS,
 ) -> Iterator[Deployment]:
     """Run a pair, with `flags` on both nodes. No keys: the router does not pass them on."""
     check(flags, context=context)
-    programs, served, variables = _prepare(version, model, VARIABLES | NIXL_OVER_TCP, env)
+    check(prefill_flags)
+    check(decode_flags)
+    launcher = _prepare(
+        version, model, fork, context, cache_report, {**NIXL_OVER_TCP, **(env or {})}
+    )
     folder = log_folder(logs)
     front, metrics, prefill, decode, prefill_channel, decode_channel = free_ports(6)
     router = [
-        *(str(programs / "vllm-router"), "--vllm-pd-disaggregation"),
+        *(str(launcher.venv.folder / "bin/vllm-router"), "--vllm-pd-disaggregation"),
         *("--host", HOST, "--port", str(front)),
         *("--prometheus-host", HOST, "--prometheus-port", str(metrics)),
         *("--prefill", url(prefill), "--decode", url(decode)),
     ]
-    with Supervisor(folder, variables) as supervisor:
+    with Supervisor(folder, launcher.env) as supervisor:
         loading = {}
-        for name, role, port, channel in (
-            ("prefill", "kv_producer", prefill, prefill_channel),
-            ("decode", "kv_consumer", decode, decode_channel),
+        for name, role, port, channel, own in (
+            ("prefill", "kv_producer", prefill, prefill_channel, prefill_flags),
+            ("decode", "kv_consumer", decode, decode_channel, decode_flags),
         ):
-            argv = ["env", f"VLLM_NIXL_SIDE_CHANNEL_PORT={channel}"]
-            argv += _node(programs, served, port, context, cache_report, keys=())
-            loading[port] = supervisor.start(name, [*argv, _transfer(role), *flags])
+            argv = launcher.command(port, {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(channel)})
+            loading[port] = supervisor.start(name, [*argv, _transfer(role), *flags, *own])
         for port, node in loading.items():
             wait_http(supervisor, node, port, "/health", timeout)
         wait_http(supervisor, supervisor.start("router", router), front, "/health", timeout)
         yield Deployment(
-            url(front), {"prefill": url(prefill), "decode": url(decode)}, folder, served.name
+            url(front),
+            {"prefill": url(prefill), "decode": url(decode)},
+            folder,
+            launcher.model.name,
         )
 
 
 def _prepare(
-    version: str, model: str | None, variables: Mapping[str, str], extra: Mapping[str, str] | None
-) -> tuple[Path, models.Model, dict[str, str]]:
-    namespace.require_isolation()
-    served = models.fetch(model)
-    return install(version) / "bin", served, torch_environment(variables, extra)
-
-
-def _node(
-    programs: Path,
-    model: models.Model,
-    port: int,
+    version: str,
+    model: str | None,
+    fork: bool,
     context: int,
     cache_report: bool,
-    keys: Sequence[str],
-) -> list[str]:
-    return [
-        *(str(programs / "vllm"), "serve", str(model.folder), "--served-model-name", model.name),
-        *(["--api-key", *keys] if keys else []),
-        *("--host", HOST, "--port", str(port), "--max-model-len", str(context), *ON_A_CPU),
-        "--enable-prefix-caching",
-        *(["--enable-prompt-tokens-details"] if cache_report else []),
-    ]
+    env: Mapping[str, str] | None,
+) -> Launcher:
+    namespace.require_isolation()
+    served, variables = models.fetch(model), torch_environment(VARIABLES, env)
+    return Launcher(Venv(install(version)), served, fork, context, cache_report, variables)
 
 
 def _transfer(role: str) -> str:

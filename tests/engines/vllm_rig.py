@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lab import models, plugins
+from lab import plugins
 from lab.faults.mailbox import Mailbox
 from lab.workload import WORDS
 from tests.engines.calls import call, figure, until
@@ -17,6 +17,7 @@ SMALL = (
     f"--num-gpu-blocks-override={POOL}",
     "--max-num-batched-tokens=128",
 )
+OF_THE_LAYOUT = {"model", "fork", "context", "prefill_flags", "decode_flags"}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
@@ -26,6 +27,7 @@ class Rig:
     nodes: dict
     logs: object
     mailbox: Mailbox
+    model: str
 
     def log(self, node):
         return (self.logs / f"{node}.log").read_text()
@@ -44,17 +46,20 @@ class Rig:
 
 
 @contextmanager
-def started(layout, folders, guard, *, flags=(), env=None, **settings):
+def started(layout, folders, guard, *, version=VERSION, flags=(), env=None, **settings):
+    """Each of `settings` goes to the layout if it is in `OF_THE_LAYOUT`, and else to the guard."""
+    options = {"context": 512} | {key: settings.pop(key) for key in OF_THE_LAYOUT & set(settings)}
     mailbox = folders.mktemp("faults")
     variables = plugins.environment(guard, faults=mailbox, **settings)
     variables |= {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
     logs = folders.mktemp("logs")
-    with layout(VERSION, context=512, flags=[*SMALL, *flags], env=variables, logs=logs) as engine:
-        yield Rig(engine.url, engine.nodes, engine.logs, Mailbox(mailbox))
+    with layout(version, flags=[*SMALL, *flags], env=variables, logs=logs, **options) as engine:
+        yield Rig(engine.url, engine.nodes, engine.logs, Mailbox(mailbox), engine.model)
 
 
 def complete(url, prompt, salt, tokens=4, timeout=60, **more):
-    body = {"model": models.default(), "prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
+    """It names no model, so vLLM takes the one that it serves."""
+    body = {"prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
     body |= {"temperature": 0, "ignore_eos": True, "logprobs": 0, **more}
     return call(url + COMPLETIONS, body, timeout)
 

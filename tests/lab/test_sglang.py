@@ -100,4 +100,4 @@ def test_sglangs_own_launcher_is_the_default(tmp_path: Path, fork: bool) -> None
     options = [f"--logs={tmp_path}", *(["--fork"] if fork else [])]
     assert cli.main(["run", "sglang", "0.5.19", "single", *options, "--", "true"]) == 0
     log = (tmp_path / "engine.log").read_text()
-    assert ("forking.py" in log, "-m sglang.launch_server" in log) == (fork, not fork)
+    assert ("forking/script.py" in log, "-m sglang.launch_server" in log) == (fork, not fork)

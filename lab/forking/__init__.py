@@ -4,27 +4,27 @@ import atexit
 import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # -P keeps this folder's modules off the engine's path.
-SCRIPT = ("-P", str(Path(__file__).with_name("forking.py")))
-# Variables that SGLang does not read while it is imported, so nodes may differ in them.
+SCRIPT = ("-P", str(Path(__file__).with_name("script.py")))
+# Variables that no engine reads while it is imported, so nodes may differ in them.
 READ_LATER = ("KVFENCE_", "LAB_", "PYTEST_")
 
 
 class ForkServer:
-    """A Python that has imported SGLang under `env`. Nodes outlive it."""
+    """A Python that has imported `modules` under `env`. Nodes outlive it."""
 
-    def __init__(self, python: Path, env: Mapping[str, str]) -> None:
-        self.python, self.env = python, env
+    def __init__(self, python: Path, env: Mapping[str, str], modules: Sequence[str]) -> None:
+        self._setup = python, env, modules
         self._folder = tempfile.TemporaryDirectory(prefix="kvfence-fork-")
         self.address = f"{self._folder.name}/socket"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen()
             self._process = subprocess.Popen(
-                [python, *SCRIPT, "--serve", str(listener.fileno())],
+                [python, *SCRIPT, "--serve", str(listener.fileno()), *modules],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -33,8 +33,8 @@ class ForkServer:
                 start_new_session=True,
             )
 
-    def serves(self, python: Path, env: Mapping[str, str]) -> bool:
-        return (python, env) == (self.python, self.env) and self._process.poll() is None
+    def serves(self, python: Path, env: Mapping[str, str], modules: Sequence[str]) -> bool:
+        return (python, env, modules) == self._setup and self._process.poll() is None
 
     def stop(self) -> None:
         with self._process:
@@ -45,12 +45,12 @@ class ForkServer:
 _kept: list[ForkServer] = []  # at most one: each holds most of a gigabyte
 
 
-def launcher(python: Path, env: Mapping[str, str]) -> list[str]:
-    """Arguments for `python` that start a node whose imports were made under `env`."""
+def launcher(python: Path, env: Mapping[str, str], modules: Sequence[str]) -> list[str]:
+    """In place of `python -m`: arguments for `python` that fork with `modules` imported."""
     env = {name: value for name, value in env.items() if not name.startswith(READ_LATER)}
-    if not (_kept and _kept[0].serves(python, env)):
+    if not (_kept and _kept[0].serves(python, env, modules)):
         _stop()
-        _kept.append(ForkServer(python, env))
+        _kept.append(ForkServer(python, env, modules))
     return [*SCRIPT, _kept[0].address]
 
 

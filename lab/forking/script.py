@@ -1,8 +1,8 @@
-"""Starts SGLang's nodes by forking one process that has already imported it.
+"""Starts an engine's nodes by forking one process that has already imported it.
 
-`forking.py --serve FD` is that process, and `forking.py SOCKET ARGUMENTS` stands for one node: the
-node writes to its output, ends when it ends, and gives it its exit status. A node forks its own
-scheduler and detokenizer too. Spawned, each would import SGLang again, which is most of a start.
+`script.py --serve FD MODULES` is that process, and `script.py SOCKET MODULE ARGUMENTS` stands for
+one node: the node writes to its output, ends when it ends, and gives it its exit status. A node
+forks its own processes too. Spawned, each would import the engine again, which is most of a start.
 
 A script for the engine's environment; the lab never imports it.
 """
@@ -21,14 +21,6 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-PRELOADED = (
-    "entrypoints.http_server",
-    "managers.scheduler",
-    "managers.tp_worker",
-    "model_executor.model_runner",
-    "models.registry",
-)
-
 
 def stand_for_node(address: str, arguments: list[str]) -> None:
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rw") as lines:
@@ -43,13 +35,13 @@ def stand_for_node(address: str, arguments: list[str]) -> None:
     sys.exit(status)
 
 
-def serve(listener: socket.socket) -> dict[str, Any]:
+def serve(listener: socket.socket, modules: list[str]) -> dict[str, Any]:
     """Exits when its input closes. It returns only in a new node, with that node's order."""
     # Imports make a million lasting objects, which each collection would walk again.
     gc.disable()
-    for module in PRELOADED:
+    for module in modules:
         with suppress(Exception):  # the node meets the error again, and logs it
-            importlib.import_module(f"sglang.srt.{module}")
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -89,14 +81,16 @@ def launch(arguments: list[str], env: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(env)
     sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
-    sys.argv[1:] = arguments
+    module, *sys.argv[1:] = arguments
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_args, **_kwargs: None
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda *_args, **_kwargs: fork  # type: ignore[assignment]
+    runpy.run_module(module, run_name="__main__")
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        launch(**serve(socket.socket(fileno=int(sys.argv[2]))))
+        launch(**serve(socket.socket(fileno=int(sys.argv[2])), sys.argv[3:]))
     else:
         stand_for_node(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,57 @@
+"""The command that starts one vLLM node."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lab import forking
+from lab.loopback import HOST
+from lab.models import Model
+from lab.venv import Venv
+
+ON_A_CPU = (
+    "--dtype=float32",
+    "--enforce-eager",
+    f"--kv-cache-memory-bytes={512 * 2**20}",
+    # On a CPU this is the share of RAM that must be free at the start.
+    "--gpu-memory-utilization=0.1",
+)
+PRELOADED = (
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.engine.core",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.llama",
+)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """What the nodes of one deployment have in common."""
+
+    venv: Venv
+    model: Model
+    fork: bool
+    context: int
+    cache_report: bool
+    env: Mapping[str, str]
+    """The variables that every process inherits. A node's `own` override them."""
+
+    def command(self, port: int, own: Mapping[str, str], keys: Sequence[str] = ()) -> list[str]:
+        return [
+            *("env", *(f"{name}={value}" for name, value in own.items())),
+            *self._program(),
+            *("serve", str(self.model.folder), "--served-model-name", self.model.name),
+            *(["--api-key", *keys] if keys else []),
+            *("--host", HOST, "--port", str(port), "--max-model-len", str(self.context)),
+            *(*ON_A_CPU, "--enable-prefix-caching"),
+            *(["--enable-prompt-tokens-details"] if self.cache_report else []),
+        ]
+
+    def _program(self) -> list[str]:
+        if not self.fork:
+            return [str(self.venv.folder / "bin/vllm")]
+        # Plugins join the path after the fork, so guarded and unguarded nodes share their imports.
+        forked = forking.launcher(self.venv.python, {**self.env, "PYTHONPATH": ""}, PRELOADED)
+        return [str(self.venv.python), *forked, "vllm.entrypoints.cli.main"]
