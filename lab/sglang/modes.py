@@ -24,6 +24,8 @@ class Mode:
     """The tiny model that drafts for it."""
     prefill_only: bool = False
     """Whether a pair's decode node goes without it."""
+    any_release: bool = False
+    """Whether its shims also fit the releases before SHIMMED_VERSION."""
 
 
 AMX = "--attention-backend=intel_amx"
@@ -81,6 +83,7 @@ MODES = {
             "--hicache-mem-layout=layer_first",
         ),
         shims=("hicache",),
+        any_release=True,
         prefill_only=True,
     ),
     "nixl": Mode(
@@ -116,7 +119,7 @@ def select(version: str, model: Model, names: Sequence[str]) -> list[Mode]:
             raise LabError(f"unknown mode {name!r}: choose {', '.join(MODES)}")
         chosen[name] = MODES[name]
     for name, mode in chosen.items():
-        if mode.shims is not None and version != SHIMMED_VERSION:
+        if mode.shims is not None and not mode.any_release and version != SHIMMED_VERSION:
             raise LabError(f"the lab runs {name} only on SGLang {SHIMMED_VERSION}")
         if mode.models and model.name not in mode.models:
             raise LabError(f"the mode {name} needs the model {' or '.join(mode.models)}")

@@ -16,9 +16,15 @@ def read(**given):
 @pytest.mark.parametrize(
     ("given", "wanted"),
     [
-        ({}, "admission,tags,seals,quarantine,sweep"),
-        ({"admission": "0", "sweep_bytes": "0", "wipe": "1"}, "tags,seals,quarantine,wipe"),
-        ({"strict": "1", "sweep_bytes": "0"}, "admission,tags,seals,quarantine,sweep,strict"),
+        ({}, "admission,tags,seals,quarantine,sweep,tier_salt"),
+        (
+            {"admission": "0", "sweep_bytes": "0", "wipe": "1"},
+            "tags,seals,quarantine,wipe,tier_salt",
+        ),
+        (
+            {"strict": "1", "sweep_bytes": "0"},
+            "admission,tags,seals,quarantine,sweep,strict,tier_salt",
+        ),
         ({"checks": " Require_Salt , admission"}, "admission,require_salt"),
         ({"checks": "prefill_hosts", "prefill_hosts": "a", "wipe": "0"}, "prefill_hosts"),
         ({"checks": "tags,sweep,strict", "sweep_bytes": "0"}, "tags,sweep,strict"),
@@ -56,9 +62,9 @@ def test_a_contradiction_or_a_lack_is_an_error(given, words):
 @pytest.mark.parametrize(
     ("given", "stopped", "left"),
     [
-        ({"require_salt": "1", "wipe": "1"}, ON_PAGES, "admission,require_salt"),
-        ({"sweep_bytes": "9"}, {Check.TAGS}, "admission"),
-        ({}, ON_TRANSFERS, "admission,tags,sweep"),
+        ({"require_salt": "1", "wipe": "1"}, ON_PAGES, "admission,require_salt,tier_salt"),
+        ({"sweep_bytes": "9"}, {Check.TAGS}, "admission,tier_salt"),
+        ({}, ON_TRANSFERS, "admission,tags,sweep,tier_salt"),
         ({"checks": "tags,sweep,strict"}, {Check.SWEEP}, "tags"),
     ],
 )

@@ -50,7 +50,7 @@ def test_an_adapter_is_installed_once():
     assert result.stdout == "serving\n"
     assert result.stderr == (
         "kvfence guard active: mode=enforce ranks=1 admission=1 tags=1 seals=1 quarantine=1 "
-        "sweep=1 strict=0 wipe=0 require_salt=0 prefill_hosts=0 salt_header=0\n"
+        "sweep=1 strict=0 wipe=0 require_salt=0 prefill_hosts=0 salt_header=0 tier_salt=1\n"
     )
 
 

@@ -1,10 +1,11 @@
-"""An SGLang 1.0.1 plugin that lets today's families and modes run on a CPU.
+"""An SGLang plugin that lets today's families and modes run on a CPU.
 
 It changes how layers compute and how memory is registered. The pools, allocators, caches and
 transfers stay the engine's own. LAB_SHIMS names what a model or a mode needs beyond the basics.
 """
 
 import os
+from importlib.metadata import version
 
 from . import layers, platform, weights
 
@@ -20,7 +21,8 @@ SHIMS = {
 
 
 def install() -> None:
-    platform.keep_amx_backend()
-    platform.interpret_triton()
+    if not version("sglang").startswith("0."):  # the earlier releases get only HiCache's shim
+        platform.keep_amx_backend()
+        platform.interpret_triton()
     for name in os.environ["LAB_SHIMS"].split():
         SHIMS[name]()

@@ -1,5 +1,6 @@
 """Shims for what SGLang expects of the machine: AMX, a GPU for Triton, and CUDA's host memory."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -31,13 +32,24 @@ def interpret_triton() -> None:
 
 
 def leave_host_memory_unpinned() -> None:
-    from sgl_kernel import transfer_kv_direct
     from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
 
     common._cuda_host_register = lambda *_args, **_kwargs: None
     torch.Tensor.pin_memory = lambda tensor, *_args, **_kwargs: tensor
     for module in (dsa, mha, mla):  # each imports it only on a GPU
-        module.transfer_kv_direct = transfer_kv_direct
+        module.transfer_kv_direct = _copy_slots
+
+
+def _copy_slots(
+    src_layers: Sequence[torch.Tensor],
+    dst_layers: Sequence[torch.Tensor],
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    page_size: int,
+) -> None:
+    del page_size  # the real kernel's hint for joining copies
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices].reshape(-1, *target.shape[1:])
 
 
 def register_kv_as_host_memory() -> None:

@@ -1,12 +1,11 @@
-"""Kernels that move KV between slots, or between a pool and HiCache's host tier."""
+"""A kernel that moves KV between slots."""
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-__all__ = ["copy_all_layer_kv_cache_cpu", "transfer_kv_direct"]
+__all__ = ["copy_all_layer_kv_cache_cpu"]
 
 
 def copy_all_layer_kv_cache_cpu(
@@ -19,15 +18,3 @@ def copy_all_layer_kv_cache_cpu(
         memory = (ctypes.c_char * (slots * size)).from_address(address)
         layer = torch.frombuffer(memory, dtype=torch.uint8).view(slots, size)
         layer[targets] = layer[sources]
-
-
-def transfer_kv_direct(
-    src_layers: Sequence[Tensor],
-    dst_layers: Sequence[Tensor],
-    src_indices: Tensor,
-    dst_indices: Tensor,
-    page_size: int,
-) -> None:
-    del page_size  # the real kernel's hint for joining copies
-    for source, target in zip(src_layers, dst_layers, strict=True):
-        target[dst_indices] = source[src_indices].reshape(-1, *target.shape[1:])

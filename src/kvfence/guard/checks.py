@@ -15,11 +15,12 @@ class Check(StrEnum):
     REQUIRE_SALT = "require_salt"
     PREFILL_HOSTS = "prefill_hosts"
     SALT_HEADER = "salt_header"
+    TIER_SALT = "tier_salt"
 
 
-# These read no KV bytes and follow no pages, so they work on any layout, tier and transport.
+# These read no KV bytes and follow no pages, so they work on any layout and transport.
 STAND_ALONE = frozenset(
-    {Check.ADMISSION, Check.REQUIRE_SALT, Check.PREFILL_HOSTS, Check.SALT_HEADER}
+    {Check.ADMISSION, Check.REQUIRE_SALT, Check.PREFILL_HOSTS, Check.SALT_HEADER, Check.TIER_SALT}
 )
 ON_PAGES = frozenset(Check) - STAND_ALONE
 ON_BYTES = frozenset({Check.SEALS, Check.SWEEP, Check.STRICT, Check.WIPE})

@@ -10,6 +10,8 @@ import sglang
 from kvfence.guard.checks import ON_PAGES, ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import PREFIX, Mode, Settings
+from kvfence.guard.sglang import tiers
+from kvfence.guard.tiers import uncovered
 
 TESTED = ("0.5.19", "0.5.23", "1.0.1")
 
@@ -67,7 +69,9 @@ def in_force(arguments: Any, settings: Settings) -> frozenset[Check]:
         "prefill": {Check.SWEEP, Check.STRICT, Check.PREFILL_HOSTS},
         "decode": set(),
     }[role(arguments)]  # fmt: skip
-    return checks if settings.mode is Mode.ENFORCE else checks - {Check.QUARANTINE, Check.WIPE}
+    if settings.mode is Mode.ENFORCE:
+        return checks
+    return checks - {Check.QUARANTINE, Check.WIPE, Check.TIER_SALT}
 
 
 def check_settings(arguments: Any, settings: Settings) -> None:
@@ -96,7 +100,8 @@ def by_arguments(arguments: Any) -> dict[str, str]:
         for name, (covered, stopped) in _SINCE_1_0.items()
         if getattr(arguments, name, None) not in covered and sglang.__version__.startswith("0.")
     ]
-    return merged(dict.fromkeys(stopped, why) for why, stopped in causes)
+    by_tiers = uncovered(tiers.found(arguments))
+    return merged([*(dict.fromkeys(stopped, why) for why, stopped in causes), by_tiers])
 
 
 def by_scheduler(arguments: Any, scheduler: Any, checks: frozenset[Check]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from kvfence.guard.checks import Check
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.sglang import coverage
+from kvfence.guard.sglang import coverage, tiers
 from kvfence.guard.sglang.aborts import Aborts
 from kvfence.guard.sglang.admission import PAST_LIMIT, Admission, Half, longest_prompt
 from kvfence.guard.sglang.node import Node
@@ -44,6 +44,7 @@ class _Guard:
         if Check.TAGS in self._uncovered:
             settings.require_covered(monitor.checks, self._uncovered)
         coverage.check_settings(arguments, settings)
+        tiers.prepare(monitor, arguments)
         self._aborts = Aborts(monitor)
         # Admission alone also ends both halves together.
         admits = Check.ADMISSION in monitor.checks and monitor.enforcing

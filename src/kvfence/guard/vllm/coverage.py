@@ -5,6 +5,8 @@ from typing import Any
 from kvfence.guard.checks import ON_PAGES, ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import Mode, Settings
+from kvfence.guard.tiers import uncovered as by_tiers
+from kvfence.guard.vllm import tiers
 
 TESTED = ("0.33.0",)
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
@@ -17,7 +19,7 @@ def in_force(config: Any, settings: Settings) -> frozenset[Check]:
     checks = settings.wanted
     if config.kv_transfer_config is None:
         checks -= ON_TRANSFERS
-    return checks if settings.mode is Mode.ENFORCE else checks - {Check.WIPE}
+    return checks if settings.mode is Mode.ENFORCE else checks - {Check.WIPE, Check.TIER_SALT}
 
 
 def check_modes(config: Any, settings: Settings) -> None:
@@ -30,7 +32,7 @@ def check_modes(config: Any, settings: Settings) -> None:
     uncovered[Check.SALT_HEADER] = "salt_header is for SGLang only: vllm-router keeps the salt"
     if config.kv_transfer_config is not None and Check.SEALS not in checks:
         uncovered.setdefault(Check.TAGS, "on a vLLM pair, tags need seals and quarantine")
-    settings.require_covered(checks, uncovered)
+    settings.require_covered(checks, by_tiers(tiers.found(config)) | uncovered)
     if Check.SEALS in checks and not settings.key:
         raise GuardError("a prefill or decode node needs KVFENCE_GUARD_KEY, the same on all")
 

@@ -13,7 +13,7 @@ from kvfence.guard.checks import ON_PAGES, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm import coverage, hooks, stand_alone
+from kvfence.guard.vllm import coverage, hooks, stand_alone, tiers
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 from kvfence.guard.vllm.seals import Sealer
@@ -71,6 +71,7 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
     else:
         stand_alone.attach(monitor, scheduler)
         cache = {"page_size": scheduler.block_size}
+    tiers.attach(monitor, scheduler)
     monitor.activate(
         {
             "engine": "vllm",
