@@ -7,6 +7,11 @@ PUBLISHED, SECRET = {"published": fact("a port")}, Unresolved("a Secret")
 REQUIRED = {"KVFENCE_GUARD_REQUIRE_SALT": "1"}
 HEADER = {"KVFENCE_GUARD_SALT_HEADER": "1"}
 LMCACHE = {"kv_transfer_config": '{"kv_connector": "LMCacheConnectorV1"}'}
+TIER_SALT = {"env": {"KVFENCE_GUARD_CHECKS": "tier_salt"}, "more": {"events": [GUARD]}}
+
+
+def connector(name, module=None):
+    return {"kv_transfer_config": {"kv_connector": name, "kv_connector_module_path": module}}
 
 
 def live(*routes):
@@ -50,7 +55,21 @@ CASES = {
         ("pass", sglang(version="0.5.20", hicache_storage_backend="file"), gateway()),
         ("fail", sglang(version="0.5.20", enable_lmcache=True)),
         ("inconclusive", sglang(version=None, enable_lmcache=True)),
-        ("inconclusive", sglang(enable_flexkv=True), gateway()),
+        ("fail", sglang(enable_flexkv=True), gateway()),
+        ("fail", sglang(radix_cache_backend="flexkv", **TIER_SALT), gateway()),
+        ("inconclusive", sglang(radix_cache_backend="ours"), gateway()),
+        ("pass", sglang(enable_unified_cache_external_linker=True), gateway()),
+        ("pass", sglang(version="0.5.19", hicache_storage_backend="file", **TIER_SALT), gateway()),
+        ("fail", sglang(version="0.5.19", hicache_storage_backend="file", env=TIER_SALT["env"])),
+        ("fail", sglang(version="0.5.19", hicache_storage_backend="x", more={"events": [GUARD]})),
+        ("fail", vllm(**connector("ExampleConnector"))),
+        ("pass", vllm(**connector("ExampleConnector"), **TIER_SALT), gateway()),
+        ("pass", vllm(**connector("OffloadingConnector")), gateway()),
+        ("pass", vllm(kv_offloading_size=4), gateway()),
+        ("inconclusive", vllm(version=None, **connector("OffloadingConnector")), gateway()),
+        ("inconclusive", vllm(**connector("OffloadingConnector", "ours.kv")), gateway()),
+        ("inconclusive", vllm(**connector("OurOffloadingConnector")), gateway()),
+        ("pass", vllm(**connector("LMCacheMPConnector", "lmcache.integration.vllm.mp")), gateway()),
     ],
     "weak-block-hash": [
         ("pass", vllm()),

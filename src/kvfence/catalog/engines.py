@@ -68,6 +68,8 @@ class Tier(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     names: str = ""
     salt: Literal["kept", "dropped", "untraced"] = "untraced"
     fixed: str = ""
+    since: str = ""
+    guard: bool = False
 
 
 class TierSigns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -11,7 +11,7 @@ from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache, tiers
-from kvfence.check.rules.helpers.guard import requires_salt, takes_salt_header
+from kvfence.check.rules.helpers.guard import enforces, requires_salt, takes_salt_header
 from kvfence.check.rules.helpers.nodes import behind_gateway
 from kvfence.check.rules.helpers.routers import behaviour, title
 from kvfence.check.rules.helpers.settings import as_typed, has, known_version, label, version
@@ -64,12 +64,12 @@ def _forwards_header(router: Node) -> bool:
 def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
     release = version(node)
     for tier, on in tiers(node):
-        if tier.salt == "kept" or (tier.fixed and release and release >= Version(tier.fixed)):
+        if _keeps_salt(tier, release) or (tier.guard and enforces(node, "tier_salt")):
             continue
         if on.unknown:
             if relied_on:
                 yield on.inconclusive(node)
-        elif tier.salt == "untraced":
+        elif tier.salt != "dropped":
             if relied_on:
                 summary = f"It is not known whether {tier.title} keeps the salt."
                 yield Inconclusive(node, summary, _TEST, [on.at])
@@ -81,7 +81,16 @@ def _tiers(node: Node, relied_on: bool) -> Iterator[Result]:
                 f"On {label(node)}, {tier.title} ignores the salt, so tenants share what it stores."
             )
             remedy = f"Upgrade to {tier.fixed} or later, or remove" if tier.fixed else "Remove"
-            yield Fail(node, summary, f"{remedy} {tier.title} ({as_typed(tier.flag)}).", [on.at])
+            remedy += f" {tier.title} ({as_typed(tier.flag)})."
+            if tier.guard:
+                remedy += " Or run the guard with its tier_salt check, which salts the keys."
+            yield Fail(node, summary, remedy, [on.at])
+
+
+def _keeps_salt(tier: catalog.Tier, release: Version | None) -> bool:
+    if first := tier.fixed or tier.since:
+        return release is not None and release >= Version(first)
+    return tier.salt == "kept"
 
 
 def _engine(node: Node, enforced: bool) -> Iterator[Result]:
@@ -144,14 +153,15 @@ RULE = Rule(
         text="""
         A salt can be lost with no error, and tenants then share the cache. sglang-router 0.3.2
         drops it on chat, responses and `/generate`. SGLang ignores it on `/v1/messages` before
-        1.0.1, in HiCache storage before 0.5.20 and in LMCache before 0.5.21. vLLM's
-        LMCacheConnectorV1 and HF3FS connector are reported to drop it.
+        1.0.1, in HiCache storage before 0.5.20, in LMCache before 0.5.21 and in FlexKV. On vLLM,
+        LMCacheConnectorV1, HF3FSKVConnector and ExampleConnector drop it.
 
         A gateway tests that the salt works on each route, and a guard can refuse a request without
         one. With its `salt_header` check on every node that caches, the guard takes the salt from a
         header instead, which passes sglang-router 0.3.2 and works on `/v1/messages`. None of these
-        can see into a cache tier. Where salts are relied on, a tier whose handling of them was
-        never traced is inconclusive.
+        can see into a cache tier. The guard's `tier_salt` check does: where it is seen in force, it
+        clears HiCache storage, decode offload and ExampleConnector. Where salts are relied on, a
+        tier whose handling of them was never traced is inconclusive.
         """,
         remedy="Upgrade or remove the part that the finding names, and confirm with `kvfence "
         "audit --salted`.",

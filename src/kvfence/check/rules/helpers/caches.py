@@ -13,7 +13,11 @@ from kvfence.check.rules.helpers.settings import Setting, as_typed, setting, swi
 
 # In JSON or a repr, at any depth.
 _CONNECTOR = re.compile(r"""kv_connector['"]?\s*[=:]\s*(?:['"]([^'"]*)|None|null)""")
-_MODULE = re.compile(r"""kv_connector_module_path['"]?\s*[=:]\s*(?!\s|None|null|''|"")""")
+# Any but those of vLLM and LMCache themselves.
+_MODULE = re.compile(
+    r"""kv_connector_module_path['"]?\s*[=:]\s*(?!\s|None|null|''|""|"""
+    r"""['"](?:vllm\.distributed\.kv_transfer|lmcache\.integration\.vllm)\.)"""
+)
 _OFF = ("", "0", "0.0", "false", "none", "null", "off", "[]", "{}")
 # Kubernetes sets these for every Service in the namespace.
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_|$)")
@@ -71,11 +75,7 @@ def _has_unknown_connector(flag: str, value: object, tier_patterns: list[str]) -
         if len(names) > 1:
             names = [name for name in names if name != "MultiConnector"]
         # A module may give any class a known name, and a part left open may be a connector.
-        if (
-            not names
-            or "Unresolved(" in text
-            or (_MODULE.search(text) and not _lists(text, tier_patterns))
-        ):
+        if not names or "Unresolved(" in text or _MODULE.search(text):
             return True
     else:
         names = re.findall(r"\w+", text)
