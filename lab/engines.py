@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import litellm, llamacpp, sglang, vllm
+from lab import litellm, llamacpp, lmcache, sglang, vllm
 from lab.deployment import Deployment
 from lab.errors import LabError
 
@@ -31,6 +31,7 @@ ENGINES = {
     "vllm": Engine("vLLM", vllm.VERSIONS, vllm.install, (vllm.single, vllm.pair)),
     "llamacpp": Engine("llama.cpp", (), llamacpp.install, (llamacpp.single,)),
     "litellm": Engine("LiteLLM", (), litellm.install, ()),  # a proxy, started only from Python
+    "lmcache": Engine("LMCache", (), lmcache.install, ()),  # a tier for vLLM, likewise
 }
 
 

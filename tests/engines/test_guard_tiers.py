@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from lab import LabError, plugins, sglang, vllm
+from lab import LabError, lmcache, plugins, sglang, vllm
 from tests.engines.calls import call, until
 
 pytestmark = pytest.mark.engine
@@ -133,6 +133,20 @@ class TestVllmConnectors:
             assert ask(node, "c").cached == 0
             loaded = ask(node, "a")
             assert (loaded.cached, text(loaded)) == (STORED, text(computed))
+
+    def test_lmcaches_server_keeps_the_salt(self, tmp_path, kvfence_audit):
+        env = lmcache.environment(guard("require_salt,tier_salt"))
+        flags = ["--no-enable-prefix-caching"]  # so that every hit is the tier's
+        with (
+            lmcache.server(tmp_path / "server") as config,
+            connected(config, tmp_path, "node", env, flags) as node,
+        ):
+            computed = ask(node, "a")
+            until(lambda: ask(node, "a").cached, "the chunks to be stored", 20)
+            loaded = ask(node, "a")
+            assert (computed.cached, loaded.cached, text(loaded)) == (0, STORED, text(computed))
+            assert ask(node, "b").cached == 0
+            assert kvfence_audit(node.url, *AUDIT)[0] == 0
 
     def test_one_that_cannot_be_salted_does_not_start(self, tmp_path):
         config = transfer("MultiConnector", connectors=[transfer("LMCacheConnectorV1")])

@@ -21,8 +21,8 @@ SHIMS = {
 
 
 def install() -> None:
-    if not version("sglang").startswith("0."):  # the earlier releases get only HiCache's shim
+    if not version("sglang").startswith("0."):  # the lab has AMX kernels only from 1.0 on
         platform.keep_amx_backend()
-        platform.interpret_triton()
+    platform.interpret_triton()
     for name in os.environ["LAB_SHIMS"].split():
         SHIMS[name]()
