@@ -167,14 +167,15 @@ def test_a_block_is_wiped_once_for_each_use():
 
 
 class TestCoverage:
-    def config(self, connector="NixlConnector", pipeline=1, **extra):
+    def config(self, connector="NixlConnector", pipeline=1, method=None, **extra):
         sizes = dict.fromkeys(("data", "decode_context", "prefill_context"), 1)
         sizes = {f"{k}_parallel_size": v for k, v in (sizes | {"pipeline": pipeline}).items()}
+        off = dict.fromkeys(("enable_elastic_ep", "enable_fault_tolerance"), False)
         return SimpleNamespace(
-            parallel_config=SimpleNamespace(distributed_executor_backend="mp", **sizes),
+            parallel_config=SimpleNamespace(distributed_executor_backend="mp", **sizes, **off),
             model_config=SimpleNamespace(is_encoder_decoder=False, is_diffusion=False),
             cache_config=SimpleNamespace(kv_offloading_size=None),
-            speculative_config=None,
+            speculative_config=method and SimpleNamespace(method=method),
             ec_transfer_config=None,
             kv_transfer_config=SimpleNamespace(
                 kv_connector=connector,
@@ -199,6 +200,7 @@ class TestCoverage:
         [
             ({"connector": "LMCacheConnectorV1"}, "LMCache"),
             ({"pipeline": 2}, "pipeline"),
+            ({"method": "custom_class"}, "speculation by 'custom_class'"),
             ({"bidirectional_kv_xfer": True}, "bidirectional"),
         ],
     )

@@ -42,7 +42,8 @@ def is_first_process() -> bool:
 
 
 def folder() -> Path:
-    if is_first_process():
+    # Ray copies the variable to its workers on other machines.
+    if is_first_process() or not Path(os.environ[_FOLDER]).is_dir():
         path, creator = tempfile.mkdtemp(prefix="kvfence-guard-"), os.getpid()
         os.environ[_FOLDER] = path
         atexit.register(_remove, path, creator)

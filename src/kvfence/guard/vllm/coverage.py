@@ -11,6 +11,8 @@ from kvfence.guard.vllm import tiers
 TESTED = ("0.33.0",)
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
 _LAYOUTS = {"FullAttentionSpec": "mha", "MLAAttentionSpec": "mla"}
+# These drafters keep no KV, or keep it in the request's own blocks.
+_SPECULATION = "ngram ngram_gpu suffix draft_model eagle eagle3 mtp dflash dspark"
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 
 
@@ -22,9 +24,10 @@ def in_force(config: Any, settings: Settings) -> frozenset[Check]:
     return checks if settings.mode is Mode.ENFORCE else checks - {Check.WIPE, Check.TIER_SALT}
 
 
-def check_modes(config: Any, settings: Settings) -> None:
+def check_modes(config: Any, settings: Settings, known_scheduler: bool = True) -> None:
     checks, uncovered = in_force(config, settings), dict[str, str]()
-    if found := [name for name, is_on in _modes(config).items() if is_on]:
+    modes = _modes(config) | {"a scheduler that is not built on its own": not known_scheduler}
+    if found := [name for name, is_on in modes.items() if is_on]:
         uncovered = dict.fromkeys(ON_PAGES, f"not covered on vLLM: {', '.join(found)}")
     uncovered[Check.PREFILL_HOSTS] = (
         "KVFENCE_GUARD_PREFILL_HOSTS is for SGLang only: here seals bind the host"
@@ -40,14 +43,15 @@ def check_modes(config: Any, settings: Settings) -> None:
 def _modes(config: Any) -> dict[str, object]:
     """Those in which the guard cannot follow the blocks, each with whether it is on."""
     parallel, model = config.parallel_config, config.model_config
+    method = config.speculative_config and config.speculative_config.method
     modes = {
-        "speculative decoding": config.speculative_config is not None,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
+        f"speculation by {method!a}": method not in (None, *_SPECULATION.split()),
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        "fault tolerance": parallel.enable_fault_tolerance,
         "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
-        "an executor other than uni or mp": parallel.distributed_executor_backend
-        not in ("uni", "mp"),
+        "an executor other than uni, mp or ray": parallel.distributed_executor_backend
+        not in ("uni", "mp", "ray"),
         "KV offloading": config.cache_config.kv_offloading_size is not None,
         "an encoder cache connector": config.ec_transfer_config is not None,
         "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
@@ -55,6 +59,7 @@ def _modes(config: Any) -> dict[str, object]:
     if (transfer := config.kv_transfer_config) is None:
         return modes
     return modes | {
+        "pipeline stages on a pair": parallel.pipeline_parallel_size > 1,
         f"the KV connector {transfer.kv_connector!a}": transfer.kv_connector not in _CONNECTORS
         or transfer.kv_connector_module_path,
         "bidirectional KV transfer": transfer.get_from_extra_config("bidirectional_kv_xfer", False),

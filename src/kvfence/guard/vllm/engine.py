@@ -12,8 +12,8 @@ from vllm.v1.engine.core import EngineCore
 from kvfence.guard.checks import ON_PAGES, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
-from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm import coverage, hooks, stand_alone, tiers
+from kvfence.guard.patching import Original, around, require
+from kvfence.guard.vllm import cores, coverage, hooks, stand_alone, tiers
 from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 from kvfence.guard.vllm.seals import Sealer
@@ -35,43 +35,57 @@ def install(monitor: Monitor) -> None:
     def create_engine_config(original: Original, *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
         attempt(partial(_check, monitor, config))  # so as not to load the model first
+        attempt(partial(_attach_front, monitor))
         return config
 
     # The engine's process loads its plugins from inside EngineCore.__init__, too late to wrap that.
     def initialize_kv_caches(original: Original, core: Any, config: Any) -> Any:
         attempt(partial(_check, monitor, config))
         starting[:] = [core]
+        attempt(partial(await_scheduler, config))
         return original(core, config)
 
-    def new_scheduler(original: Original, scheduler: Any, *args: Any, **kw: Any) -> None:
-        original(scheduler, *args, **kw)
+    def await_scheduler(config: Any) -> None:
+        around(config.scheduler_config.get_scheduler_cls(), "__init__", new_scheduler)
+
+    def new_scheduler(original: Original, scheduler: Any, *args: Any, **given: Any) -> None:
+        original(scheduler, *args, **given)
         if starting:
-            attempt(partial(_start, monitor, starting.pop(), scheduler))
+            attempt(partial(_start, monitor, starting.pop(), scheduler, given))
 
     around(EngineArgs, "create_engine_config", create_engine_config)
     around(EngineCore, "_initialize_kv_caches", initialize_kv_caches, "vllm_config")
-    around(Scheduler, "__init__", new_scheduler, "vllm_config", "kv_cache_config")
+    require(Scheduler, "__init__", "vllm_config", "kv_cache_config")
+    setattr(EngineCore, cores.CALL, lambda _: cores.report(monitor))
+
+
+def _attach_front(monitor: Monitor) -> None:
+    from kvfence.guard.vllm import front  # which the cores and ranks need not import
+
+    front.install(monitor)
 
 
 def _check(monitor: Monitor, config: Any) -> None:
     monitor.checks = coverage.in_force(config, monitor.settings)
-    coverage.check_modes(config, monitor.settings)
-    if not issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler):
-        raise GuardError("not covered on vLLM: a scheduler that is not built on its own")
+    is_built_on_vllms = issubclass(config.scheduler_config.get_scheduler_cls(), Scheduler)
+    coverage.check_modes(config, monitor.settings, is_built_on_vllms)
     if getattr(vllm.envs, "VLLM_USE_RUST_FRONTEND", False):
         raise GuardError("not covered on vLLM: the Rust front end")
     if monitor.settings.public_prefixes:
         read_declarations(monitor.settings.public_prefixes)
 
 
-def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
-    config, version = scheduler.vllm_config, vllm.__version__.partition("+")[0]
+def _start(monitor: Monitor, core: Any, scheduler: Any, given: dict[str, Any]) -> None:
+    """`given` has the scheduler's arguments, which one of the operator's own need not keep."""
+    config, block_size = given["vllm_config"], given["block_size"]
+    version = vllm.__version__.partition("+")[0]
     if Check.TAGS in monitor.checks:
         cache = _follow_blocks(monitor, core, scheduler)
     else:
-        stand_alone.attach(monitor, scheduler)
-        cache = {"page_size": scheduler.block_size}
-    tiers.attach(monitor, scheduler)
+        limit = stand_alone.longest_prompt(config, given["kv_cache_config"], block_size)
+        stand_alone.attach(monitor, scheduler, limit)
+        cache = {"page_size": block_size}
+    tiers.attach(monitor, config, scheduler)
     monitor.activate(
         {
             "engine": "vllm",
@@ -79,7 +93,7 @@ def _start(monitor: Monitor, core: Any, scheduler: Any) -> None:
             "role": coverage.role(config),
             **cache,
             "scheduler": "async" if config.scheduler_config.async_scheduling else "sync",
-            "public_blocks": share_public_prefixes(monitor, config, scheduler.block_size),
+            "public_blocks": share_public_prefixes(monitor, config, block_size),
         }
     )
 

@@ -19,6 +19,7 @@ class RequestState:
 
 
 current: ContextVar[RequestState | None] = ContextVar("kvfence_request", default=None)
+over_http = False  # whether this process runs vLLM's own API server
 
 
 class RefusalStatus:

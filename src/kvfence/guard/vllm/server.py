@@ -5,7 +5,6 @@ from typing import Any
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.launchers import app as launcher
 from vllm.entrypoints.launchers.api_server import entry
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from kvfence.guard import counters
@@ -13,14 +12,16 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import EXIT_STATUS, RESTART_STATUS, Monitor
 from kvfence.guard.patching import Original, around
+from kvfence.guard.vllm import refusals
 from kvfence.guard.vllm.refusals import RefusalStatus, current
-from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
+from kvfence.guard.vllm.seals import scope_of
 
 _MESSAGES = frozenset(reason.message for reason in Reason)
 
 
 def install(monitor: Monitor) -> None:
     def add_middleware(original: Original, args: Any, app: Any, tasks: Any) -> None:
+        refusals.over_http = True
         if monitor.enforcing:
             app.add_middleware(RefusalStatus)
         original(args, app, tasks)
@@ -35,12 +36,6 @@ def install(monitor: Monitor) -> None:
             "_with_kv_transfer_rejection_cleanup",
             _note_scope,
             *("awaitable", "request"),
-        )
-        around(
-            AsyncLLM,
-            "notify_kv_transfer_request_rejected",
-            _notify_prefill,
-            *("request_id", "kv_transfer_params"),
         )
 
 
@@ -74,15 +69,3 @@ def _note_scope(
     if state := current.get():
         state.scope = scope_of(getattr(request, "cache_salt", None))
     return original(serving, awaitable, request, *args, **kw)
-
-
-async def _notify_prefill(
-    original: Original, client: Any, request_id: str, params: Any, **kwargs: Any
-) -> None:
-    """After any error, vLLM has prefill free the blocks that the caller named, whoever's they are.
-
-    The scheduler has seen to a request that reached it. For one that did not, it needs the scope.
-    """
-    state = current.get()
-    if state and not state.submitted:
-        await original(client, request_id, {**params, SCOPE_FIELD: state.scope}, **kwargs)

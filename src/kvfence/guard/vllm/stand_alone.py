@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
@@ -17,7 +18,8 @@ class Refusals:
     """Ends requests with a 400, which leaves with the next step's outputs."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._finish = require(scheduler, "finish_requests", "request_ids", "finished_status")
+        require(SchedulerInterface, "finish_requests", "request_ids", "finished_status")
+        self._finish = scheduler.finish_requests
         self._by_client: dict[int, list[Any]] = defaultdict(list)
 
     def end(self, request: Any, reason: Reason) -> None:
@@ -34,12 +36,13 @@ class Refusals:
         return outputs
 
 
-def attach(monitor: Monitor, scheduler: Any) -> None:
-    refusals, limit = Refusals(scheduler), _longest_prompt(scheduler)
+def attach(monitor: Monitor, scheduler: Any, limit: int) -> None:
+    """Uses only `SchedulerInterface`, so that it fits a scheduler of any class."""
+    refusals, is_admitted = Refusals(scheduler), require(scheduler, "has_request")
 
     @monitor.hook
     def rejection(request: Any) -> Reason | None:
-        if request.request_id in scheduler.requests or request.abort_immediately:
+        if is_admitted(request.request_id) or request.abort_immediately:
             return None
         monitor.count("screened")
         if Check.REQUIRE_SALT in monitor.checks and not request.cache_salt:
@@ -59,14 +62,15 @@ def attach(monitor: Monitor, scheduler: Any) -> None:
     def update(original: Original, *args: Any, **kwargs: Any) -> Any:
         return refusals.deliver(original(*args, **kwargs))
 
-    around(scheduler, "add_request", add_request, "request")
-    around(scheduler, "update_from_output", update, "scheduler_output", "model_runner_output")
+    require(SchedulerInterface, "add_request", "request")
+    around(scheduler, "add_request", add_request)
+    around(scheduler, "update_from_output", update)
 
 
-def _longest_prompt(scheduler: Any) -> int:
+def longest_prompt(config: Any, cache: Any, block_size: int) -> int:
     """In other layouts blocks do not count tokens, and vLLM's own test at start has to do."""
-    cache, context = scheduler.kv_cache_config, int(scheduler.max_model_len)
+    context = int(config.model_config.max_model_len)
     kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
     if kinds not in (["FullAttentionSpec"], ["MLAAttentionSpec"]):
         return context
-    return min(context, int((cache.num_blocks - 1) * scheduler.block_size))  # less the null block
+    return min(context, int((cache.num_blocks - 1) * block_size))  # less the null block

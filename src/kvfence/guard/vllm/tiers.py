@@ -74,8 +74,8 @@ def _lmcache_takes_salt() -> bool:
     return "cache_salt" in inspect.signature(lookup).parameters
 
 
-def attach(monitor: Monitor, scheduler: Any) -> None:
-    tiers = list(found(scheduler.vllm_config))
+def attach(monitor: Monitor, config: Any, scheduler: Any) -> None:
+    tiers = list(found(config))
     warn(monitor, tiers)
     if Check.TIER_SALT in monitor.checks and any(tier.salt is Salt.ADDED for tier in tiers):
         _salt_example_connector(scheduler.requests)
