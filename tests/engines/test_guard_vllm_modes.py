@@ -1,0 +1,210 @@
+"""The guard on real vLLM with speculation, data parallelism and more. Use -s for the figures."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvfence.guard.errors import Reason
+from lab import tiny, vllm
+from lab.workload import greedy, mixed
+from tests.engines.calls import call, until
+from tests.engines.vllm_rig import BLOCK, changed_while_decoding, complete, started, words
+
+pytestmark = pytest.mark.engine
+
+TINY = {"model": "tiny-llama", "fork": True}
+ASYNC = {"env": {"LAB_ASYNC": "1"}}
+EVERY_CHECK = {"strict": 1, "wipe": 1, "require_salt": 1}
+
+
+def speculation(method, folders):
+    config = {"method": method, "num_speculative_tokens": 3}
+    if method == "ngram":
+        config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    else:
+        folder = folders.mktemp("draft") / method
+        shutil.copytree(tiny.build("tiny-llama"), folder)
+        # With other positions, the model's own weights guess some of its tokens and miss others.
+        changes = {"rope_theta": 2000.0}
+        if method == "eagle":
+            changes = {"num_hidden_layers": 1}
+            config["draft_load_config"] = {"load_format": "dummy"}
+        shape = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(shape | changes))
+        config["model"] = str(folder)
+    return [f"--speculative-config={json.dumps(config)}"]
+
+
+def replies(rig):
+    return greedy(rig.url, tokens=24, prefix=2 * BLOCK)
+
+
+def serves_a_mixed_load(rig, *nodes):
+    before = [rig.guard(node, "violations_total") for node in nodes]
+    result = mixed(rig.url, 100, prefix=2 * BLOCK, fresh=(1, 40), reply=(2, 40), concurrency=12)
+    print(f"\n{dict(result.outcomes)} in {result.seconds:.0f} s, {result.cached_tokens} cached")
+    assert result.outcomes.keys() == {"ok", "aborted"}, result.errors
+    assert result.outcomes.total() == 100
+    assert result.cached_tokens
+    assert [rig.guard(node, "violations_total") for node in nodes] == before
+    assert rig.guard(nodes[-1], 'requests_total{outcome="verified"}') >= result.outcomes["ok"]
+
+
+def drafts(rig, node):
+    """How many drafted tokens were accepted, and how many rejected."""
+    accepted, drafted = (
+        rig.figure(node, f"vllm:spec_decode_num_{name}_tokens_total")
+        for name in ("accepted", "draft")
+    )
+    print(f"\n{accepted:.0f} of {drafted:.0f} drafted tokens accepted")
+    return accepted, drafted - accepted
+
+
+class OneNode:
+    """What must hold of any set-up with tags and the sweep."""
+
+    def test_greedy_replies_equal_the_unguarded(self, rig, unguarded):
+        assert replies(rig) == unguarded
+
+    def test_a_mixed_load_raises_no_alarm(self, rig):
+        serves_a_mixed_load(rig, "engine")
+
+    def test_a_use_after_free_is_refused(self, rig):
+        rig.mailbox.put("free")
+        assert complete(rig.url, words("victim", 70), "victim", 60).refused(Reason.STALE_TAG)
+        assert complete(rig.url, words("victim", 70), "victim").cached == 0
+
+    def test_a_changed_block_is_refused(self, rig):
+        answer, _, again = changed_while_decoding(rig, "a")
+        assert answer.refused(Reason.OVERWRITTEN)
+        assert (again.status, again.cached) == (200, 0)
+
+
+@pytest.fixture(scope="module")
+def unguarded(tmp_path_factory):
+    with started(vllm.single, tmp_path_factory, None, **TINY) as rig:
+        return replies(rig)
+
+
+class TestSpeculation(OneNode):
+    SETUPS = {  # noqa: RUF012
+        "ngram": ("ngram", {}),
+        "draft": ("draft_model", {}),
+        "draft-async-strict": ("draft_model", ASYNC | EVERY_CHECK),
+        "eagle-strict": ("eagle", EVERY_CHECK),
+    }
+
+    @pytest.fixture(scope="class", params=SETUPS)
+    @classmethod
+    def rig(cls, request, tmp_path_factory):
+        method, settings = cls.SETUPS[request.param]
+        flags = speculation(method, tmp_path_factory)
+        with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **TINY | settings) as r:
+            r.method = method
+            yield r
+
+    def test_drafts_are_accepted_and_rejected(self, rig):
+        replies(rig)
+        accepted, rejected = drafts(rig, "engine")
+        assert rejected
+        assert accepted or rig.method == "eagle"  # whose weights are random
+
+
+class TestSpeculationOnAPair:
+    @pytest.fixture(scope="class", params=["draft_model", "eagle"])
+    @classmethod
+    def rig(cls, request, tmp_path_factory):
+        flags = speculation(request.param, tmp_path_factory)
+        settings = TINY | EVERY_CHECK
+        with started(vllm.pair, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+            yield rig
+
+    def test_greedy_replies_equal_the_unguarded(self, rig, unguarded):
+        assert replies(rig) == unguarded
+
+    @pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK + 1])
+    def test_a_transfer_is_verified_wherever_the_drafts_fall(self, rig, length):
+        for _ in ("computed", "cached"):
+            assert complete(rig.url, words("edge", length), "a", 12).status == 200
+
+    def test_a_mixed_load_raises_no_alarm(self, rig):
+        serves_a_mixed_load(rig, "prefill", "decode")
+        assert any(drafts(rig, "decode"))
+
+    def test_a_flipped_byte_is_refused(self, rig):
+        rig.mailbox.put("flip")
+        assert complete(rig.url, words("flipped", 70), "a").refused(Reason.BAD_SEAL)
+
+
+class TestDataParallelism(OneNode):
+    """Two engine cores behind two API servers."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def rig(cls, tmp_path_factory):
+        flags, settings = ["--data-parallel-size=2"], TINY | EVERY_CHECK
+        with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+            yield rig
+
+    def test_every_server_counts_each_cores_requests_once(self, rig):
+        assert rig.log("engine").count("kvfence guard active") == 2
+        before = rig.guard("engine", "screened_total")
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(lambda _: complete(rig.url, "a", None), range(16)))
+        assert all(answer.refused(Reason.NO_SALT) for answer in answers)
+        assert {rig.guard("engine", "screened_total") for _ in range(8)} == {before + 16}
+        assert rig.guard("engine", 'check{check="tags"}') == 1
+        for core in "01":
+            served = f'vllm:prompt_tokens_total{{engine="{core}"'
+            until(lambda: complete(rig.url, "a", "a") and rig.figure("engine", served), "each")  # noqa: B023
+
+
+class TestPipelineStages(OneNode):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def rig(cls, tmp_path_factory):
+        flags, settings = ["--pipeline-parallel-size=2"], TINY | EVERY_CHECK
+        with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+            assert "ranks=2" in rig.log("engine")
+            yield rig
+
+
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+class TestChecksThatStandAlone:
+    @pytest.fixture(scope="class", params=["example", "multi", "offload"])
+    @classmethod
+    def rig(cls, request, tmp_path_factory):
+        disk = connector("ExampleConnector", shared_storage_path=str(tmp_path_factory.mktemp("kv")))
+        config = {
+            "example": disk,
+            "multi": connector("MultiConnector", connectors=[disk]),
+            "offload": connector("OffloadingConnector", cpu_bytes_to_use=1 << 24),
+        }[request.param]
+        flags = [f"--kv-transfer-config={json.dumps(config)}"]
+        settings = TINY | {"checks": "admission,require_salt"}
+        with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+            yield rig
+
+    def test_a_salt_is_required(self, rig):
+        for stream in (False, True):
+            assert complete(rig.url, words("alone", 40), None, stream=stream).refused(
+                Reason.NO_SALT
+            )
+        assert complete(rig.url, "a", None, 1).refused(Reason.NO_SALT)  # no health check here
+        assert complete(rig.url, words("alone", 40), "a").status == 200
+        assert rig.guard("engine", "screened_total") == 4
+        rig.wait_empty("engine")
+
+
+@pytest.mark.parametrize("settings", [{"checks": "admission,require_salt"}, {"require_salt": 1}])
+def test_a_pooling_request_needs_a_salt(tmp_path_factory, settings):
+    flags = ["--runner=pooling", "--convert=embed"]
+    with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **TINY | settings) as rig:
+        body, route = {"input": words("pooled", 70)}, rig.url + "/v1/embeddings"
+        assert call(route, body).refused(Reason.NO_SALT)
+        assert call(route, body | {"cache_salt": "a"}).status == 200
