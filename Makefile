@@ -14,7 +14,7 @@ CLIENT_TOOLS := $(abspath $(VENV))/client-tools
 DEPLOY_TOOLS := $(abspath $(VENV))/deploy-tools
 CLUSTER_TOOLS := $(abspath $(VENV))/cluster-tools
 
-.PHONY: demo test test-guard test-fields test-clients test-deploy test-cluster test-install lint verify demo-sglang test-engines matrix benchmark
+.PHONY: demo test test-guard test-fields test-clients test-deploy test-cluster test-install lint verify demo-sglang test-engines matrix benchmark benchmark-prefixes
 
 demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
@@ -86,6 +86,11 @@ benchmark: $(VENV)/.installed-dev
 	set -e; engine=$$($(BIN)/python -m lab install sglang 0.5.19); \
 	PYTHONPATH=src "$$engine/bin/python" -m benchmarks.guard.check; \
 	PYTHONPATH=src "$$engine/bin/python" -m benchmarks.guard.seal
+
+benchmark-prefixes: $(VENV)/.installed
+	$(BIN)/python -m lab install sglang 1.0.1 vllm 0.33.0
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.guard.prefixes sglang 1.0.1
+	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.guard.prefixes vllm 0.33.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvfence needs Python 3.11 or later: set PYTHON")'

@@ -145,6 +145,30 @@ tests:
         exp_samples:
           - {labels: '{instance="draining"}', value: 1}
 
+  - name: KvfencePublicPrefixUnused
+    interval: 1m
+    input_series:
+      - series: 'kvfence_guard_screened_total{job="busy", instance="one"}'
+        values: 0+10x120
+      - series: 'kvfence_guard_public_prefix_hits_total{job="busy", instance="one", prefix="never"}'
+        values: 0x120
+      - series: 'kvfence_guard_public_prefix_hits_total{job="busy", instance="one", prefix="used"}'
+        values: 0x120
+      - series: 'kvfence_guard_public_prefix_hits_total{job="busy", instance="two", prefix="used"}'
+        values: 0+1x120
+      - series: 'kvfence_guard_screened_total{job="idle", instance="three"}'
+        values: 0x120
+      - series: 'kvfence_guard_public_prefix_hits_total{job="idle", instance="three", prefix="idle"}'
+        values: 0x120
+    promql_expr_test:
+      - expr: count by (prefix) (ALERTS{alertname="KvfencePublicPrefixUnused", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: []
+      - expr: count by (prefix) (ALERTS{alertname="KvfencePublicPrefixUnused", alertstate="firing"})
+        eval_time: 100m
+        exp_samples:
+          - {labels: '{prefix="never"}', value: 1}
+
   - name: KvfenceTokenKeysStale
     interval: 1m
     input_series:

@@ -73,6 +73,16 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is draining for a restart"
           description: It refuses new requests. Check that its supervisor starts it again.
+      # Over a whole job, since a router may send all of one prefix's requests to one node.
+      - alert: KvfencePublicPrefixUnused
+        expr: |
+          sum by (job, prefix) (increase(kvfence_guard_public_prefix_hits_total[6h])) == 0
+          and on (job) sum by (job) (increase(kvfence_guard_screened_total[6h])) > 100
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "No request to {{ $labels.job }} begins with the public prefix {{ $labels.prefix }}"
+          description: Compare it with what clients send, tools included, or take it out of the file.
 
   - name: kvfence-gateway
     rules:

@@ -15,6 +15,7 @@ from kvfence.audit.options import AuditOptions
 from kvfence.check.rules import release_timeouts
 from kvfence.gateway.metrics import Counts, Gauges, Metrics
 from kvfence.gateway.proof import RouteState
+from kvfence.guard.counters import HITS
 from kvfence.guard.metrics import exposition
 from kvfence.guard.settings import Mode
 from kvfence.watch.metrics import WatchCollector
@@ -52,7 +53,8 @@ def watch_text():
 @pytest.fixture(scope="module")
 def exported():
     """Each metric's labels, with their values."""
-    text = exposition(Mode.ENFORCE, defaultdict(float)) + gateway_text() + watch_text()
+    figures = defaultdict(float, {f"{HITS}1": 0})
+    text = exposition(Mode.ENFORCE, figures) + gateway_text() + watch_text()
     metrics = {}
     for family in text_string_to_metric_families(text):
         for sample in family.samples:

@@ -11,7 +11,7 @@ from kvfence.check.catalogue import read_catalogue
 from kvfence.check.rules import RULES
 from kvfence.check.waivers import read_waivers
 from kvfence.gateway import config
-from kvfence.guard.vllm.prefixes import read_declarations
+from kvfence.guard.public.declarations import read_declarations
 from kvfence.report import saved
 from lab import cli, engines
 from tests.docs.pages import PAGES, ROOT, blocks, commands, name

@@ -13,7 +13,6 @@ from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
 from kvfence.guard.vllm import coverage, refusals
 from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
-from kvfence.guard.vllm.prefixes import PublicPrefixes, read_declarations, render
 from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Seal, Sealer, scope_of
 from kvfence.guard.vllm.wipes import Wipes
 
@@ -109,50 +108,6 @@ class TestSeals:
     )
     def test_other_fields(self, params, reason):
         assert judge_transfer(request(kv_transfer_params=params), NOTARY, 2).reason == reason
-
-
-class TestPrefixes:
-    @pytest.mark.parametrize(
-        ("prompt", "blocks"),
-        [([1, 2, 3, 4, 5, 6], 2), ([1, 2, 3], 1), ([1, 2, 7, 8], 2), ([3, 4], 0), ([], 0)],
-    )
-    def test_only_whole_leading_blocks_are_public(self, prompt, blocks):
-        prefixes = PublicPrefixes([[1, 2, 3, 4, 5], [1, 2, 7, 8], [9]], 2)
-        assert (prefixes.blocks, prefixes.leading_blocks(prompt)) == (3, blocks)
-
-    def test_a_file_with_a_bom_and_crlf(self, tmp_path):
-        path = tmp_path / "public.json"
-        path.write_bytes('\ufeff{"version": 1,\r\n"prefixes": [{"text": "é\\n"}]}\r\n'.encode())
-        assert read_declarations(path) == [{"text": "é\n"}]
-
-    @pytest.mark.parametrize(
-        ("content", "cause"),
-        [
-            (None, "cannot read"),
-            (b"", "not JSON at line 1"),
-            (b'{"version": "\xff"}', "UTF-8"),
-            (b"[" * 100_000, "not JSON"),
-            (b'{"prefixes": []}', "only"),
-            (b'{"version": 2, "prefixes": []}', "must be 1"),
-            (b'{"version": 1, "prefixes": {}}', "must be a list"),
-            (b'{"version": 1, "prefixes": [{"txt": "a"}]}', "prefix 1 must be"),
-            (b'{"version": 1, "prefixes": [{"text": "a", "text": "b"}]}', "twice"),
-            (b'{"version": 1, "prefixes": [{"text": "a"}, {"text": ""}]}', "prefix 2: text"),
-            (b'{"version": 1, "prefixes": [{"token_ids": [true]}]}', "whole numbers"),
-            (b'{"version": 1, "prefixes": [{"messages": [{"role": "x"}]}]}', "content"),
-        ],
-        ids=lambda value: value if isinstance(value, str) else "",
-    )
-    def test_a_bad_file_names_the_cause(self, tmp_path, content, cause):
-        path = tmp_path / "public.json"
-        if content is not None:
-            path.write_bytes(content)
-        with pytest.raises(GuardError, match=f"KVFENCE_GUARD_PUBLIC_PREFIXES: .*{cause}"):
-            read_declarations(path)
-
-    def test_a_model_with_no_template(self):
-        with pytest.raises(GuardError, match="cannot render prefix 2"):
-            render([{"token_ids": [1]}, {"messages": [{"role": "system", "content": "a"}]}], None)
 
 
 def test_a_block_is_wiped_once_for_each_use():

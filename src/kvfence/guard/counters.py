@@ -13,6 +13,8 @@ from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 
 _FOLDER = "_KVFENCE_COUNTERS"  # set by the first process, and inherited by those that it starts
+_HITS = "prefixes"  # a folder within it
+HITS = "hits of "  # and a public prefix's label, as the name of a figure
 
 NAMES = (
     "active",
@@ -70,6 +72,22 @@ class SharedCounters:
         self._values[_INDEX[name]] = value
 
 
+class PrefixHits:
+    """One process's count for each public prefix. The labels follow the counts in the file."""
+
+    def __init__(self, labels: list[str]) -> None:
+        (place := folder() / _HITS).mkdir(exist_ok=True)
+        size = 8 * len(labels)
+        with tempfile.NamedTemporaryFile(dir=place, delete=False) as file:
+            file.write(bytes(size) + f"\n{' '.join(labels)}".encode())
+            file.flush()
+            self._values = memoryview(mmap.mmap(file.fileno(), 0))[:size].cast("d")
+        Path(file.name).rename(f"{file.name}.whole")
+
+    def count(self, index: int) -> None:
+        self._values[index] += 1
+
+
 def totals() -> dict[str, float]:
     """Each figure, summed over the processes."""
     sums: Counter[str] = Counter(dict.fromkeys(NAMES, 0))
@@ -78,4 +96,9 @@ def totals() -> dict[str, float]:
             # A file is empty for a moment while its process starts.
             if len(data := path.read_bytes()) == 8 * len(NAMES):
                 sums.update(dict(zip(NAMES, memoryview(data).cast("d"), strict=True)))
+    for path in (folder() / _HITS).glob("*.whole"):
+        with suppress(OSError):
+            data, _, labels = path.read_bytes().rpartition(b"\n")
+            names = [HITS + label for label in labels.decode().split()]
+            sums.update(dict(zip(names, memoryview(data).cast("d"), strict=True)))
     return dict(sums)

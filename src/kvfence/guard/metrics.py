@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kvfence.guard.checks import Check
+from kvfence.guard.counters import HITS
 from kvfence.guard.errors import Reason
 from kvfence.guard.settings import Mode
 
@@ -61,6 +62,11 @@ def exposition(mode: Mode, figures: Mapping[str, float]) -> str:
         for value, figure in rows.items():
             labels = f'{{{label}="{value}"}}' if label else ""
             lines.append(f"kvfence_guard_{name}{labels} {float(figures[figure])}")
+    if prefixes := [name for name in figures if name.startswith(HITS)]:
+        lines += _head("public_prefix_hits_total", "Requests that begin with each public prefix.")
+    for name in prefixes:
+        labels = f'{{prefix="{name.removeprefix(HITS)}"}}'
+        lines.append(f"kvfence_guard_public_prefix_hits_total{labels} {float(figures[name])}")
     return "\n".join(lines) + "\n"
 
 

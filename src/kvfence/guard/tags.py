@@ -119,10 +119,14 @@ class PageTags:
         pages[:] = 0
         self._lengths[row] = min(start, self._lengths[row])
 
+    def publish(self, pages: Ids) -> None:
+        """Give these pages of a pool with no places to the public scope, unless they are free."""
+        self.labels[pages[self.labels[pages] != FREE]] = _PUBLIC
+
     def copied(self, sources: Ids, targets: Ids) -> None:
-        """Whoever expects a target reads its source too, which must have the same label."""
+        """Whoever expects a target reads its source too, which must be public or have its label."""
         labels = self.labels[sources]
-        wrong = (labels != self.labels[targets]) & (labels != UNKNOWN)
+        wrong = (labels != self.labels[targets]) & (labels != UNKNOWN) & (labels != _PUBLIC)
         if wrong.any():
             self._report(self.readers(targets[wrong]))
 

@@ -39,7 +39,7 @@ class Half:
         node.scheduler.output_streamer.stream_output = partial(ends._stream, Mock(), None)
         self.decode = decode.Decode(node, 50, self.channel)
         self.notices = self.decode._notices.send
-        self._admission = admission.Admission(node, 50, self.decode, Mock())
+        self._admission = admission.Admission(node, 50, self.decode, [])
 
     def add(self, host, salt="a tenant's", tokens=8):
         req = Mock(rid="request", cache_salt=salt, _user_cache_salt=salt, finished_output=False)

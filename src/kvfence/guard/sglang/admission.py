@@ -1,6 +1,6 @@
 """Turns away a request that this node cannot serve safely, before it has any page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
@@ -76,10 +76,10 @@ class Admission:
         node: Node,
         limit: int | None,
         half: Half | None,
-        admitted: Callable[[Any], None] | None,
+        admitted: Sequence[Callable[[Any], None]],
     ) -> None:
         self._node, self._limit, self._half = node, limit, half
-        self._admitted = admitted or (lambda _: None)
+        self._listeners = admitted
         self._paired = node.role != "single"
         self._turns_away = node.monitor.hook(self._decide)
         around(node.scheduler, "_add_request_to_queue", self._add, "req", "is_retracted")
@@ -110,6 +110,10 @@ class Admission:
         if self._half and reason is not Reason.TRANSFER_FIELDS:
             self._half.admitted(req)
         return False
+
+    def _admitted(self, req: Any) -> None:
+        for listener in self._listeners:
+            listener(req)
 
     def _rejection(self, req: Any) -> Reason | None:
         half, tokens, room = self._half, prompt_length(req), room_of(req)

@@ -75,8 +75,6 @@ def in_force(arguments: Any, settings: Settings) -> frozenset[Check]:
 
 
 def check_settings(arguments: Any, settings: Settings) -> None:
-    if settings.public_prefixes:
-        raise GuardError(f"{PREFIX}_PUBLIC_PREFIXES is for vLLM only")
     # With no key, a half could not tell the other of a refusal, and that one would wait in silence.
     signs = role(arguments) != "single" and settings.wanted & {Check.ADMISSION, Check.SEALS}
     if (signs or arguments.nnodes > 1) and not settings.key:

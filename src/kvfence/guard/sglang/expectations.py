@@ -1,14 +1,16 @@
 """Reads from SGLang's tables which pages each request has, and logs them for the tags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from kvfence.guard.patching import Original, around
 from kvfence.guard.sglang.page_log import PageLog, upload
 from kvfence.guard.sglang.pages import Pages
 from kvfence.guard.sglang.pools import Kind
+from kvfence.guard.sglang.public_keys import public_pages
 from kvfence.guard.sglang.salts import salt_of
 from kvfence.guard.tags import Ids, Rows, scope_number
 
@@ -71,12 +73,13 @@ class Expectations:
         if wanted <= known:
             return
         self._known[row], shared = wanted, kv.cache_protected_len // size
+        public = public_pages(req)
         slots = self._table[kv.req_pool_idx, known * size : kv.kv_allocated_len : size]
-        self._log.add(self._expect, self._main, row, known, shared, ids=slots.clone())
+        self._log.add(self._expect, self._main, row, known, shared, public, ids=slots.clone())
         if self._window:
             start = max(known, int(self._first[row]))
             window = self._mapping.index_select(0, slots[start - known :])
-            self._log.add(self._expect, self._window, row, start, shared, ids=window)
+            self._log.add(self._expect, self._window, row, start, shared, public, ids=window)
             self._slide(np.array([row]), np.array([kv.kv_allocated_len]))
 
     def follow_extend(self, batch: Any) -> None:
@@ -130,6 +133,19 @@ class Expectations:
             self.prompting.discard(req)
             self._batch, self._decoding = [], []
 
+    def share_states(self, cache: Any, is_public: Callable[[Any], bool]) -> None:
+        """A checkpoint of state that the cache keeps within a public prefix is every salt's."""
+        if not (state := self._state):
+            return
+
+        def insert(original: Original, params: Any) -> Any:
+            result, slots = original(params), params.mamba_value
+            if slots is not None and not result.mamba_exist and is_public(params.key):
+                self._log.add(state.tags.publish, ids=slots.view(-1).clone())
+            return result
+
+        around(cache, "insert", insert, "params")
+
     def _regroup(self, reqs: list[Any]) -> None:
         rows = self.rows
         self._batch = self._decoding = list(reqs)
@@ -162,8 +178,11 @@ class Expectations:
         for pages in self._pools.values():
             pages.tags.forget(row)
 
-    def _expect(self, pages: Pages, row: int, start: int, shared: int, slots: Ids) -> None:
-        pages.tags.expect(row, start, self._pages(slots), max(0, shared - start))
+    def _expect(
+        self, pages: Pages, row: int, start: int, shared: int, public: int, slots: Ids
+    ) -> None:
+        counts = max(0, shared - start), max(0, public - start)
+        pages.tags.expect(row, start, self._pages(slots), *counts)
 
     def _expect_each(self, pages: Pages, rows: Ids, places: Ids, slots: Ids) -> None:
         pages.tags.expect_each(rows, places, self._pages(slots))

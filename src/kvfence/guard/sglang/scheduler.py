@@ -45,7 +45,11 @@ class _Guard:
             settings.require_covered(monitor.checks, self._uncovered)
         coverage.check_settings(arguments, settings)
         tiers.prepare(monitor, arguments)
-        self._aborts = Aborts(monitor)
+        self._aborts, self._public = Aborts(monitor), None
+        if settings.public_prefixes:
+            from kvfence.guard.sglang.public import Public
+
+            self._public = Public(monitor, settings.public_prefixes, arguments)
         # Admission alone also ends both halves together.
         admits = Check.ADMISSION in monitor.checks and monitor.enforcing
         paired = coverage.role(arguments) != "single"
@@ -64,16 +68,20 @@ class _Guard:
         node = Node(monitor, scheduler, self._aborts, arguments)
         limit = longest_prompt(node)
         half = self._half(node, limit) if self._hands_over else None
-        admitted: Callable[[Any], None] | None = None
+        admitted: list[Callable[[Any], None]] = []
         if node.ownership:
             from kvfence.guard.sglang.steps import Steps
 
-            admitted = Steps(node, node.ownership).admitted
+            admitted.append(Steps(node, node.ownership).admitted)
+        shared = {}
+        if self._public:
+            shared["public_blocks"] = self._public.attach(node)
+            admitted.append(self._public.admitted)
         Admission(node, limit, half, admitted)
         if limit and monitor.enforcing:
             report = {"max_req_input_len": limit + PAST_LIMIT}
             around(scheduler, "get_init_info", lambda original: original() | report)
-        monitor.activate(_description(node, limit))
+        monitor.activate(_description(node, limit) | shared)
 
     def _half(self, node: Node, limit: int | None) -> Half:
         from kvfence.guard.sglang.decode import Decode

@@ -12,7 +12,7 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.middleware import GuardMiddleware
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
-from kvfence.guard.sglang import salt_header
+from kvfence.guard.sglang import public_chats, salt_header
 from kvfence.guard.sglang.embedded import Embedded, refusal
 from kvfence.guard.sglang.salts import own_salt
 
@@ -37,6 +37,8 @@ def install(monitor: Monitor) -> None:
     if checks_length and monitor.enforcing and monitor.settings.admission:
         around(tokenizer_manager, "get_input_length_error", _length_error)
         around(TokenizerManager, "_validate_one_request", _validate, "obj", "input_ids")
+    if monitor.settings.public_prefixes:
+        public_chats.install(monitor, http_server)
     around(http_server, "execute_warmups", marker.custom_warm_ups)
     around(http_server, "_send_disaggregation_warmup_requests", marker.pair_warm_up, "url")
     http_server.requests = _Requests(require(http_server, "requests"), marker)

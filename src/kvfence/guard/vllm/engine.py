@@ -13,8 +13,8 @@ from kvfence.guard.checks import ON_PAGES, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
+from kvfence.guard.public.declarations import read_declarations
 from kvfence.guard.vllm import cores, coverage, hooks, stand_alone, tiers
-from kvfence.guard.vllm.prefixes import read_declarations
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 from kvfence.guard.vllm.seals import Sealer
 from kvfence.guard.vllm.sharing import share_public_prefixes

@@ -28,6 +28,10 @@ def install(monitor: Monitor) -> None:
         app.add_middleware(GuardMiddleware, mode=monitor.settings.mode)
 
     around(launcher, "init_entrypoints_middleware", add_middleware, "args", "app")
+    if monitor.settings.public_prefixes:
+        from kvfence.guard.vllm import public_chats
+
+        public_chats.install(monitor)
     if monitor.enforcing:
         around(entry, "run_server_worker", _exit_as_the_engine_did)
         around(RequestOutputCollector, "__init__", _note_first_output)

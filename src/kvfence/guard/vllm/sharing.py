@@ -7,9 +7,11 @@ from vllm.v1.core import block_pool, kv_cache_utils
 from vllm.v1.engine import core
 
 from kvfence.guard.errors import GuardError
-from kvfence.guard.monitor import Monitor, say
+from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm.prefixes import PublicPrefixes, read_declarations, render
+from kvfence.guard.public.declared import Declared
+
+DECLARE = "kvfence_declare_chats"  # the engine's method that an API server calls
 
 # In the hash of a public block, so that nothing else has it: not even a block that an unsalted
 # request filled with the same tokens as it decoded.
@@ -25,18 +27,17 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
     """Returns how many blocks all tenants may share."""
     if (path := monitor.settings.public_prefixes) is None:
         return 0
-    rendered = render(read_declarations(path), cached_tokenizer_from_config(config.model_config))
-    for number, tokens in enumerate(rendered, 1):
-        if len(tokens) < block_size:
-            say(f"public prefix {number} shares nothing: it is under a block, {block_size} tokens")
-    prefixes = PublicPrefixes(rendered, block_size)
-    if not monitor.enforcing or not prefixes.blocks:
-        return 0
+    tokenizer = cached_tokenizer_from_config(config.model_config)
+    lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
+    declared = Declared(monitor, path, tokenizer, block_size, lookahead)
+
+    def declare(_: Any, chats: Any) -> None:
+        monitor.hook(declared.replace)(dict(chats))
 
     def extra_keys(original: Original, request: Any, start: int, end: int, *rest: Any) -> Any:
         keys, media_index = original(request, start, end, *rest)
-        if start == 0:
-            request.kvfence_public_blocks = _count(prefixes, request, block_size)
+        if start == 0 and not hasattr(request, "kvfence_public_blocks"):
+            request.kvfence_public_blocks = declared.public_pages(_leading_text(request))
         boundary = public_blocks(request) * block_size
         if not boundary or start > boundary:
             return keys, media_index
@@ -50,6 +51,7 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
             kept.append(salt)
         return tuple(kept) or None, media_index
 
+    setattr(core.EngineCore, DECLARE, declare)
     for module in (kv_cache_utils, block_pool):  # the second only for the cache's events
         around(
             module,
@@ -59,12 +61,12 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
         )
     if hasattr(core, "frontend_block_hashes"):  # those have the salt in their first block
         around(core, "frontend_block_hashes", lambda *_: None, "request")
-    return prefixes.blocks
+    return declared.prefixes.pages if monitor.enforcing else 0
 
 
-def _count(prefixes: PublicPrefixes, request: Any, block_size: int) -> int:
+def _leading_text(request: Any) -> Any:
     """Only the prompt's text can be public. Tokens do not tell what media or embeddings hold."""
     if request.prompt_embeds is not None:
-        return 0
-    before_media = (item.mm_position.offset // block_size for item in request.mm_features)
-    return min((prefixes.leading_blocks(request.prompt_token_ids), *before_media))
+        return ()
+    media = min((item.mm_position.offset for item in request.mm_features), default=None)
+    return request.prompt_token_ids[:media]

@@ -1,0 +1,1 @@
+"""Public prefixes: the leading tokens that the operator lets all salts share."""
