@@ -1,21 +1,31 @@
 """The guard on real vLLM with speculation, data parallelism and more. Use -s for the figures."""
 
 import json
+import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import tiny, vllm
+from lab import plugins, tiny, vllm
+from lab.errors import LabError
+from lab.loopback import HOST, free_ports
+from lab.vllm.nodes import Launcher
 from lab.workload import greedy, mixed
 from tests.engines.calls import call, until
-from tests.engines.vllm_rig import BLOCK, changed_while_decoding, complete, started, words
+from tests.engines.vllm_rig import BLOCK, SMALL, changed_while_decoding, complete, started, words
 
 pytestmark = pytest.mark.engine
 
 TINY = {"model": "tiny-llama", "fork": True}
 ASYNC = {"env": {"LAB_ASYNC": "1"}}
+INSIDE = Path(__file__).with_name("inside")
+ALONE = {"checks": "admission,require_salt"}
 EVERY_CHECK = {"strict": 1, "wipe": 1, "require_salt": 1}
 
 
@@ -161,6 +171,47 @@ class TestDataParallelism(OneNode):
             until(lambda: complete(rig.url, "a", "a") and rig.figure("engine", served), "each")  # noqa: B023
 
 
+@contextmanager
+def with_a_headless_core(folders, *own):
+    """The second core has another program and other counters, as on another machine."""
+    command, log = Launcher.command, folders.mktemp("headless") / "headless.log"
+    flags = ["--data-parallel-size=2", "--data-parallel-size-local=1"]
+    flags += [f"--data-parallel-address={HOST}", f"--data-parallel-rpc-port={free_ports(1)[0]}"]
+
+    def both(launcher, *args, **kwargs):
+        env, *rest = argv = command(launcher, *args, **kwargs)
+        second = [env, *own, *rest, *SMALL, *flags, "--headless", "--data-parallel-start-rank=1"]
+        output = stack.enter_context(log.open("w"))
+        process = subprocess.Popen(second, env=launcher.env, stdout=output, stderr=output)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return [*argv, "--api-server-count=1"]
+
+    with (
+        ExitStack() as stack,
+        patch.object(Launcher, "command", both),
+        started(vllm.single, folders, "enforce", flags=flags, **TINY | EVERY_CHECK) as rig,
+    ):
+        yield rig
+
+
+def test_the_metrics_count_a_headless_core(tmp_path_factory):
+    with with_a_headless_core(tmp_path_factory) as rig:
+        assert rig.log("engine").count("kvfence guard active") == 1
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda seed: complete(rig.url, words(seed, 9), "a", 20), range(16)))
+        assert rig.figure("engine", 'vllm:prompt_tokens_total{engine="1"')
+        until(lambda: rig.guard("engine", "screened_total") == 16, "the other core's figures", 10)
+
+
+def test_an_unguarded_headless_core_stops_the_server(tmp_path_factory):
+    with (
+        pytest.raises(LabError, match="a data-parallel engine core runs without the guard"),
+        with_a_headless_core(tmp_path_factory, "KVFENCE_GUARD=off"),
+    ):
+        pytest.fail("the engine served")
+
+
 class TestPipelineStages(OneNode):
     @pytest.fixture(scope="class")
     @classmethod
@@ -171,23 +222,40 @@ class TestPipelineStages(OneNode):
             yield rig
 
 
+@contextmanager
+def with_own_scheduler(name, folders, **settings):
+    variables = plugins.environment("enforce", faults=folders.mktemp("unused"))
+    env = {"PYTHONPATH": os.pathsep.join([variables["PYTHONPATH"], str(INSIDE)])}
+    flags = [f"--scheduler-cls=own_scheduler.{name}"]
+    with started(vllm.single, folders, "enforce", flags=flags, env=env, **TINY | settings) as rig:
+        yield rig
+
+
+def test_a_scheduler_that_is_built_on_vllms_has_every_check(tmp_path_factory):
+    with with_own_scheduler("Derived", tmp_path_factory, **EVERY_CHECK) as rig:
+        assert complete(rig.url, "a", None).refused(Reason.NO_SALT)
+        assert changed_while_decoding(rig, "a")[0].refused(Reason.OVERWRITTEN)
+
+
 def connector(name, **extra):
     return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
 class TestChecksThatStandAlone:
-    @pytest.fixture(scope="class", params=["example", "multi", "offload"])
+    @pytest.fixture(scope="class", params=["example", "multi", "scheduler"])
     @classmethod
     def rig(cls, request, tmp_path_factory):
-        disk = connector("ExampleConnector", shared_storage_path=str(tmp_path_factory.mktemp("kv")))
-        config = {
-            "example": disk,
-            "multi": connector("MultiConnector", connectors=[disk]),
-            "offload": connector("OffloadingConnector", cpu_bytes_to_use=1 << 24),
-        }[request.param]
-        flags = [f"--kv-transfer-config={json.dumps(config)}"]
-        settings = TINY | {"checks": "admission,require_salt"}
-        with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+        config = connector(
+            "ExampleConnector", shared_storage_path=str(tmp_path_factory.mktemp("kv"))
+        )
+        if request.param == "multi":
+            config = connector("MultiConnector", connectors=[config])
+        flags, settings = [f"--kv-transfer-config={json.dumps(config)}"], TINY | ALONE
+        with (
+            with_own_scheduler("Unrelated", tmp_path_factory, **ALONE)
+            if request.param == "scheduler"
+            else started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings)
+        ) as rig:
             yield rig
 
     def test_a_salt_is_required(self, rig):
@@ -201,7 +269,7 @@ class TestChecksThatStandAlone:
         rig.wait_empty("engine")
 
 
-@pytest.mark.parametrize("settings", [{"checks": "admission,require_salt"}, {"require_salt": 1}])
+@pytest.mark.parametrize("settings", [ALONE, EVERY_CHECK], ids=["alone", "every"])
 def test_a_pooling_request_needs_a_salt(tmp_path_factory, settings):
     flags = ["--runner=pooling", "--convert=embed"]
     with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **TINY | settings) as rig:
