@@ -1,13 +1,11 @@
 """The tiny models' architectures. A new family is a row of `FAMILIES`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from lab.tiny import checkpoints
+from lab.tiny.checkpoints import Config, Shapes
 from lab.tiny.tokenizer import END, START, TOKENS
-
-Config = Mapping[str, Any]
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class Family:
     sglang_modules: tuple[str, ...]
     """Its modules in `sglang.srt.models`, any draft's included. A forked start loads no others."""
     tensors: Callable[[Config], Shapes] | None = None
-    """The names and shapes in its checkpoint. With none, the lab seeds weights inside SGLang."""
+    """The names and shapes in its checkpoint. Without one, only SGLang can serve it."""
 
 
 COMMON = {
@@ -36,33 +34,6 @@ COMMON = {
     "tie_word_embeddings": False,
     "torch_dtype": "float32",
 }
-
-
-def _llama_tensors(config: Config) -> Shapes:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    queries = config["num_attention_heads"] * config["head_dim"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    layer: Shapes = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    return {
-        "model.embed_tokens.weight": (config["vocab_size"], hidden),
-        **{
-            f"model.layers.{index}.{name}.weight": shape
-            for index in range(config["num_hidden_layers"])
-            for name, shape in layer.items()
-        },
-        "model.norm.weight": (hidden,),
-        "lm_head.weight": (config["vocab_size"], hidden),
-    }
 
 
 def _config(architecture: str, model_type: str, *parts: Config, **more: object) -> Config:
@@ -107,18 +78,30 @@ DELTA_NET = {
     "linear_value_head_dim": 32,
     "linear_conv_kernel_dim": 4,
 }
+# A layer's state is smaller than a block of 32 tokens' KV, so vLLM keeps that block size.
+MAMBA = {
+    "hybrid_override_pattern": "M*",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "conv_kernel": 4,
+    "chunk_size": 32,
+}
 
 FAMILIES = {
     "tiny-llama": Family(
         _config("LlamaForCausalLM", "llama", GROUPED_HEADS),
         ("llama", "llama_eagle"),
-        _llama_tensors,
+        checkpoints.llama,
     ),
     "tiny-glm5": Family(
         _config("GlmMoeDsaForCausalLM", "glm_moe_dsa", LATENT, SPARSE_INDEX), ("glm4_moe",)
     ),
     "tiny-mla": Family(
-        _config("DeepseekV3ForCausalLM", "deepseek_v3", LATENT), ("deepseek_v2", "deepseek_nextn")
+        _config("DeepseekV3ForCausalLM", "deepseek_v3", LATENT),
+        ("deepseek_v2", "deepseek_nextn"),
+        checkpoints.deepseek,
     ),
     "tiny-gpt-oss": Family(
         _config(
@@ -143,6 +126,7 @@ FAMILIES = {
             hidden_activation="gelu_pytorch_tanh",
         ),
         ("gemma3_causal",),
+        checkpoints.gemma3,
     ),
     "tiny-qwen3-next": Family(
         _config(
@@ -157,6 +141,11 @@ FAMILIES = {
             partial_rotary_factor=0.25,
         ),
         ("qwen3_next",),
+    ),
+    "tiny-nemotron-h": Family(
+        _config("NemotronHForCausalLM", "nemotron_h", GROUPED_HEADS, MAMBA),
+        (),
+        checkpoints.nemotron_h,
     ),
 }
 # Not served alone.

@@ -6,7 +6,7 @@ import random
 import struct
 from pathlib import Path
 
-from lab.tiny.families import Shapes
+from lab.tiny.checkpoints import Shapes
 from lab.tiny.tokenizer import WORD_IDS
 
 
@@ -22,8 +22,10 @@ def write(path: Path, shapes: Shapes) -> None:
 
 
 def _values(name: str, shape: tuple[int, ...]) -> list[float]:
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", "norm_f.weight")):
         return [1.0] * math.prod(shape)
+    if name.endswith(".A_log"):
+        return [-4.0] * math.prod(shape)  # a slow decay: recurrent state remembers a whole prompt
     # At this scale a layer's output is as large as its input, so attention decides the reply.
     chance, width = random.Random(name), shape[-1]
     values = [chance.gauss(0, width**-0.5) for _ in range(math.prod(shape))]
