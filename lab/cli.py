@@ -103,6 +103,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "modes": ("--mode", MODE),
     "prefill_modes": ("--prefill-mode", MODE),
     "decode_modes": ("--decode-mode", MODE),
+    "v2": ("--v2", {"action": "store_true", "help": "the V2 model runner, on interpreted Triton"}),
     "fork": ("--fork", {"action": "store_true", "help": "start sooner: fork, do not spawn"}),
     "context": ("--context", TOKENS),
     "pool": ("--pool", TOKENS),

@@ -28,7 +28,7 @@ ENGINES = {
         sglang.install_with_extras,
         (sglang.single, sglang.routed, sglang.pair),
     ),
-    "vllm": Engine("vLLM", vllm.VERSIONS, vllm.install, (vllm.single, vllm.pair)),
+    "vllm": Engine("vLLM", vllm.VERSIONS, vllm.install_with_extras, (vllm.single, vllm.pair)),
     "llamacpp": Engine("llama.cpp", (), llamacpp.install, (llamacpp.single,)),
     "litellm": Engine("LiteLLM", (), litellm.install, ()),  # a proxy, started only from Python
     "lmcache": Engine("LMCache", (), lmcache.install, ()),  # a tier for vLLM, likewise

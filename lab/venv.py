@@ -45,3 +45,16 @@ def cached_venv(
     # An environment links to the interpreter that made it.
     interpreter = [sys.base_prefix, sysconfig.get_python_version(), sysconfig.get_platform()]
     return cached(name, [recipe, interpreter], fill)
+
+
+def add_on(name: str, requirements: Sequence[str], install_command: str) -> Path:
+    """Return a folder for PYTHONPATH that holds these packages, without their dependencies."""
+
+    def build(folder: Path) -> None:
+        namespace.require_network(install_command)
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={folder}"]
+        run_step("pip", [*pip, *requirements], folder)
+
+    return cached(
+        name, [requirements, sysconfig.get_python_version(), sysconfig.get_platform()], build
+    )

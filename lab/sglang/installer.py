@@ -1,18 +1,15 @@
 """Builds an SGLang environment from its recipe."""
 
 import sys
-import sysconfig
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from lab import namespace, system
-from lab.cache import cached
+from lab import system
 from lab.errors import LabError
 from lab.sglang.modes import SHIMMED_VERSION
 from lab.sglang.recipe import LIBRARIES, NIXL, Recipe, recipe_for
-from lab.supervisor import run_step
-from lab.venv import Venv, cached_venv
+from lab.venv import Venv, add_on, cached_venv
 
 
 def install(version: str) -> Path:
@@ -36,13 +33,7 @@ def install_with_extras(version: str) -> Path:
 
 def install_nixl() -> Path:
     """Return a folder for PYTHONPATH that holds NIXL."""
-
-    def build(folder: Path) -> None:
-        namespace.require_network(f"python -m lab install sglang {SHIMMED_VERSION}")
-        pip = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={folder}"]
-        run_step("pip", [*pip, *NIXL], folder)
-
-    return cached("nixl", [NIXL, sysconfig.get_python_version(), sysconfig.get_platform()], build)
+    return add_on("nixl", NIXL, f"python -m lab install sglang {SHIMMED_VERSION}")
 
 
 def _build(recipe: Recipe, venv: Venv) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from lab import system
 from lab.errors import LabError
 from lab.supervisor import run_step
-from lab.venv import Venv, cached_venv
+from lab.venv import Venv, add_on, cached_venv
 from lab.vllm import kernels
-from lab.vllm.recipe import BUILD_LIBRARIES, LIBRARIES, Recipe, recipe_for
+from lab.vllm.recipe import BUILD_LIBRARIES, LIBRARIES, TRITON, Recipe, recipe_for
 
 
 def install(version: str) -> Path:
@@ -28,6 +28,17 @@ def install(version: str) -> Path:
     folder = cached_venv(f"vllm-{version}", asdict(recipe), build, command)
     kernels.alias(Venv(folder))
     return folder
+
+
+def install_with_extras(version: str) -> Path:
+    """As `install`, and also what the V2 model runner needs, while there is a network."""
+    folder = install(version)
+    install_triton(version)
+    return folder
+
+
+def install_triton(version: str) -> Path:
+    return add_on("triton", TRITON, f"python -m lab install vllm {version}")
 
 
 def _build(recipe: Recipe, command: str, venv: Venv) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from lab.errors import LabError
 from lab.supervisor import run_step
 from lab.venv import Venv
-from lab.vllm.recipe import EXTENSION, Recipe
+from lab.vllm.recipe import EXTENSION, PRECOMPILED, Recipe
 
 ONEDNN_OPERATOR = 'ops.def("release_dnnl_matmul_handler'
 
@@ -40,7 +40,11 @@ def build(recipe: Recipe, venv: Venv, source: Path) -> None:
         sysconfig.get_path("include"),
     )
     each_unit = ("xargs", "-a", "units.txt", "-n1", f"-P{len(os.sched_getaffinity(0))}")
-    step("compile", *each_unit, "g++", "-c", *recipe.compile_flags, *(f"-I{h}" for h in headers))
+    compiler = ("g++", "-c", *recipe.compile_flags, *(f"-I{each}" for each in headers))
+    if PRECOMPILED in compiler:
+        (cpu / PRECOMPILED).write_text("#include <torch/all.h>\n")
+        step("precompile", *(each for each in compiler if each != "-include"))
+    step("compile", *each_unit, *compiler)
     objects = [f"{Path(unit).name}.o" for unit in recipe.units]
     library = venv.site / f"vllm/{EXTENSION}.abi3.so"
     step("link", "g++", "-shared", "-o", library, *objects, f"-L{torch}/lib", *recipe.link_flags)

@@ -11,8 +11,9 @@ from lab.launch import START_SECONDS, check, torch_environment, wait_http
 from lab.loopback import HOST, free_ports, url
 from lab.supervisor import Supervisor
 from lab.venv import Venv
-from lab.vllm.installer import install
+from lab.vllm.installer import install, install_triton
 from lab.vllm.nodes import Launcher
+from lab.vllm.recipe import ONLY_V2
 
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -22,6 +23,7 @@ VARIABLES = {
     "DO_NOT_TRACK": "1",
     "TORCH_COMPILE_DISABLE": "1",  # even an eager node compiles its sampler, for seconds
 }
+INTERPRETED = {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 NIXL_OVER_TCP = {
     "UCX_TLS": "tcp,self",
     "UCX_NET_DEVICES": "lo",
@@ -35,6 +37,7 @@ def single(
     version: str,
     *,
     model: str | None = None,
+    v2: bool = False,
     fork: bool = False,
     context: int = 2048,
     cache_report: bool = True,
@@ -46,7 +49,7 @@ def single(
 ) -> Iterator[Deployment]:
     """Run one node that accepts any of `keys`. `flags` and `env` override the lab's."""
     check(flags, keys, context=context)
-    launcher = _prepare(version, model, fork, context, cache_report, env)
+    launcher = _prepare(version, model, v2, fork, context, cache_report, env)
     folder = log_folder(logs)
     (port,) = free_ports(1)
     with Supervisor(folder, launcher.env) as supervisor:
@@ -60,6 +63,7 @@ def pair(
     version: str,
     *,
     model: str | None = None,
+    v2: bool = False,
     fork: bool = False,
     context: int = 2048,
     cache_report: bool = True,
@@ -75,7 +79,7 @@ def pair(
     check(prefill_flags)
     check(decode_flags)
     launcher = _prepare(
-        version, model, fork, context, cache_report, {**NIXL_OVER_TCP, **(env or {})}
+        version, model, v2, fork, context, cache_report, {**NIXL_OVER_TCP, **(env or {})}
     )
     folder = log_folder(logs)
     front, metrics, prefill, decode, prefill_channel, decode_channel = free_ports(6)
@@ -107,14 +111,17 @@ def pair(
 def _prepare(
     version: str,
     model: str | None,
+    v2: bool,
     fork: bool,
     context: int,
     cache_report: bool,
     env: Mapping[str, str] | None,
 ) -> Launcher:
     namespace.require_isolation()
-    served, variables = models.fetch(model), torch_environment(VARIABLES, env)
-    return Launcher(Venv(install(version)), served, fork, context, cache_report, variables)
+    served, venv = models.fetch(model), Venv(install(version))
+    triton = install_triton(version) if v2 or version in ONLY_V2 else None
+    variables = torch_environment(VARIABLES | (INTERPRETED if triton else {}), env)
+    return Launcher(venv, served, fork, context, cache_report, variables, triton)
 
 
 def _transfer(role: str) -> str:

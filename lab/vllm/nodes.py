@@ -1,9 +1,11 @@
 """The command that starts one vLLM node."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from lab import forking
+from lab import forking, plugins
 from lab.loopback import HOST
 from lab.models import Model
 from lab.venv import Venv
@@ -24,6 +26,8 @@ PRELOADED = (
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
 )
+CPU_PLUGIN = {"vllm.general_plugins": {"lab_vllm": "lab_vllm:install"}}
+SHIMS = {"tiny-nemotron-h": "mamba"}  # by model
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,13 @@ class Launcher:
     cache_report: bool
     env: Mapping[str, str]
     """The variables that every process inherits. A node's `own` override them."""
+    triton: Path | None
+    """A folder that holds Triton. With it, vLLM takes the V2 model runner."""
 
     def command(self, port: int, own: Mapping[str, str], keys: Sequence[str] = ()) -> list[str]:
+        variables = {**self._variables(), **own}
         return [
-            *("env", *(f"{name}={value}" for name, value in own.items())),
+            *("env", *(f"{name}={value}" for name, value in variables.items())),
             *self._program(),
             *("serve", str(self.model.folder), "--served-model-name", self.model.name),
             *(["--api-key", *keys] if keys else []),
@@ -49,9 +56,19 @@ class Launcher:
             *(["--enable-prompt-tokens-details"] if self.cache_report else []),
         ]
 
+    def _variables(self) -> dict[str, str]:
+        path, variables = [self.triton, self.env.get("PYTHONPATH")], {}
+        if shims := SHIMS.get(self.model.name):
+            path.append(
+                plugins.distribution("lab_vllm", Path(__file__).with_name("cpu"), CPU_PLUGIN)
+            )
+            variables["LAB_SHIMS"] = shims
+        return {**variables, "PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
+
     def _program(self) -> list[str]:
         if not self.fork:
             return [str(self.venv.folder / "bin/vllm")]
         # Plugins join the path after the fork, so guarded and unguarded nodes share their imports.
-        forked = forking.launcher(self.venv.python, {**self.env, "PYTHONPATH": ""}, PRELOADED)
+        env = {**self.env, "PYTHONPATH": str(self.triton or "")}
+        forked = forking.launcher(self.venv.python, env, PRELOADED)
         return [str(self.venv.python), *forked, "vllm.entrypoints.cli.main"]

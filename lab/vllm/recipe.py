@@ -1,10 +1,10 @@
 """What goes into a vLLM environment. Any change here gives a new cache entry."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lab.errors import LabError
 
-VERSIONS = ("0.33.0",)
+VERSIONS = ("0.33.0", "0.36.0")
 
 TORCH = "torch==2.13.0"
 
@@ -24,6 +24,12 @@ COMPILE = f"""
     -DVLLM_CPU_EXTENSION -DTORCH_EXTENSION_NAME={EXTENSION} -DPy_LIMITED_API=3
 """
 LINK = "-fopenmp -ltorch -ltorch_cpu -lc10 -lnuma"
+# Every unit includes this, and parsing it is most of a small unit's compilation.
+PRECOMPILED = "torch_all.h"
+
+# Stock Triton, for its interpreter. It is kept apart: with it, 0.33.0 takes the V2 model runner.
+TRITON = ("triton==3.8.0",)
+ONLY_V2 = ("0.36.0",)  # releases that have no other model runner
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Recipe:
 def recipe_for(version: str) -> Recipe:
     if version not in VERSIONS:
         raise LabError(f"the lab has no recipe for vLLM {version}, only {', '.join(VERSIONS)}")
-    return Recipe(
+    recipe = Recipe(
         version=version,
         through_pip=[TORCH, *BUILD_TOOLS.split()],
         # Beside the release's own requirements. Naming torch again keeps the build that pip chose.
@@ -55,3 +61,8 @@ def recipe_for(version: str) -> Recipe:
         compile_flags=COMPILE.split(),
         link_flags=LINK.split(),
     )
+    if version == "0.33.0":
+        return recipe
+    # Unoptimised kernels build sooner, and Triton's interpreter is the slower part of a step.
+    flags = [*recipe.compile_flags, "-O0", "-include", PRECOMPILED]
+    return replace(recipe, units=[*recipe.units, "topk_topp_exact"], compile_flags=flags)

@@ -17,7 +17,8 @@ SMALL = (
     f"--num-gpu-blocks-override={POOL}",
     "--max-num-batched-tokens=128",
 )
-OF_THE_LAYOUT = {"model", "fork", "context", "prefill_flags", "decode_flags"}
+NEED_MORE_BLOCKS = ("tiny-gemma3", "tiny-nemotron-h", "tiny-mla")  # two groups, or blocks of 16
+OF_THE_LAYOUT = {"model", "v2", "fork", "context", "prefill_flags", "decode_flags"}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
@@ -50,10 +51,12 @@ def started(layout, folders, guard, *, version=VERSION, flags=(), env=None, **se
     """Each of `settings` goes to the layout if it is in `OF_THE_LAYOUT`, and else to the guard."""
     options = {"context": 512} | {key: settings.pop(key) for key in OF_THE_LAYOUT & set(settings)}
     mailbox = folders.mktemp("faults")
+    pool = [f"--num-gpu-blocks-override={2 * POOL}"] * (options.get("model") in NEED_MORE_BLOCKS)
+    flags = [*SMALL, *pool, *flags]
     variables = plugins.environment(guard, faults=mailbox, **settings)
     variables |= {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
     logs = folders.mktemp("logs")
-    with layout(version, flags=[*SMALL, *flags], env=variables, logs=logs, **options) as engine:
+    with layout(version, flags=flags, env=variables, logs=logs, **options) as engine:
         yield Rig(engine.url, engine.nodes, engine.logs, Mailbox(mailbox), engine.model)
 
 
