@@ -120,7 +120,9 @@ def _prepare(
     namespace.require_isolation()
     served, venv = models.fetch(model), Venv(install(version))
     triton = install_triton(version) if v2 or version in ONLY_V2 else None
-    variables = torch_environment(VARIABLES | (INTERPRETED if triton else {}), env)
+    # vLLM saves what it learns of a model's class, and two releases would overwrite each other's.
+    own = {"VLLM_CACHE_ROOT": str(venv.folder / "cache"), **(INTERPRETED if triton else {})}
+    variables = torch_environment(VARIABLES | own, env)
     return Launcher(venv, served, fork, context, cache_report, variables, triton)
 
 
