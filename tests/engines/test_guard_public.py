@@ -30,11 +30,13 @@ PREFIXES = [
     {"name": "desk", **DESK},
     {"name": "unused", "messages": [{"role": "system", "content": words("unused", 100)}]},
 ]
-# Unlike the model's own, it takes each content as a list of parts, and it writes the tools.
+# Unlike the model's own, it writes the tools, and shows whether a content came as a list of parts.
 TEMPLATE = (
     "{{ greeting }}{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}"
     "{% for message in messages %}[{{ message.role }}]"
-    "{% for part in message['content'] %}{{ part['text'] }}{% endfor %}\n{% endfor %}"
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}(part){{ part['text'] }}{% endfor %}{% endif %}\n"
+    "{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 KWARGS = '--default-chat-template-kwargs={"greeting": "Good day. "}'
@@ -137,22 +139,24 @@ class Sharing:
 
 
 class Chats:
+    """`least` is how many tokens the template must have written for the declared chat."""
+
+    least, tool_choice = 240, "auto"
+
     def test_a_chat_with_tools_is_shared_up_to_where_chats_can_differ(self, served):
         def chat(salt, *turns):
-            body = DESK | {"messages": [*DESK["messages"], *turns], "tool_choice": "none"}
-            return served.post(CHAT, salt, **body | self.choice)
+            body = DESK | {"messages": [*DESK["messages"], *turns], "tool_choice": self.tool_choice}
+            return served.post(CHAT, salt, **body)
 
         question = {"role": "user", "content": words("question", 80)}
         greeting = {"role": "assistant", "content": "Hello"}
         chat("a", question)
         # The same salt shows where the server's own prompts for two continuations part.
         common = chat("a", greeting, question).cached
-        assert common > 90
+        assert common >= self.least
         assert [chat(salt, question).cached for salt in "bc"] == [common, common]
         assert (served.hits("desk"), served.hits("unused")) == (4, 0)
         assert SYSTEM[:40] not in served.log
-
-    choice = {}  # noqa: RUF012
 
 
 class Audited:
@@ -164,14 +168,10 @@ class Audited:
         assert (status, [each["verdict"] for each in report["findings"]]) == (0, ["pass"] * 2)
 
 
-class SglangChats(Chats):
-    choice = {"tool_choice": "auto"}  # noqa: RUF012
-
-
 SMALL = "--chunked-prefill-size=64", "--schedule-policy=lpm"
 
 
-class TestSglang(Sharing, SglangChats, Audited):
+class TestSglang(Sharing, Chats):
     served = serving(sglang.single, NEWEST, *SMALL, KWARGS, template=True, pool=2048)
 
     def test_a_callers_extra_key_is_not_public(self, served):
@@ -179,20 +179,21 @@ class TestSglang(Sharing, SglangChats, Audited):
         assert [served.post(COMPLETIONS, salt, **fields).cached for salt in "ab"] == [0, 0]
 
 
-class TestSglangOwnTemplate(SglangChats, Audited):
+class TestSglangOwnTemplate(Chats, Audited):
     """Every chat begins with some of this template's tokens, so all share those."""
 
-    served = serving(sglang.single, NEWEST, "--tokenizer-worker-num=1")
+    least = 100
+    served = serving(sglang.single, NEWEST)
 
 
-class TestSglangNamedTemplate(Sharing, SglangChats):
-    page = 16
+class TestSglangNamedTemplate(Sharing, Chats):
+    page, least = 16, 96
     served = serving(
         sglang.single, "0.5.23", *SMALL, "--page-size=16", "--chat-template=vicuna_v1.1", pool=2048
     )
 
 
-class TestSglangOldest(Sharing, SglangChats):
+class TestSglangOldest(Sharing, Chats):
     served = serving(sglang.single, "0.5.19", *SMALL, template=True, pool=2048)
 
 
@@ -209,7 +210,8 @@ class TestSglangPair(Sharing):
         assert "public_prefix" not in call(served.deployment.nodes["decode"] + "/metrics").text
 
 
-class TestSglangHostTierAndRanks(Sharing, SglangChats):
+class TestSglangHostTierAndRanks(Sharing, Chats):
+    least = 100
     served = serving(sglang.single, NEWEST, modes=["hicache", "tp2"], pool=1024, context=1024)
 
 
@@ -243,7 +245,7 @@ def test_sglang_does_not_start_with_a_storage_tier(tmp_path):
 
 
 class TestVllm(Sharing, Chats, Audited):
-    page = 32
+    page, tool_choice = 32, "none"
     served = serving(
         vllm.single,
         "0.33.0",
