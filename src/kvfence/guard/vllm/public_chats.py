@@ -7,6 +7,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
+from kvfence.guard.public.declarations import bad_file
 from kvfence.guard.public.rendering import Chats, declare_chats
 from kvfence.guard.vllm.sharing import DECLARE
 
@@ -23,7 +24,10 @@ def install(monitor: Monitor) -> None:
             return prompt["prompt_token_ids"]
 
         async def send(chats: Chats) -> None:
-            await client.engine_core.call_utility_async(DECLARE, list(chats.items()))
+            try:
+                await client.engine_core.call_utility_async(DECLARE, list(chats.items()))
+            except Exception:
+                raise bad_file("an engine core did not take them. Set it on every node") from None
 
         state.kvfence_chats = await declare_chats(monitor, render, send)
 

@@ -1,0 +1,64 @@
+"""Public prefixes in vLLM's own block hashes."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("vllm", reason="needs vLLM's Python: make test-guard")
+
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core import block_pool, kv_cache_utils
+from vllm.v1.request import Request
+
+from kvfence.guard.monitor import Monitor
+from kvfence.guard.settings import Mode, Settings
+from kvfence.guard.vllm import sharing
+
+BLOCK, DECLARED = 8, list(range(1, 17))
+
+
+@pytest.fixture
+def hasher(tmp_path, monkeypatch):
+    monkeypatch.setenv("_KVFENCE_COUNTERS", str(tmp_path))
+    monkeypatch.setattr(sharing, "cached_tokenizer_from_config", lambda _: None)
+    for module in (kv_cache_utils, block_pool):
+        name = "generate_block_hash_extra_keys"
+        monkeypatch.setattr(module, name, getattr(module, name))
+    path = tmp_path / "public.json"
+    path.write_text(json.dumps({"version": 1, "prefixes": [{"token_ids": DECLARED}]}))
+    kv_cache_utils.init_none_hash(sha256)
+
+    def hasher(hashed, ahead, mode=Mode.ENFORCE):
+        config = SimpleNamespace(model_config=None, num_hash_lookahead_tokens=ahead)
+        sharing.share_public_prefixes(Monitor(Settings(mode, public_prefixes=path)), config, BLOCK)
+        return kv_cache_utils.get_request_block_hasher(hashed, sha256, ahead)
+
+    return hasher
+
+
+def shared_hashes(hasher, prompt, reply=()):
+    hashes = []
+    for salt in ("a", "b", None):
+        request = Request("r", prompt, SamplingParams(), None, cache_salt=salt, block_hasher=hasher)
+        request.append_output_token_ids(list(reply))
+        hashes.append(set(request.block_hashes))
+    first, second, unsalted = hashes
+    assert first & second == first & unsalted
+    return len(first & second)
+
+
+@pytest.mark.parametrize(
+    ("hashed", "ahead", "tokens"), [(8, 0, 16), (4, 0, 16), (8, 1, 8), (4, 1, 8)]
+)
+def test_no_shared_hash_covers_a_token_past_the_declared_ones(hasher, hashed, ahead, tokens):
+    assert shared_hashes(hasher(hashed, ahead), DECLARED + [7] * 20) * hashed == tokens
+
+
+def test_a_reply_that_completes_a_prefix_is_not_public(hasher):
+    assert shared_hashes(hasher(BLOCK, 0), DECLARED[:12], DECLARED[12:] + [7] * 9) == 1
+
+
+def test_observing_shares_nothing(hasher):
+    assert shared_hashes(hasher(BLOCK, 0, Mode.OBSERVE), DECLARED + [7] * 20) == 0
