@@ -18,6 +18,7 @@ from lab.vllm.recipe import ONLY_V2
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # if set at all, data-parallel cores may share a memory node
     "VLLM_HOST_IP": HOST,
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

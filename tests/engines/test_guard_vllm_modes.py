@@ -171,6 +171,19 @@ class TestDataParallelism(OneNode):
             until(lambda: complete(rig.url, "a", "a") and rig.figure("engine", served), "each")  # noqa: B023
 
 
+def test_a_core_that_steps_only_to_share_its_experts_raises_no_alarm(tmp_path_factory):
+    flags = ["--data-parallel-size=2", "--api-server-count=1", "--max-num-batched-tokens=512"]
+    settings = TINY | EVERY_CHECK | {"model": "tiny-mla"}
+    with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
+        assert "DP Coordinator" in rig.log("engine")
+        # With few requests at once, one core often has none, and runs dummy steps.
+        result = mixed(rig.url, 24, concurrency=2, longest_prompt=80, longest_reply=12)
+        assert result.outcomes.keys() <= {"ok", "aborted"}, result.errors
+        assert rig.guard("engine", "violations_total") == 0
+        assert complete(rig.url, "a", None).refused(Reason.NO_SALT)
+        assert changed_while_decoding(rig, "a")[0].refused(Reason.OVERWRITTEN)
+
+
 @contextmanager
 def with_a_headless_core(folders, *own):
     """The second core has another program and other counters, as on another machine."""
