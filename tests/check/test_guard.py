@@ -64,6 +64,26 @@ def test_the_bare_line_counts_at_start_up_and_not_once_callers_can_write(monitor
         assert check("kv-canary", prefill_log=logged(late=late)).verdict == verdict
 
 
+@pytest.mark.parametrize("embedded", [False, True])
+def test_so_it_does_on_vllm_and_only_for_its_own_run(monitor, capsys, check, embedded):
+    lines = capture("vllm-0.33.0/single.log").splitlines(keepends=True)
+    if embedded:
+        lines = [line for line in lines if line.startswith(("(EngineCore", "(Worker"))]
+    at = next(n for n, line in enumerate(lines) if "init engine (" in line) + 1
+    monitor().activate({})
+    active, plain = capsys.readouterr().err, "".join(lines)
+    guarded = "".join([*lines[:at], active, *lines[at:]])
+
+    def passes(log):
+        found = check("guard-inactive", node_log=log, node_env="KVFENCE_GUARD=enforce\n")
+        return found.verdict == "pass"
+
+    assert passes(guarded)
+    assert passes(plain + guarded)
+    assert not passes(guarded + plain)
+    assert not passes(plain + "a caller's text\n" * 20 + active)
+
+
 def test_a_failure_outranks_the_active_line_and_zeroes_the_gauge(monitor, logged, check):
     guard = monitor(Mode.OBSERVE)
     guard.activate({})

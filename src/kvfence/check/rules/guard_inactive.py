@@ -96,7 +96,8 @@ RULE = Rule(
         `kvfence_guard_active`. It fails on a gauge of 0, on `kvfence guard failed`, and on a node
         that has served requests, past SGLang's warm-up, while the guard counted none. It is
         inconclusive if the log shows a guard, but the metrics lack it or the environment now asks
-        for a weaker mode.
+        for a weaker mode. Where a program such as Dynamo embeds the engine, give the page at
+        `KVFENCE_GUARD_METRICS_ADDRESS`, since the program's own metrics lack the guard's.
 
         A guard may run with only some of its checks. The rule then says which are off, and fails if
         `KVFENCE_GUARD_CHECKS` names one of those. Other rules count a check as **in force** only in

@@ -52,7 +52,7 @@ def read_event(log: NodeLog, message: LogMessage, *, trusted: bool) -> bool:
             if kind is EventKind.GUARD_ACTIVE:
                 # The guard writes it before any caller can, and SGLang logs a caller's id raw.
                 forgeable = Program.SGLANG in (message.program, log.run.node.program)
-                trusted = log.run.is_starting or (trusted and not forgeable)
+                trusted = log.run.is_starting(message.line.number) or (trusted and not forgeable)
             if trusted or kind not in _GOOD_NEWS:
                 _record(log, message, kind, found)
             if " across cluster]" in message.text and REJECTION.search(message.text):

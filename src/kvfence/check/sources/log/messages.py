@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from kvfence.check.facts import Fact, Program, Role
+from kvfence.check.facts import EventKind, Fact, Program, Role
 from kvfence.check.sources.log.events import read_event
 from kvfence.check.sources.log.header import LogMessage
 from kvfence.check.sources.log.node_log import NodeLog
@@ -120,7 +120,9 @@ def _vllm_args(log: NodeLog, message: LogMessage, found: Found) -> None:
 
 def _vllm_engine(log: NodeLog, message: LogMessage, found: Found) -> None:
     known = log.run.node.version
-    if known and known.value != found["version"] and not log.run.node.started:
+    # An embedded engine has no banner, and one run's guard must not count for the next.
+    again = (known and known.value != found["version"]) or EventKind.GUARD_ACTIVE in log.run.kinds
+    if again and not log.run.node.started:
         log.restart(Program.VLLM, message.place(found), None)
     node = log.identify(Program.VLLM, message.place(found))
     for setting in _RESOLVED.finditer(message.text):
@@ -131,6 +133,10 @@ def _vllm_engine(log: NodeLog, message: LogMessage, found: Found) -> None:
         node.device = message.fact(device, 1)
     if model := _MODEL.search(message.text):
         node.model = message.fact(model, 1)
+
+
+def _vllm_built(log: NodeLog, message: LogMessage, found: Found) -> None:
+    log.run.engine_built = message.line.number
 
 
 def _vllm_context(log: NodeLog, message: LogMessage, found: Found) -> None:
@@ -195,6 +201,7 @@ _HANDLERS: dict[str, Callable[[NodeLog, LogMessage, Found], None]] = {
     r"The server is fired up and ready to roll!": _ready,
     r"non-default args: \{|args: Namespace\(": _vllm_args,
     rf"Initializing an? (?:V\d )?LLM engine \(v{_VERSION}\)": _vllm_engine,
+    r"init engine \(profile, create kv cache, warmup model\) took ": _vllm_built,
     rf"Using max model len ({_N})$": _vllm_context,
     r"(?P<shown>(?P<device>[A-Z]{3,4})(?: \+ host)? KV cache size: (?P<size>\d[\d,]{0,20}) tokens)"
     r"(?:, Maximum concurrency for (?P<length>\d[\d,]{0,20}) tokens)?": _vllm_pool,

@@ -12,6 +12,7 @@ MAX_EVENTS = 100_000
 MAX_RUNS = 50_000
 FULL_RUNS = 20  # older runs keep their events and sizes, but only the essential flags
 _RECENT_REQUESTS = 4096
+_AFTER_BUILT = 20  # lines; `vllm serve` writes more than these before it listens
 _KINDS = len(EventKind)
 
 
@@ -25,12 +26,17 @@ class ProcessRun:
     kinds: set[EventKind] = field(default_factory=set)
     plain_batches: set[str] = field(default_factory=set)
     serving: bool = False
+    engine_built: int | None = None  # the latest line on which a vLLM core said so
     # What vLLM's engine says it runs with, which outranks what it was asked for.
     resolved: dict[str, Fact[Any]] = field(default_factory=dict)
 
-    @property
-    def is_starting(self) -> bool:
-        """Whether the log is between SGLang's first line and its first caller."""
+    def is_starting(self, line: int) -> bool:
+        """Whether the line comes before a first caller's.
+
+        An embedded vLLM never says that it serves, so there only a few lines are taken to.
+        """
+        if self.node.program is Program.VLLM:
+            return self.engine_built is not None and abs(line - self.engine_built) <= _AFTER_BUILT
         called = self.serving or self.kinds & {EventKind.REJECTED, EventKind.TRUNCATED}
         return self.node.program is Program.SGLANG and bool(self.node.started) and not called
 

@@ -23,7 +23,7 @@ _STARTS = {
 _FACTS = {
     b"x": (b"maximum", b" exceeds", b"max_total_num_tokens=", b"Using max model len "),
     b"U": (b"Use a shorter input",),
-    b"(": (b"Input length (",),
+    b"(": (b"Input length (", b"init engine (profile"),
     b"R": (b"Request length is longer",),
     b"=": (b"swa_layer_tokens=", b"len(req.origin_input_ids)=", b"install_canary: disagg"),
     b"V": (
