@@ -11,7 +11,7 @@ from kvfence.guard.checks import Check
 from kvfence.guard.errors import GuardError, Reason
 from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
-from kvfence.guard.vllm import coverage, refusals
+from kvfence.guard.vllm import coverage, install, refusals
 from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
 from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Seal, Sealer, scope_of
 from kvfence.guard.vllm.wipes import Wipes
@@ -169,6 +169,12 @@ class TestCoverage:
         groups = [SimpleNamespace(kv_cache_spec=type(name, (), {})()) for name in specs]
         with pytest.raises(GuardError, match="layout is not covered"):
             coverage.check_layout(SimpleNamespace(kv_cache_groups=groups))
+
+
+def test_an_older_vllm_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm.outputs", SimpleNamespace())
+    with pytest.raises(GuardError, match=r"use 0\.33\.0 or later"):
+        install(None)
 
 
 def streamed(first, refusal, error=None):

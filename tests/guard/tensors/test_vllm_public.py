@@ -31,7 +31,7 @@ def hasher(tmp_path, monkeypatch):
     kv_cache_utils.init_none_hash(sha256)
 
     def hasher(hashed, ahead, mode=Mode.ENFORCE):
-        config = SimpleNamespace(model_config=None, num_hash_lookahead_tokens=ahead)
+        config = SimpleNamespace(model_config=None, num_prefill_lookahead_tokens=ahead)
         sharing.share_public_prefixes(Monitor(Settings(mode, public_prefixes=path)), config, BLOCK)
         return kv_cache_utils.get_request_block_hasher(hashed, sha256, ahead)
 

@@ -28,7 +28,7 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
     if (path := monitor.settings.public_prefixes) is None:
         return 0
     tokenizer = cached_tokenizer_from_config(config.model_config)
-    lookahead = getattr(config, "num_hash_lookahead_tokens", 0)
+    lookahead = config.num_prefill_lookahead_tokens  # with a connector, the hashes leave it out
     declared = Declared(monitor, path, tokenizer, block_size, lookahead)
 
     def declare(_: Any, chats: Any) -> None:
