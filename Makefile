@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 	$(BIN)/kvfence demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-guard: $(VENV)/.installed $(GUARD_PYTEST)/.installed
 	set -e; engines=$$($(BIN)/python -m lab install $(GUARD_ENGINES)); \

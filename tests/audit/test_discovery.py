@@ -7,6 +7,7 @@ from aiohttp import web
 from kvfence.audit.accounts import load_accounts
 from kvfence.audit.discovery import Model
 from kvfence.audit.judge import judge
+from kvfence.audit.length_schedule import UNKNOWN_CEILING
 from kvfence.audit.options import AuditOptions
 from kvfence.audit.run import look_up_model, run_audit
 from kvfence.errors import InputError
@@ -81,7 +82,8 @@ async def test_a_wrong_model_is_explained():
         await run(run_audit, model="other")
 
 
-@pytest.mark.parametrize("budget", [None, 100_000])
+# This budget is too small to ask for an over-long reply, so the sweep must find the context.
+@pytest.mark.parametrize("budget", [None, 3 * UNKNOWN_CEILING])
 async def test_a_context_that_is_not_listed_is_learnt(budget):
     routes = (Route.COMPLETIONS, Route.CHAT)
     history = await run(run_audit, advertise=False, budget=budget, routes=routes, probes=PROBES)

@@ -69,7 +69,10 @@ def files():
 
 
 @on_each_loop
-async def test_simultaneous_requests_share_one_look_up(dns, files):
+async def test_simultaneous_requests_share_one_look_up(dns, files, monkeypatch):
+    # Both ends of 2,000 connections share one loop, which a busy machine makes slow.
+    monkeypatch.setattr("kvfence.gateway.http.dialer.CONNECT_SECONDS", 15)
+
     async def handler(call):
         call.respond(200, b"a")
 
