@@ -24,7 +24,7 @@ def guard(checks):
 
 def ask(node, salt, prompt=PROMPT):
     body = {"model": node.model, "prompt": prompt, "max_tokens": 8, "temperature": 0}
-    reply = call(f"{node.url}/v1/completions", body | {"cache_salt": salt})
+    reply = call(f"{node.url}/v1/completions", body | {"cache_salt": salt}, timeout=45)
     assert reply.status == 200, reply
     return reply
 

@@ -36,6 +36,8 @@ def leave_host_memory_unpinned() -> None:
 
     common._cuda_host_register = lambda *_args, **_kwargs: None
     torch.Tensor.pin_memory = lambda tensor, *_args, **_kwargs: tensor
+    zeros = torch.zeros  # a storage back end reads each page into a new, pinned tensor
+    torch.zeros = lambda *args, **kwargs: zeros(*args, **kwargs | {"pin_memory": False})
     for module in (dsa, mha, mla):  # each imports it only on a GPU
         module.transfer_kv_direct = _copy_slots
 
