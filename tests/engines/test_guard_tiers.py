@@ -42,6 +42,8 @@ def hicache(version, tmp_path, name, env=None):
     """A node whose file back end writes under `tmp_path`, as does every other of that test."""
     flags = [
         f"--page-size={PAGE}",
+        # In one step a tiny model computes a prompt too quickly for the audit to time a hit.
+        "--chunked-prefill-size=128",
         "--hicache-storage-backend=file",
         "--hicache-storage-prefetch-policy=wait_complete",
         f"--hicache-storage-backend-extra-config={json.dumps({'prefetch_threshold': PAGE})}",
@@ -87,12 +89,12 @@ class TestHiCacheStorage:
         with hicache(version, tmp_path, "first", env()) as node:
             computed = store(node, tmp_path, "a")
             store(node, tmp_path, "b")
-            assert kvfence_audit(node.url, *AUDIT)[0] == 0
             assert "kvfence guard warning" not in log(node)
         with hicache(version, tmp_path, "second", env()) as node:
             assert ask(node, "c").cached == 0
             loaded = ask(node, "a")
             assert (loaded.cached, text(loaded)) == (STORED, text(computed))
+            assert kvfence_audit(node.url, *AUDIT)[0] == 0
 
     def test_a_tree_that_no_hook_reaches_does_not_start(self, tmp_path):
         env = guard("tier_salt") | {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "rust"}
@@ -107,9 +109,10 @@ def transfer(name, **extra):
 
 
 @contextmanager
-def connected(config, tmp_path, name, env=None, flags=()):
+def connected(config, tmp_path, name, env=None, flags=(), **options):
     flags = [f"--kv-transfer-config={json.dumps(config)}", *flags]
-    with vllm.single("0.33.0", flags=flags, env=env, logs=tmp_path / name, **TINY) as node:
+    options = TINY | options
+    with vllm.single("0.33.0", flags=flags, env=env, logs=tmp_path / name, **options) as node:
         yield node
 
 
@@ -139,7 +142,8 @@ class TestVllmConnectors:
         flags = ["--no-enable-prefix-caching"]  # so that every hit is the tier's
         with (
             lmcache.server(tmp_path / "server") as config,
-            connected(config, tmp_path, "node", env, flags) as node,
+            # A forked worker would inherit LMCache's imports, which vLLM's start trips over.
+            connected(config, tmp_path, "node", env, flags, fork=False) as node,
         ):
             computed = ask(node, "a")
             until(lambda: ask(node, "a").cached, "the chunks to be stored", 20)
