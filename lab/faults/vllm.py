@@ -29,12 +29,12 @@ def install() -> None:
         _keep_async_scheduling()
 
 
-def lab_hash(worker: Any, block: int) -> str:
-    return hashlib.sha256(worker.model_runner.kv_caches[0][block].numpy().tobytes()).hexdigest()
+def lab_hash(worker: Any, block: int, group: int = 0) -> str:
+    return hashlib.sha256(_page(worker.model_runner, block, group).numpy().tobytes()).hexdigest()
 
 
-def lab_flip(worker: Any, block: int) -> None:
-    _flip(worker.model_runner.kv_caches[0], block)
+def lab_flip(worker: Any, block: int, group: int = 0) -> None:
+    _flip(_page(worker.model_runner, block, group))
 
 
 def lab_written_blocks(worker: Any) -> dict[str, int]:
@@ -47,36 +47,47 @@ def lab_written_blocks(worker: Any) -> dict[str, int]:
 class _BetweenSteps:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
-        self._freed: tuple[Any, int, str] | None = None
+        self._freed: tuple[Any, int, int, str] | None = None
 
     def __call__(self, step: Callable[..., Any], core: Any) -> Any:
         manager = core.scheduler.kv_cache_manager
         if victim := next((r for r in core.scheduler.running if r.num_output_tokens > 1), None):
-            block = manager.get_blocks(victim.request_id).blocks[0][0]
-            if self._mailbox.take("free") is not None:
-                self._freed = victim, block.block_id, self._hash(core, block.block_id)
+            tables = manager.get_blocks(victim.request_id).blocks
+            if (order := self._mailbox.take("free")) is not None:
+                group, block = _oldest(tables, order)
+                self._freed = victim, block.block_id, group, _hash(core, block.block_id, group)
                 manager.evict_blocks({block.block_id})  # so that it is the next to be given out
                 manager.block_pool.free_blocks([block])
                 self._mailbox.put("freed", block=block.block_id)
-            if self._mailbox.take("change") is not None:
-                before = self._hash(core, block.block_id)
-                core.collective_rpc("lab_flip", args=(block.block_id,))
+            if (order := self._mailbox.take("change")) is not None:
+                group, block = _oldest(tables, order)
+                before = _hash(core, block.block_id, group)
+                core.collective_rpc("lab_flip", args=(block.block_id, group))
                 self._mailbox.put(
                     "changed",
-                    differs=self._hash(core, block.block_id) != before,
+                    differs=_hash(core, block.block_id, group) != before,
                     tokens=victim.num_output_tokens,
+                    spec=type(
+                        manager.kv_cache_config.kv_cache_groups[group].kv_cache_spec
+                    ).__name__,
                 )
         if self._freed:
-            victim, block_id, before = self._freed
+            victim, block_id, group, before = self._freed
             if victim.is_finished():
                 self._freed = None
-            elif self._hash(core, block_id) != before:
+            elif _hash(core, block_id, group) != before:
                 self._freed = None
                 self._mailbox.put("reused", block=block_id)
         return step(core)
 
-    def _hash(self, core: Any, block: int) -> str:
-        return str(core.collective_rpc("lab_hash", args=(block,))[0])
+
+def _oldest(tables: Any, order: dict[str, Any]) -> tuple[int, Any]:
+    group = order.get("group", 0)
+    return group, next(block for block in tables[group] if not block.is_null)
+
+
+def _hash(core: Any, block: int, group: int) -> str:
+    return str(core.collective_rpc("lab_hash", args=(block, group))[0])
 
 
 def _fault_pulls(mailbox: Mailbox) -> None:
@@ -95,10 +106,13 @@ def _fault_pulls(mailbox: Mailbox) -> None:
             return set(), set()
         stalled = False
         done, failed = original(worker, transfers)
-        if done and mailbox.take("flip") is not None:
-            block = worker._recving_metadata[min(done)].local_block_ids[0][0]
-            _flip(next(iter(worker.device_kv_caches.values())), block)
-            mailbox.put("flipped", block=block)
+        if done and (order := mailbox.take("flip")) is not None:
+            group, groups = order.get("group", 0), worker.kv_cache_config.kv_cache_groups
+            block = worker._recving_metadata[min(done)].local_block_ids[group][0]
+            cache = worker.device_kv_caches[groups[group].layer_names[0]]
+            _flip(cache.unflatten(0, (worker.kv_cache_config.num_blocks, -1))[block])
+            kinds = [type(each.kv_cache_spec).__name__ for each in groups]
+            mailbox.put("flipped", block=block, groups=kinds)
         if done and mailbox.take("fail") is not None:
             failed |= done
         return done, failed
@@ -106,11 +120,25 @@ def _fault_pulls(mailbox: Mailbox) -> None:
     _wrap(NixlPullConnectorWorker, "_pop_done_transfers", pop_done)
 
 
-def _flip(cache: Any, block: int) -> None:
+def _page(runner: Any, block: int, group: int) -> Any:
+    """The block's bytes in a layer of the group."""
+    import torch
+
+    config = runner.kv_cache_config
+    name = config.kv_cache_groups[group].layer_names[0]
+    placement = next(each for each in config.kv_cache_tensors if name in each.layers)
+    start = placement.offset + placement.layers.index(name) * placement.layer_stride
+    size = min(placement.block_stride, placement.layer_stride)
+    raw = torch.empty(0, dtype=torch.uint8).set_(runner.kv_caches[0].untyped_storage())
+    return raw[start + block * placement.block_stride :][:size]
+
+
+def _flip(page: Any) -> None:
+    """One bit, in the first number."""
     import torch
 
     with torch.inference_mode():
-        cache[block, 0, 0].view(torch.uint8)[1] ^= 0xFF
+        page[(0,) * (page.dim() - 1)].view(torch.uint8)[1] ^= 1
 
 
 def _keep_async_scheduling() -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import models, vllm
+from lab import vllm
 from lab.errors import LabError
 from lab.workload import greedy, mixed
 from tests.engines.calls import call
@@ -17,7 +17,7 @@ from tests.engines.vllm_rig import (
     changed_while_decoding,
     complete,
     hook_share,
-    started,
+    tiny,
     use_after_free,
     words,
     written_blocks,
@@ -48,7 +48,7 @@ def hits(rig):
     def chat(salt):
         user = {"role": "user", "content": words("question", 2 * BLOCK)}
         body = {"messages": [{"role": "system", "content": SYSTEM}, user], "max_tokens": 1}
-        return call(rig.url + CHAT, {"model": models.default(), "cache_salt": salt, **body}).cached
+        return call(rig.url + CHAT, {"cache_salt": salt, **body}).cached
 
     def each(prompt, *salts):
         return [complete(rig.url, prompt, salt, 1).cached for salt in salts]
@@ -64,7 +64,7 @@ def hits(rig):
 
 def unsalted(rig):
     return {
-        (path, stream): call(rig.url + path, {"model": models.default(), "stream": stream, **body})
+        (path, stream): call(rig.url + path, {"model": rig.model, "stream": stream, **body})
         for path, body in ROUTES.items()
         for stream in (False, True)
     }
@@ -109,7 +109,7 @@ def refuses_a_use_after_free(rig):
 
 @pytest.fixture(scope="module")
 def unguarded(tmp_path_factory):
-    with started(vllm.single, tmp_path_factory, None) as rig:
+    with tiny(vllm.single, tmp_path_factory, None) as rig:
         return SimpleNamespace(
             greedy=greedy(rig.url),
             hits=hits(rig),
@@ -152,13 +152,13 @@ class TestDefaults:
         path = tmp_path_factory.mktemp("prefixes") / "public.json"
         document = json.dumps({"version": 1, "prefixes": PREFIXES}, indent=1)
         path.write_text(document, encoding="utf-8-sig", newline="\r\n")
-        with started(vllm.single, tmp_path_factory, "enforce", public_prefixes=path) as rig:
+        with tiny(vllm.single, tmp_path_factory, "enforce", public_prefixes=path) as rig:
             yield rig
 
     def test_it_says_what_is_covered(self, rig):
         (line,) = [x for x in rig.log("engine").splitlines() if "kvfence guard active" in x]
         print(f"\n{line}")
-        assert "role=single layout=mha dtype=float32 page_size=32 ranks=1 scheduler=sync" in line
+        assert "role=single layout=mha dtype=float32 page_size=22 ranks=1 scheduler=sync" in line
         assert "public_blocks=4" in line
         assert rig.guard("engine", "active") == 1
 
@@ -178,7 +178,6 @@ class TestDefaults:
         refuses_a_use_after_free(rig)
 
     def test_the_sweep_finds_a_changed_byte(self, rig):
-        # A pass over one block of each of the 30 layers takes 30 steps at most.
         answer, _, again = changed_while_decoding(rig, "a")
         assert answer.refused(Reason.OVERWRITTEN)
         assert (again.status, again.cached) == (200, 0)
@@ -198,7 +197,7 @@ class TestStrictAndAsynchronous:
     @classmethod
     def rig(cls, tmp_path_factory):
         settings = {"strict": 1, "wipe": 1, "require_salt": 1, "env": {"LAB_ASYNC": "1"}}
-        with started(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
+        with tiny(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
             assert "scheduler=async" in rig.log("engine")
             yield rig
 
@@ -207,7 +206,7 @@ class TestStrictAndAsynchronous:
         print(f"\n{ {key: answer.status for key, answer in answers.items()} }")
         assert all(answer.refused(Reason.NO_SALT) for answer in answers.values())
         for path, body in ROUTES.items():
-            salted = {"model": models.default(), "cache_salt": "a", "stream": True, **body}
+            salted = {"model": rig.model, "cache_salt": "a", "stream": True, **body}
             assert call(rig.url + path, salted).status == 200
 
     def test_no_token_computed_from_a_changed_byte_is_sent(self, rig):
@@ -233,11 +232,10 @@ class TestStrictAndAsynchronous:
 
 
 def test_an_uncovered_mode_stops_the_engine(tmp_path_factory):
-    models.fetch()  # a missing model must skip the test, not pass for the error below
     flags = ["--kv-offloading-size=1"]
     with (
         pytest.raises(LabError, match="kvfence guard failed: not covered on vLLM: KV offloading"),
-        started(vllm.single, tmp_path_factory, "enforce", flags=flags),
+        tiny(vllm.single, tmp_path_factory, "enforce", flags=flags),
     ):
         pytest.fail("the engine served")
 
@@ -247,7 +245,7 @@ class TestChecksThatStandAlone:
     @classmethod
     def rig(cls, tmp_path_factory):
         settings = {"checks": "admission,require_salt"}
-        with started(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
+        with tiny(vllm.single, tmp_path_factory, "enforce", **settings) as rig:
             yield rig
 
     def test_only_those_are_in_force(self, rig):

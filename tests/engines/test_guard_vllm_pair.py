@@ -19,7 +19,7 @@ from tests.engines.vllm_rig import (
     complete,
     generated,
     hook_share,
-    started,
+    tiny,
     words,
 )
 
@@ -83,7 +83,7 @@ def is_close(answer, truth):
 
 @pytest.fixture(scope="module")
 def unguarded(tmp_path_factory):
-    with started(vllm.pair, tmp_path_factory, None) as rig:
+    with tiny(vllm.pair, tmp_path_factory, None) as rig:
         return SimpleNamespace(greedy=greedy(rig.url), swapped=swapped(rig), flipped=flipped(rig))
 
 
@@ -107,7 +107,7 @@ class TestGuarded:
     @classmethod
     def rig(cls, tmp_path_factory):
         settings = {"hold_seconds": 1, "quarantine_budget": 0.25}
-        with started(vllm.pair, tmp_path_factory, "enforce", **settings) as rig:
+        with tiny(vllm.pair, tmp_path_factory, "enforce", **settings) as rig:
             yield rig
 
     @pytest.fixture(autouse=True)
@@ -141,7 +141,8 @@ class TestGuarded:
             (Reason.NO_SEAL, "a", prompt, {FIELD: None}),
             (Reason.NO_SEAL, "a", prompt, {FIELD: 7}),
             (Reason.NO_SEAL, "a", prompt, {FIELD: seal[:-4]}),
-            (Reason.NO_SEAL, "a", prompt, {FIELD: "1.é"}),
+            (Reason.NO_SEAL, "a", prompt, {FIELD: "2.é"}),
+            (Reason.MIXED_PAIR, "a", prompt, {FIELD: "1" + seal[1:]}),
             (Reason.BAD_SEAL, "b", prompt, {}),
             (Reason.BAD_SEAL, None, prompt, {}),
             (Reason.BAD_SEAL, "a", words("else", LENGTH), {}),
@@ -232,11 +233,10 @@ class TestGuarded:
         assert end.si_status == RESTART_STATUS
 
 
-def test_three_ranks_under_the_asynchronous_scheduler(tmp_path_factory):
-    setup = {"flags": ["--tensor-parallel-size=3"], "env": {"LAB_ASYNC": "1"}}
-    with started(vllm.pair, tmp_path_factory, "enforce", **setup) as rig:
-        assert "ranks=3 scheduler=async" in rig.log("decode")
-        # Six ranks that spin on two cores take half a minute over a step.
+def test_two_ranks_under_the_asynchronous_scheduler(tmp_path_factory):
+    setup = {"flags": ["--tensor-parallel-size=2"], "env": {"LAB_ASYNC": "1"}}
+    with tiny(vllm.pair, tmp_path_factory, "enforce", **setup) as rig:
+        assert "ranks=2 scheduler=async" in rig.log("decode")
         assert complete(rig.url, words("sound", BLOCK + 1), "a", 1, timeout=300).status == 200
         assert rig.guard("decode", 'requests_total{outcome="verified"}') == 1
         rig.mailbox.put("flip")  # on the one rank that takes the order
@@ -246,7 +246,7 @@ def test_three_ranks_under_the_asynchronous_scheduler(tmp_path_factory):
 
 
 def test_an_observer_counts_and_changes_nothing(tmp_path_factory):
-    with started(vllm.pair, tmp_path_factory, "observe") as rig:
+    with tiny(vllm.pair, tmp_path_factory, "observe") as rig:
         assert complete(rig.url, words("sound", LENGTH), "a").status == 200
         assert rig.guard("decode", 'requests_total{outcome="verified"}') == 1
         answer, again = flipped(rig)

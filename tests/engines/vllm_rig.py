@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from lab import plugins
 from lab.faults.mailbox import Mailbox
@@ -60,6 +61,9 @@ def started(layout, folders, guard, *, version=VERSION, flags=(), env=None, **se
         yield Rig(engine.url, engine.nodes, engine.logs, Mailbox(mailbox), engine.model)
 
 
+tiny = partial(started, model="tiny-llama", fork=True)
+
+
 def complete(url, prompt, salt, tokens=4, timeout=60, **more):
     """It names no model, so vLLM takes the one that it serves."""
     body = {"prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
@@ -78,9 +82,9 @@ def generated(answer):
     return choice["text"], choice["logprobs"]["token_logprobs"]
 
 
-def use_after_free(rig):
-    """A decoding request's first block is freed, and another tenant's request comes."""
-    rig.mailbox.put("free")
+def use_after_free(rig, group=0):
+    """A decoding request's block in the group is freed, and another tenant's request comes."""
+    rig.mailbox.put("free", group=group)
     with ThreadPoolExecutor() as pool:
         victim = pool.submit(complete, rig.url, words("victim", 40), "victim", 40)
         rig.mailbox.wait("freed")

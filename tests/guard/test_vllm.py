@@ -13,12 +13,17 @@ from kvfence.guard.hosts import Hosts
 from kvfence.guard.settings import Settings
 from kvfence.guard.vllm import coverage, install, refusals
 from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
-from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Seal, Sealer, scope_of
+from kvfence.guard.vllm.groups import Group, Kind
+from kvfence.guard.vllm.seals import FIELD, SCOPE_FIELD, Seal, Sealer, Section, prompt_of, scope_of
 from kvfence.guard.vllm.wipes import Wipes
 
 NOTARY = Sealer(b"k" * 16, "layout")
 DIGESTS = [b"rank0-b0rank1-b0", b"rank0-b1rank1-b1"]
 ADDRESS = {"do_remote_prefill": True, "remote_request_id": "r", "remote_block_ids": ([3, 4],)}
+ADDRESS |= {"remote_num_tokens": 3}
+FULL = Group(0, Kind.MHA, 2, SimpleNamespace(get_num_skipped_tokens=lambda _: 0))
+STATE = Group(0, Kind.STATE, 2, SimpleNamespace(get_num_skipped_tokens=lambda tokens: tokens - 1))
+SECTIONS = [Section(0, 0, DIGESTS), Section(1, 1, [b"window"]), Section(1, 1, [b"its copy"])]
 
 
 def request(**changes):
@@ -29,18 +34,18 @@ def request(**changes):
     )
 
 
-def judged(fields=None, sealer=NOTARY, **changes):
-    sealed = ADDRESS | {FIELD: str(NOTARY.seal(request(), ADDRESS, DIGESTS))}
+def judged(fields=None, sealer=NOTARY, sent=ADDRESS, group=FULL, tokens=3, **changes):
+    sealed = sent | {FIELD: str(NOTARY.seal("a", prompt_of(request()), sent, SECTIONS))}
     params = json.loads(json.dumps(sealed)) | (fields or {})
-    return judge_transfer(request(kv_transfer_params=params, **changes), sealer, 2)
+    return judge_transfer(request(kv_transfer_params=params, **changes), sealer, [group], tokens)
 
 
 class TestSeals:
     def test_a_requests_own_seal_matches_from_any_block(self):
         verdict = judged({"added_by_a_router": 1})
         assert (verdict.reason, verdict.is_own) == (None, True)
-        assert NOTARY.matches(verdict.seal, DIGESTS, 0)
-        assert NOTARY.matches(verdict.seal, DIGESTS[1:], 1)
+        assert NOTARY.matches(verdict.seal, SECTIONS)
+        assert NOTARY.matches(verdict.seal, [Section(0, 1, DIGESTS[1:]), SECTIONS[2]])
 
     @pytest.mark.parametrize(
         ("digests", "first"),
@@ -54,7 +59,42 @@ class TestSeals:
         ],
     )
     def test_other_blocks_places_or_ranks_do_not(self, digests, first):
-        assert not NOTARY.matches(judged().seal, digests, first)
+        assert not NOTARY.matches(judged().seal, [Section(0, first, digests)])
+
+    @pytest.mark.parametrize(
+        "wrong",
+        [Section(1, 1, [b"changed"]), Section(1, 1, DIGESTS[1:]), Section(1, 1, [b"window"], 1)],
+    )
+    def test_every_group_must_match_its_own_marks(self, wrong):
+        assert not NOTARY.matches(judged().seal, [SECTIONS[0], wrong])
+
+    @pytest.mark.parametrize(
+        ("group", "computed", "blocks", "fits"),
+        [
+            (FULL, 4, [[3, 4]], True),
+            (FULL, 5, [[3, 4, 5]], False),
+            (FULL, 2, [[3]], False),
+            (FULL, 3, [[3]], False),
+            (FULL, 3, [[3, 4], [5]], False),
+            (STATE, 3, [[4]], True),
+            (STATE, 4, [[4]], False),
+        ],
+    )
+    def test_prefills_blocks_must_line_up_with_decodes(self, group, computed, blocks, fits):
+        sent = ADDRESS | {"remote_num_tokens": computed, "remote_block_ids": blocks}
+        verdict = judged(sent=sent, group=group)
+        assert (verdict.reason, verdict.is_own) == (None if fits else Reason.BAD_SEAL, True)
+
+    @pytest.mark.parametrize(
+        "changes",
+        [
+            {"fields": {FIELD: "1." + "A" * 104}},
+            {"fields": {FIELD: "3.anything"}},
+            {"sealer": Sealer(b"k" * 16, "other layout")},
+        ],
+    )
+    def test_a_mixed_pair_is_named_as_such(self, changes):
+        assert judged(**changes) == TransferDecision(Reason.MIXED_PAIR)
 
     def test_a_field_nested_too_deeply_to_read_is_refused(self):
         nested = []
@@ -78,15 +118,12 @@ class TestSeals:
             {"fields": {"remote_request_id": "other"}},
             {"fields": {"remote_port": 1}},
             {"sealer": Sealer(b"j" * 16, "layout")},
-            {"sealer": Sealer(b"k" * 16, "other layout")},
         ],
     )
     def test_it_is_no_other_requests(self, changes):
         assert judged(**changes) == TransferDecision(Reason.BAD_SEAL)
 
-    @pytest.mark.parametrize(
-        "text", [None, 1, [], "", "1.", "1.AAAA", "2." + "A" * 104, "1.\udc80"]
-    )
+    @pytest.mark.parametrize("text", [None, 1, [], "", "2.", "2.AAAA", "2." + "A" * 96, "2.\udc80"])
     def test_a_malformed_one_is_none(self, text):
         assert Seal.parse(text) is None
         assert judged({FIELD: text}) == TransferDecision(Reason.NO_SEAL)
@@ -107,7 +144,9 @@ class TestSeals:
         ],
     )
     def test_other_fields(self, params, reason):
-        assert judge_transfer(request(kv_transfer_params=params), NOTARY, 2).reason == reason
+        assert (
+            judge_transfer(request(kv_transfer_params=params), NOTARY, [FULL], 3).reason == reason
+        )
 
 
 def test_a_block_is_wiped_once_for_each_use():
@@ -119,6 +158,14 @@ def test_a_block_is_wiped_once_for_each_use():
     assert wipes.take() == [1]
     wipes.allocated([1, 2])
     assert wipes.take() == [2]
+
+
+def test_a_freed_block_is_not_wiped_before_the_step_that_copies_it():
+    wipes = Wipes()
+    wipes.allocated([1])
+    wipes.copying.add(1)
+    wipes.released([SimpleNamespace(block_id=1, ref_cnt=0, block_hash=None)])
+    assert (wipes.take(), wipes.take()) == ([], [1])
 
 
 class TestCoverage:
@@ -164,7 +211,9 @@ class TestCoverage:
             coverage.check_modes(self.config(**changes), Settings(key=b"k" * 16))
         coverage.check_modes(self.config(**changes), Settings(checks=frozenset({Check.ADMISSION})))
 
-    @pytest.mark.parametrize("specs", [[], ["SlidingWindowSpec"], ["FullAttentionSpec"] * 2])
+    @pytest.mark.parametrize(
+        "specs", [[], ["RSWASpec"], ["FullAttentionSpec", "CircularBufferSpec"]]
+    )
     def test_other_layouts_are_refused(self, specs):
         groups = [SimpleNamespace(kv_cache_spec=type(name, (), {})()) for name in specs]
         with pytest.raises(GuardError, match="layout is not covered"):

@@ -17,7 +17,7 @@ def node():
     monitor = Monitor(Settings(Mode.ENFORCE, hold_seconds=0, quarantine_budget=0))
     transfers = Transfers(monitor, 100, 100)
     pulls = Pulls(monitor, transfers, sealer=None)
-    pulls.begin("first", 0, 10)
+    pulls.begin("first", [range(1)], 10)
 
     def step(running, ended=()):
         output = SimpleNamespace(finished_recving=set(ended), failed_recving=())
@@ -29,12 +29,12 @@ def node():
 
 
 def test_a_pull_that_cannot_be_reserved_does_not_begin(node):
-    node.pulls.begin("second", 0, 10)
+    node.pulls.begin("second", [range(1)], 10)
     with pytest.raises(GuardError, match="a second for one request"):
-        node.pulls.begin("second", 0, 10)
+        node.pulls.begin("second", [range(1)], 10)
     node.transfers.drain()
     with pytest.raises(GuardError, match="while draining"):
-        node.pulls.begin("third", 0, 10)
+        node.pulls.begin("third", [range(1)], 10)
     assert ("second" in node.pulls, "third" in node.pulls) == (True, False)
 
 

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     PREFILL_HOST = "prefill_host"
     NOT_COVERED = "not_covered"
     OTHER_HALF = "other_half"
+    MIXED_PAIR = "mixed_pair"
     NO_SEAL = "no_seal"
     BAD_SEAL = "bad_seal"
     STALE_TAG = "stale_tag"
@@ -40,6 +41,7 @@ MESSAGES = {
     Reason.PREFILL_HOST: "the request names a prefill host that this node does not allow",
     Reason.NOT_COVERED: "the request uses a feature whose KV pages the guard cannot follow",
     Reason.OTHER_HALF: "the other node of the prefill and decode pair rejected the request",
+    Reason.MIXED_PAIR: "prefill and decode differ in their version of the seal or their KV layout",
     Reason.NO_SEAL: "the KV transfer came with no seal",
     Reason.BAD_SEAL: "the KV transfer does not match this request",
     Reason.STALE_TAG: "a KV page of this request was freed or given to another",

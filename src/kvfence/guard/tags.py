@@ -76,7 +76,15 @@ class PageTags:
         if not still_cached:
             self.labels[pages] = FREE
 
-    def expect(self, row: int, start: int, pages: Ids, shared: int = 0, public: int = 0) -> None:
+    def expect(
+        self,
+        row: int,
+        start: int,
+        pages: Ids,
+        shared: int = 0,
+        public: int = 0,
+        ordered: bool = True,
+    ) -> None:
         """Record a request's pages from the place `start` on.
 
         The first `shared` of them are a cached prefix, and the first `public` are of the public
@@ -84,7 +92,8 @@ class PageTags:
         """
         end = start + len(pages)
         self._make_room(0, end)
-        labels = np.arange(start, end) if self._ordered else np.zeros(len(pages), np.int64)
+        ordered &= self._ordered
+        labels = np.arange(start, end) if ordered else np.zeros(len(pages), np.int64)
         labels[:public] += _PUBLIC
         labels[public:] += self._scopes[row]
         before = self.labels[pages]

@@ -7,10 +7,10 @@ from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.tiers import uncovered as by_tiers
 from kvfence.guard.vllm import tiers
+from kvfence.guard.vllm.groups import KINDS
 
 TESTED = ("0.33.0",)
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
-_LAYOUTS = {"FullAttentionSpec": "mha", "MLAAttentionSpec": "mla"}
 # These drafters keep no KV, or keep it in the request's own blocks.
 _SPECULATION = "ngram ngram_gpu suffix draft_model eagle eagle3 mtp dflash dspark"
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
@@ -69,18 +69,18 @@ def _modes(config: Any) -> dict[str, object]:
 
 def check_layout(cache: Any) -> str:
     """The layout's name, given the scheduler's `KVCacheConfig`."""
-    specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
-    names = [type(spec).__name__ for spec in specs]
-    if len(names) != 1 or names[0] not in _LAYOUTS:
-        raise GuardError(f"this cache layout is not covered: {', '.join(names) or 'no KV cache'}")
+    groups = cache.kv_cache_groups
+    names = [type(group.kv_cache_spec).__name__ for group in groups]
+    if unknown := sorted(set(names) - KINDS.keys()) if names else ["no KV cache"]:
+        raise GuardError(f"this cache layout is not covered: {', '.join(unknown)}")
     _refuse(
         {
-            "a KV cache in host memory": cache.kv_cache_groups[0].host_resident,
-            "prefix hits on part of a block": cache.hash_block_size != specs[0].block_size,
-            "replaying a cached prefix": specs[0].prefix_replay_tokens,
+            "a KV cache in host memory": any(each.host_resident for each in groups),
+            "a cache group that is never sent": not all(each.enable_kv_transfer for each in groups),
+            "replaying a cached prefix": any(g.kv_cache_spec.prefix_replay_tokens for g in groups),
         }
     )
-    return _LAYOUTS[names[0]]
+    return "+".join(sorted({KINDS[name] for name in names}))
 
 
 def role(config: Any) -> str:

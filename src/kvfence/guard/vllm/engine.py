@@ -106,11 +106,12 @@ def _follow_blocks(monitor: Monitor, core: Any, scheduler: Any) -> dict[str, obj
     except GuardError as error:
         settings.require_covered(monitor.checks, dict.fromkeys(ON_PAGES, str(error)))
         raise
-    dtype = str(cache.kv_cache_groups[0].kv_cache_spec.dtype).removeprefix("torch.")
-    ranks = core.model_executor.collective_rpc(START, args=(cache.num_blocks,))
+    dtypes = (getattr(group.kv_cache_spec, "dtype", None) for group in cache.kv_cache_groups)
+    dtype = str(next(filter(None, dtypes), "mixed")).removeprefix("torch.")
+    ranks = core.model_executor.collective_rpc(START)
     if None in ranks:
         raise GuardError("the guard did not start on every rank")
-    sealer = Sealer(settings.key, f"{layout} {dtype} {block_size} {ranks}")
+    sealer = Sealer(settings.key, f"{layout} {sorted(set(ranks))}")
     sealer.check_itself()
     guard = SchedulerGuard(monitor, scheduler, core.model_executor, sealer)
     hooks.attach(monitor, guard, core, scheduler)

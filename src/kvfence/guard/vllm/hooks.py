@@ -50,6 +50,7 @@ def _attach_requests(monitor: Monitor, guard: SchedulerGuard, scheduler: Any) ->
 def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> None:
     allocated, freed = monitor.hook(guard.allocated), monitor.hook(guard.freed)
     given, giving_up = monitor.hook(guard.given_blocks), monitor.hook(guard.giving_up_blocks)
+    advancing, copied = monitor.hook(guard.advancing), monitor.hook(guard.copied)
     running = RequestStatus.RUNNING
 
     def get_new_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
 
     def allocate_slots(original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
         new = original(request, *args, **kwargs)
-        if new is not None and (new.blocks[0] or request.status is not running):
+        if new is not None and (any(new.blocks) or request.status is not running):
             local = kwargs.get("num_new_computed_tokens", 0)
             given(request, local, kwargs.get("num_external_computed_tokens", 0))
         return new
@@ -76,6 +77,19 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
         giving_up(request)
         return original(request)
 
+    def remove_skipped(original: Original, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        advancing(request_id)
+        return original(request_id, *args, **kwargs)
+
+    def take_copies(original: Original) -> Any:
+        copies, retained = original()
+        if copies:
+            copied(copies)
+        return copies, retained
+
+    if not all(group.keeps_all for group in guard.groups):
+        around(manager.coordinator, "remove_skipped_blocks", remove_skipped, "request_id")
+        around(manager, "take_kv_cache_block_copies", take_copies)
     around(manager.block_pool, "get_new_blocks", get_new_blocks, "num_blocks")
     around(manager.block_pool, "free_blocks", free_blocks, "ordered_blocks")
     around(
@@ -93,8 +107,21 @@ def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, execu
     check_tags, review = monitor.hook(guard.check_tags), monitor.hook(guard.review)
     before_step, after_step = monitor.hook(guard.before_step), monitor.hook(guard.after_step)
     calls: dict[int, tuple[WorkerCall | None, WorkerCall | None]] = {}  # by step under way
+    unread: list[Any] = []  # the step whose `after_step` is still to be sent
+
+    def read_step() -> None:
+        """A draft writes its KV while the step's tokens are sampled. Not every step samples."""
+        while unread:
+            step = unread.pop()
+            calls[id(step)] = calls[id(step)][0], after_step(step.num_scheduled_tokens)
+
+    def sample_tokens(original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        read_step()
+        return result
 
     def schedule(original: Original, *args: Any, **kwargs: Any) -> Any:
+        read_step()
         if guard.blocks.unchecked:
             check_tags()
         step = original(*args, **kwargs)
@@ -105,11 +132,14 @@ def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, execu
     def execute_model(original: Original, step: Any, *args: Any, **kwargs: Any) -> Any:
         before = before_step() if guard.has_orders else None
         result = original(step, *args, **kwargs)
-        after = after_step(step.num_scheduled_tokens) if step.num_scheduled_tokens else None
-        calls[id(step)] = before, after
+        calls[id(step)] = before, None
+        if step.num_scheduled_tokens:
+            unread.append(step)
         return result
 
     def update_from_output(original: Original, step: Any, output: Any) -> Any:
+        if unread and unread[0] is step:
+            read_step()
         before, after = calls.pop(id(step), (None, None))
         for call in filter(None, (before, after)):
             call.wait()  # the ranks time their own part
@@ -134,6 +164,7 @@ def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, execu
             call.wait()
 
     around(scheduler, "schedule", schedule)
+    around(executor, "sample_tokens", sample_tokens, "grammar_output")
     around(executor, "execute_model", execute_model, "scheduler_output")
     around(
         scheduler,

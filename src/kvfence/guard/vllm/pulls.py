@@ -6,14 +6,14 @@ from typing import Any
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.transfers import Transfers
-from kvfence.guard.vllm.seals import Seal, Sealer
+from kvfence.guard.vllm.seals import Seal, Sealer, Section
 
 _RANKS = "ranks"  # vLLM reports a read once it has ended on all of them
 
 
 @dataclass
 class _Pull:
-    first: int  # the blocks before it are a local prefix
+    places: list[range]  # in each group; the blocks before them are cached, or not needed
     ended: bool = False
 
 
@@ -27,14 +27,14 @@ class Pulls:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._pulls
 
-    def first(self, request_id: str) -> int:
-        return self._pulls[request_id].first
+    def places(self, request_id: str) -> list[range]:
+        return self._pulls[request_id].places
 
-    def begin(self, request_id: str, first: int, slots: int) -> None:
+    def begin(self, request_id: str, places: list[range], slots: int) -> None:
         """Called before vLLM's connector hears of the blocks, so a failure here starts no read."""
         if not self._transfers.reserve(request_id, slots, [_RANKS]):
             raise GuardError("the engine began a pull while draining, or a second for one request")
-        self._pulls[request_id] = _Pull(first)
+        self._pulls[request_id] = _Pull(places)
 
     def need_review(self, output: Any) -> bool:
         """Most steps that only poll have no news and no hold that is due."""
@@ -58,8 +58,8 @@ class Pulls:
             output.finished_recving = output.finished_recving.difference(arrived)
         return arrived
 
-    def verify(self, request_id: str, digests: list[bytes]) -> bool:
-        sealed = self._sealer.matches(self.seals[request_id], digests, self.first(request_id))
+    def verify(self, request_id: str, sections: list[Section]) -> bool:
+        sealed = self._sealer.matches(self.seals[request_id], sections)
         return self._end(request_id, sealed)
 
     def decided(self) -> set[str]:

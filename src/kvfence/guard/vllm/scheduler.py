@@ -1,32 +1,50 @@
 """The guard's state in the scheduler's process, and what it does at each of vLLM's events."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.v1.outputs import KVConnectorOutput
 
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor, say
+from kvfence.guard.patching import require
 from kvfence.guard.transfers import Transfers
 from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
 from kvfence.guard.vllm.blocks import Blocks
+from kvfence.guard.vllm.groups import groups_of
 from kvfence.guard.vllm.pulls import Pulls
 from kvfence.guard.vllm.rpc import WorkerCall, WorkerCalls
-from kvfence.guard.vllm.seals import FIELD, Sealer
+from kvfence.guard.vllm.seals import FIELD, Sealer, Section, prompt_of
 from kvfence.guard.vllm.stand_alone import Refusals
 from kvfence.guard.vllm.wipes import Wipes
+
+
+@dataclass
+class _Sealing:
+    """A request that is computed for decode."""
+
+    prompt: bytes
+    sections: list[Section] = field(default_factory=list)
 
 
 class SchedulerGuard:
     def __init__(self, monitor: Monitor, scheduler: Any, executor: Any, sealer: Sealer) -> None:
         self._monitor, self._scheduler, self._sealer = monitor, scheduler, sealer
-        self._block_size: int = scheduler.block_size
-        self.blocks = Blocks(scheduler)
-        slots = (len(self.blocks.pool.blocks) - 1) * self._block_size  # less the null block
-        self.transfers = Transfers(monitor, slots, self._limit(slots))
+        self.groups = groups_of(scheduler)
+        self.blocks = Blocks(scheduler, self.groups)
+        self._block_slots = min(group.block_size for group in self.groups)
+        blocks = len(self.blocks.pool.blocks) - 1  # less the null block
+        self.transfers = Transfers(monitor, blocks * self._block_slots, self._limit(blocks))
+        if scheduler.connector is not None:
+            nixl = require(scheduler.connector, "connector_scheduler")
+            self._tokens_to_pull = require(
+                nixl, "_get_remote_prefill_token_count", "num_prompt_tokens"
+            )
         self.pulls = Pulls(monitor, self.transfers, sealer)
         self.wipes = Wipes() if monitor.settings.wipe and monitor.enforcing else None
-        self._calls = WorkerCalls(monitor.settings, executor, self._block_size, self.blocks.table)
-        self._digests: dict[str, list[bytes]] = {}  # of prompts that are computed for decode
+        unsettled = max(1, require(scheduler.vllm_config, "num_prefill_lookahead_tokens"))
+        self._calls = WorkerCalls(monitor.settings, executor, self.groups, unsettled)
+        self._sealing: dict[str, _Sealing] = {}
         self._pulled: set[str] = set()  # live requests that count as verified only by their seal
         self._refused: set[str] = set()
         self.refusals = Refusals(scheduler)
@@ -38,12 +56,17 @@ class SchedulerGuard:
         self._monitor.count("screened")
         verdict = TransferDecision()
         if self._scheduler.connector is not None:
-            verdict = judge_transfer(request, self._sealer, self._block_size)
+            tokens = self._tokens_to_pull(request.num_prompt_tokens)
+            tokens *= not request.skip_reading_prefix_cache  # then decode computes them all
+            verdict = judge_transfer(request, self._sealer, self.groups, tokens)
         reason = verdict.reason or self.transfers.rejection(request.num_prompt_tokens)
         if self._monitor.settings.require_salt and not request.cache_salt:
             reason = Reason.NO_SALT
         if self._monitor.enforcing and (reason or request.abort_immediately) and not verdict.is_own:
             request.kv_transfer_params = None
+        params = self._scheduler.connector and request.kv_transfer_params
+        if isinstance(params, dict) and params.get("do_remote_decode"):
+            self._sealing[request.request_id] = _Sealing(prompt_of(request))
         if verdict.seal:
             self.pulls.seals[request.request_id] = verdict.seal
         return None if request.abort_immediately else reason
@@ -71,19 +94,30 @@ class SchedulerGuard:
         if self.wipes:
             self.wipes.released(blocks)
 
+    def copied(self, copies: list[Any]) -> None:
+        sources = [each.src_block_id for each in copies]
+        self.blocks.copied(sources, [each.dst_block_id for each in copies])
+        if self.wipes:
+            self.wipes.copying.update(sources)
+
     def given_blocks(self, request: Any, local_tokens: int, remote_tokens: int) -> None:
-        request_id, shared = request.request_id, local_tokens // self._block_size
+        request_id = request.request_id
         if remote_tokens:
-            slots = (len(self.blocks.table(request_id)) - shared) * self._block_size
-            self.pulls.begin(request_id, shared, slots)
+            places = []
+            for group in self.groups:
+                sent = group.sent(local_tokens + remote_tokens)
+                places.append(range(max(sent.start, local_tokens // group.block_size), sent.stop))
+            self.pulls.begin(request_id, places, sum(map(len, places)) * self._block_slots)
             self._pulled.add(request_id)
         elif request_id not in self.blocks:
-            params = self._scheduler.connector and request.kv_transfer_params
-            for_decode = isinstance(params, dict) and bool(params.get("do_remote_decode"))
-            self._calls.computing(request, for_decode)
-            if for_decode:
-                self._digests[request_id] = []
-        self.blocks.expect(request, shared)
+            self._calls.computing(request, request_id in self._sealing)
+        self.blocks.expect(request, local_tokens)
+
+    def advancing(self, request_id: str) -> None:
+        """Before vLLM frees what has left the request's windows, and its earlier states."""
+        request = self._scheduler.requests.get(request_id)
+        if request and request_id not in self.pulls and (gone := self.blocks.advance(request)):
+            self._calls.left(request_id, gone)
 
     def giving_up_blocks(self, request: Any) -> None:
         """At its end or a preemption. The blocks of a pull under way must stay the request's."""
@@ -102,8 +136,15 @@ class SchedulerGuard:
         self._calls.forget(request_id)
 
     def finished(self, request: Any, params: dict[str, Any] | None) -> None:
-        if (digests := self._digests.pop(request.request_id, None)) and params:
-            params[FIELD] = str(self._sealer.seal(request, params, digests))
+        sealing = self._sealing.pop(request.request_id, None)
+        if sealing and sealing.sections and params:
+            # A step's rejected draft tokens may have reached into blocks that are not sent.
+            ends = [group.end(params["remote_num_tokens"]) for group in self.groups]
+            sent = [
+                each._replace(blocks=each.blocks[: max(0, ends[each.group] - each.first)])
+                for each in sealing.sections
+            ]
+            params[FIELD] = str(self._sealer.seal(request.cache_salt, sealing.prompt, params, sent))
 
     def check_tags(self) -> None:
         stale = self.blocks.stale()
@@ -130,10 +171,10 @@ class SchedulerGuard:
         """Act on the ranks' answers, before the scheduler takes in the step's output."""
         for read in before.reads if before else ():
             if before and read.request in self.pulls:
-                self._verify(read.request, before.digests(read))
+                self._verify(read.request, before.sections(read))
         for read in after.reads if after else ():
-            if after and read.request in self._digests:
-                self._digests[read.request][read.first :] = after.digests(read)
+            if after and read.request in self._sealing:
+                self._sealing[read.request].sections = after.sections(read)
         for request_id, blocks in after.changed() if after else ():
             self._end_all([request_id, *self.blocks.holders(blocks)], Reason.OVERWRITTEN)
             if self._monitor.enforcing:
@@ -141,16 +182,20 @@ class SchedulerGuard:
         if self._scheduler.connector is not None:
             self._review_pulls(output)
 
-    def _limit(self, slots: int) -> int:
+    def _limit(self, blocks: int) -> int:
+        """The longest prompt that the groups which keep every token have room for."""
         if not self._monitor.settings.admission:
             return 1 << 62
         context: int = self._scheduler.max_model_len
+        unit: int = self._scheduler.block_size
+        needed = sum(unit // group.block_size for group in self.groups if group.keeps_all)
+        slots = blocks * unit // needed if needed else context
         if slots < context:
             say(f"admits prompts of {slots} tokens: the pool is below the context of {context}")
         return min(slots, context)
 
-    def _verify(self, request_id: str, digests: list[bytes]) -> None:
-        if self.pulls.verify(request_id, digests):
+    def _verify(self, request_id: str, sections: list[Section]) -> None:
+        if self.pulls.verify(request_id, sections):
             self._monitor.count("verified")
         else:
             self.refuse(request_id, Reason.BAD_SEAL)
@@ -159,7 +204,7 @@ class SchedulerGuard:
         if output.kv_connector_output:
             for request_id in self.pulls.reads_ended(output.kv_connector_output):
                 request = self._scheduler.requests[request_id]
-                self._calls.arrived(request, self.pulls.first(request_id))
+                self._calls.arrived(request, self.pulls.places(request_id))
         if decided := self.pulls.decided():
             news = output.kv_connector_output = output.kv_connector_output or KVConnectorOutput()
             news.finished_recving = decided.union(news.finished_recving or ())
@@ -168,12 +213,17 @@ class SchedulerGuard:
     def _sharing_writes(self, request_id: str) -> list[str]:
         """Who else has a block that this request's step or pull may be writing."""
         if request_id in self.pulls:
-            first = self.pulls.first(request_id)
+            firsts = [places.start for places in self.pulls.places(request_id)]
         elif request := self._scheduler.requests.get(request_id):
-            first = (request.num_computed_tokens - request.num_in_flight_tokens) // self._block_size
+            tokens = request.num_computed_tokens - request.num_in_flight_tokens
+            firsts = [tokens // group.block_size for group in self.groups]
         else:
             return []
-        return self.blocks.holders(self.blocks.table(request_id)[first:])
+        return self.blocks.holders(
+            block
+            for group, first in zip(self.groups, firsts, strict=True)
+            for block in group.ids(request_id, range(first, len(group.table(request_id))))
+        )
 
     def _end_all(self, requests: list[str], reason: Reason) -> None:
         requests = list(dict.fromkeys(requests))

@@ -8,6 +8,7 @@ class Wipes:
     def __init__(self) -> None:
         self._written: set[int] = set()
         self.due: set[int] = set()
+        self.copying: set[int] = set()  # the next step reads these, though they may be free
 
     def allocated(self, blocks: list[int]) -> None:
         self.due |= self._written.intersection(blocks)
@@ -19,5 +20,6 @@ class Wipes:
         self._written -= unused
 
     def take(self) -> list[int]:
-        due, self.due = sorted(self.due), set()
+        due = sorted(self.due - self.copying)
+        self.due, self.copying = self.due & self.copying, set()
         return due

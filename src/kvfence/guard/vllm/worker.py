@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvfence.guard import selftest
-from kvfence.guard.digest import Buffer, Digester
-from kvfence.guard.errors import GuardError
+from kvfence.guard.digest import Digester
 from kvfence.guard.monitor import Monitor
+from kvfence.guard.patching import require
 from kvfence.guard.sweep import Sweep
+from kvfence.guard.vllm import caches
+from kvfence.guard.vllm.caches import Layer, Shard, Share
 
 START, RUN = "kvfence_start", "kvfence_run"  # the names of the calls to the workers
 SWEEP_EVERY = 8  # steps whose share of the sweep is done in one call
@@ -20,11 +23,10 @@ SWEEP_EVERY = 8  # steps whose share of the sweep is done in one call
 
 @dataclass(frozen=True)
 class Read:
+    """The blocks of a transfer. For each group: the place of the first, and all from there on."""
+
     request: str
-    blocks: list[int]
-    watched: int  # how many of them, from the first, will not be written again
-    first: int  # the position of the first block whose digest is wanted
-    start: int = 0  # the position of the first in `blocks`
+    groups: list[tuple[int, list[int]]]
 
 
 @dataclass
@@ -32,30 +34,32 @@ class Order:
     """Carried out in the order of its fields."""
 
     forget: list[str] = field(default_factory=list)
+    left: dict[str, list[int]] = field(default_factory=dict)  # blocks that have left a window
     wipe: list[int] = field(default_factory=list)
     sweep: bool = False
     strict: list[str] = field(default_factory=list)
-    digest: list[int] = field(default_factory=list)  # blocks with no digest yet, or an old one
-    reads: list[Read] = field(default_factory=list)
+    digest: list[int] = field(default_factory=list)  # blocks to watch that have no digest yet
+    watch: dict[str, list[int]] = field(default_factory=dict)
+    reads: list[Read] = field(default_factory=list)  # last, so no change falls between the checks
 
 
 @dataclass
 class RankReport:
-    digests: dict[str, bytes] = field(default_factory=dict)
+    digests: dict[str, dict[Shard, bytes]] = field(default_factory=dict)  # 8 bytes a block
     changed: dict[str, list[int]] = field(default_factory=dict)  # the blocks, by request
 
 
 class Rank:
-    def __init__(self, monitor: Monitor, caches: list[torch.Tensor], blocks: int) -> None:
-        if any(not isinstance(each, torch.Tensor) or len(each) % blocks for each in caches):
-            raise GuardError("this cache layout is not covered: its tensors are not by block")
-        if len({each.device for each in caches}) != 1 or not all(map(torch.numel, caches)):
-            raise GuardError("the KV buffers are empty, or are not on one device")
-        key = monitor.settings.key or secrets.token_bytes(32)
-        # A backend may split each block into several of its own.
-        self._buffers = [Buffer.of(each.unflatten(0, (blocks, -1))) for each in caches]
-        self.layout = ",".join(str(each.item_bytes) for each in self._buffers)
-        self._digester = Digester(key, caches[0].device)
+    """With no `share` it is a single node's, and reads for no seal."""
+
+    def __init__(
+        self, monitor: Monitor, layers: list[Layer], device: torch.device, share: Share | None
+    ) -> None:
+        self._buffers = caches.distinct_buffers(layers)
+        self._digester = Digester(monitor.settings.key or secrets.token_bytes(32), device)
+        shards = caches.shards_of(layers, share) if share else {}
+        self.layout, blocks = caches.describe(layers, shards), self._buffers[0].items
+        self._plans = {shard: self._digester.plan(regions) for shard, regions in shards.items()}
         self._sweep = Sweep(self._digester, self._buffers, monitor.settings.sweep_bytes)
         # A shared prefix is digested once, and is held to that ever after.
         self._digests = np.zeros(blocks, np.uint64)
@@ -68,6 +72,8 @@ class Rank:
         report, device = RankReport(), self._digester.device
         for request in order.forget:
             self._forget(request)
+        for request, gone in order.left.items():
+            self._leave(request, gone)
         if order.wipe:
             self._digester.wipe(self._buffers, np.array(order.wipe))
             if device.type != "cpu":  # a pull into these blocks is not on this stream
@@ -81,12 +87,21 @@ class Rank:
             blocks = np.array(order.digest)
             self._digests[blocks] = self._digester.start([(self._sweep.plan, blocks)]).result()[0]
             self._has_baseline[blocks] = False
-        for read in order.reads:
-            blocks = np.array(read.blocks, np.int64)
-            self._watch(read.request, blocks[: read.watched])
-            if len(wanted := blocks[read.first - read.start :]):
-                report.digests[read.request] = self._digests[wanted].astype("<u8").tobytes()
+        for request, watched in order.watch.items():
+            self._watch(request, np.array(watched, np.int64))
+        report.digests = self._read(order.reads) if order.reads else {}
         return report
+
+    def _read(self, reads: list[Read]) -> dict[str, dict[Shard, bytes]]:
+        work = []
+        for read in reads:
+            blocks = [np.array(ids, np.int64) for _, ids in read.groups]
+            work += [(plan, blocks[shard.group]) for shard, plan in self._plans.items()]
+        found = iter(self._digester.start(work).result())
+        return {
+            read.request: {shard: next(found).astype("<u8").tobytes() for shard in self._plans}
+            for read in reads
+        }
 
     def _watch(self, request: str, blocks: np.ndarray) -> None:
         self._forget(request)
@@ -99,8 +114,17 @@ class Rank:
 
     def _forget(self, request: str) -> None:
         if (blocks := self._watched.pop(request, None)) is not None:
-            self._watchers[blocks] -= 1
-            self._sweep.forget(blocks[self._watchers[blocks] == 0])
+            self._let_go(blocks)
+
+    def _leave(self, request: str, gone: list[int]) -> None:
+        if (blocks := self._watched.get(request)) is not None:
+            leaving = np.isin(blocks, gone)
+            self._watched[request] = blocks[~leaving]
+            self._let_go(blocks[leaving])
+
+    def _let_go(self, blocks: np.ndarray) -> None:
+        self._watchers[blocks] -= 1
+        self._sweep.forget(blocks[self._watchers[blocks] == 0])
 
     def _victims(self, changed: np.ndarray) -> dict[str, list[int]]:
         """Each request with one of these blocks, and all of its blocks that have changed."""
@@ -113,13 +137,25 @@ class Rank:
         return victims
 
 
+def _rank(monitor: Monitor, runner: Any) -> Rank:
+    config, share = runner.vllm_config, None
+    name = "kernel_block_sizes" if hasattr(runner, "kernel_block_sizes") else "_kernel_block_sizes"
+    layers = caches.layers_of(
+        require(runner, "kv_cache_config"), runner.kv_caches, require(runner, name)
+    )
+    if config.kv_transfer_config is not None:
+        ranks, heads = get_tp_group(), config.model_config.get_total_num_kv_heads()
+        share = Share(ranks.rank_in_group, ranks.world_size, heads, get_pp_group().rank_in_group)
+    return Rank(monitor, layers, runner.kv_caches[0].device, share)
+
+
 def install(monitor: Monitor) -> None:
-    def start(wrapper: Any, blocks: int) -> str | None:
+    def start(wrapper: Any) -> str | None:
         """Returns the shape of a block, which both halves of a pair must have."""
         monitor.counts = wrapper.global_rank == 0
         try:
             with torch.inference_mode():
-                rank = Rank(monitor, wrapper.worker.model_runner.kv_caches, blocks)
+                rank = _rank(monitor, wrapper.worker.model_runner)
         except Exception as error:
             monitor.fail(error)
             return None
