@@ -6,6 +6,7 @@ import pytest
 from rich.console import Console
 
 from kvfence.check.run import CheckOptions, run_check
+from kvfence.cli.output import show
 from kvfence.report import html, junit, markdown, terminal
 from kvfence.report.saved import Run
 from tests.check.test_command import log
@@ -324,3 +325,11 @@ def test_a_report_opens_with_each_deployment_and_gives_a_cause_once(check):
     for page in (markdown.page([Run("check", report)]), html.render(report)):
         assert page.index("one/p") < page.index("sound/prefill") < page.index("Prefill admits")
         assert "2,000" not in page
+
+
+def test_a_deployment_keeps_to_one_line_however_long_its_name(check, capsys):
+    spaces = ("a" * 63, "b" * 63)
+    show(terminal.render(check({"a.yaml": "".join(pair(4096, space) for space in spaces)})))
+    *lines, gap = capsys.readouterr().out.splitlines()[:3]
+    assert [line.split()[1] for line in lines] == [f"{space}/prefill:" for space in spaces]
+    assert not gap

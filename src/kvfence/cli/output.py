@@ -72,7 +72,7 @@ def show(content: "RenderableType", output: Path | None = None) -> None:
         on_screen = sys.stdout.isatty() and not output
         console = Console() if on_screen else Console(width=_FILE_WIDTH, color_system=None)
         with console.capture() as capture:
-            console.print(content)
+            console.print(content, crop=False)
         content = "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
     if output:
         try:

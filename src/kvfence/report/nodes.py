@@ -30,7 +30,8 @@ def draw(target: dict[str, Any], lines: list[DeploymentLine]) -> Iterator[Render
     for line in lines:
         causes = f": {line.causes}" if line.causes else ""
         label = f"{line.label:<13}", STYLES[line.verdict]
-        yield Text.assemble(label, (printable(line.name), "bold"), printable(causes))
+        name = printable(line.name), "bold"
+        yield Text.assemble(label, name, printable(causes), no_wrap=True, overflow="ignore")
     if lines:
         yield Text()
     nodes = target.get("nodes", [])
