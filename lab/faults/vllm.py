@@ -3,7 +3,6 @@
 docs/internals/lab.md lists the orders.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -67,9 +66,7 @@ class _BetweenSteps:
                     "changed",
                     differs=_hash(core, block.block_id, group) != before,
                     tokens=victim.num_output_tokens,
-                    spec=type(
-                        manager.kv_cache_config.kv_cache_groups[group].kv_cache_spec
-                    ).__name__,
+                    spec=_spec_name(manager.kv_cache_config.kv_cache_groups[group]),
                 )
         if self._freed:
             victim, block_id, group, before = self._freed
@@ -84,6 +81,11 @@ class _BetweenSteps:
 def _oldest(tables: Any, order: dict[str, Any]) -> tuple[int, Any]:
     group = order.get("group", 0)
     return group, next(block for block in tables[group] if not block.is_null)
+
+
+def _spec_name(group: Any) -> str:
+    specs = getattr(group, "kv_cache_specs", None)  # 0.36 has one for each layer
+    return type(specs[group.layer_names[0]] if specs else group.kv_cache_spec).__name__
 
 
 def _hash(core: Any, block: int, group: int) -> str:
@@ -111,7 +113,7 @@ def _fault_pulls(mailbox: Mailbox) -> None:
             block = worker._recving_metadata[min(done)].local_block_ids[group][0]
             cache = worker.device_kv_caches[groups[group].layer_names[0]]
             _flip(cache.unflatten(0, (worker.kv_cache_config.num_blocks, -1))[block])
-            kinds = [type(each.kv_cache_spec).__name__ for each in groups]
+            kinds = [_spec_name(each) for each in groups]
             mailbox.put("flipped", block=block, groups=kinds)
         if done and mailbox.take("fail") is not None:
             failed |= done
@@ -142,8 +144,6 @@ def _flip(page: Any) -> None:
 
 
 def _keep_async_scheduling() -> None:
-    """The model runner then copies a step's tokens on a CUDA stream, which need do nothing."""
-    import torch
     from vllm.platforms import current_platform
 
     original = type(current_platform).check_and_update_config
@@ -153,16 +153,6 @@ def _keep_async_scheduling() -> None:
         config.scheduler_config.async_scheduling = True
 
     type(current_platform).check_and_update_config = staticmethod(check_and_update_config)
-    cuda: Any = torch.cuda
-    cuda.Event = cuda.current_stream = _Idle
-    cuda.stream = contextlib.nullcontext
-
-
-class _Idle:
-    """An event or stream on a CPU, where nothing is ever under way."""
-
-    def __init__(self, **_: object) -> None:
-        self.record = self.synchronize = lambda: None
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -79,9 +79,9 @@ def pair(
     check(flags, context=context)
     check(prefill_flags)
     check(decode_flags)
-    launcher = _prepare(
-        version, model, v2, fork, context, cache_report, {**NIXL_OVER_TCP, **(env or {})}
-    )
+    launcher = _prepare(version, model, v2, fork, context, cache_report, env)
+    # Not in the environment of the imports, which a pair thus shares with a single node.
+    nixl = {name: value for name, value in NIXL_OVER_TCP.items() if name not in (env or {})}
     folder = log_folder(logs)
     front, metrics, prefill, decode, prefill_channel, decode_channel = free_ports(6)
     router = [
@@ -96,7 +96,7 @@ def pair(
             ("prefill", "kv_producer", prefill, prefill_channel, prefill_flags),
             ("decode", "kv_consumer", decode, decode_channel, decode_flags),
         ):
-            argv = launcher.command(port, {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(channel)})
+            argv = launcher.command(port, {**nixl, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(channel)})
             loading[port] = supervisor.start(name, [*argv, _transfer(role), *flags, *own])
         for port, node in loading.items():
             wait_http(supervisor, node, port, "/health", timeout)
@@ -124,7 +124,7 @@ def _prepare(
     # vLLM saves what it learns of a model's class, and two releases would overwrite each other's.
     own = {"VLLM_CACHE_ROOT": str(venv.folder / "cache"), **(INTERPRETED if triton else {})}
     variables = torch_environment(VARIABLES | own, env)
-    return Launcher(venv, served, fork, context, cache_report, variables, triton)
+    return Launcher(version, venv, served, fork, context, cache_report, variables, triton)
 
 
 def _transfer(role: str) -> str:

@@ -27,13 +27,14 @@ PRELOADED = (
     "vllm.model_executor.models.llama",
 )
 CPU_PLUGIN = {"vllm.general_plugins": {"lab_vllm": "lab_vllm:install"}}
-SHIMS = {"tiny-nemotron-h": "mamba"}  # by model
+SHIMS = {("0.33.0", "tiny-nemotron-h"): "mamba"}
 
 
 @dataclass(frozen=True)
 class Launcher:
     """What the nodes of one deployment have in common."""
 
+    version: str
     venv: Venv
     model: Model
     fork: bool
@@ -58,7 +59,7 @@ class Launcher:
 
     def _variables(self) -> dict[str, str]:
         path, variables = [self.triton, self.env.get("PYTHONPATH")], {}
-        if shims := SHIMS.get(self.model.name):
+        if shims := SHIMS.get((self.version, self.model.name)):
             path.append(
                 plugins.distribution("lab_vllm", Path(__file__).with_name("cpu"), CPU_PLUGIN)
             )

@@ -183,6 +183,7 @@ class TestCoverage:
                 kv_connector=connector,
                 kv_connector_module_path=None,
                 enable_permute_local_kv=False,
+                enable_kv_checksum=extra.get("checksum"),
                 get_from_extra_config=extra.get,
             ),
         )
@@ -204,6 +205,7 @@ class TestCoverage:
             ({"pipeline": 2}, "pipeline"),
             ({"method": "custom_class"}, "speculation by 'custom_class'"),
             ({"bidirectional_kv_xfer": True}, "bidirectional"),
+            ({"checksum": True}, "own KV checksums"),
         ],
     )
     def test_other_modes_are_refused(self, changes, cause):

@@ -13,7 +13,7 @@ from lab.engines import ENGINES
 STAND_IN = """
 import http.server, os, sys
 print(*sys.argv[1:], flush=True)
-for name in ("MARK", "VLLM_NIXL_SIDE_CHANNEL_PORT"):
+for name in ("MARK", "TRITON_INTERPRET", "VLLM_NIXL_SIDE_CHANNEL_PORT"):
     print(f"{name}={os.environ.get(name)}", flush=True)
 if "--crash" in sys.argv:
     sys.exit("unrecognized arguments")

@@ -41,6 +41,28 @@ def test_pair_gives_each_node_a_role_and_a_side_channel(tmp_path: Path) -> None:
     assert f"--prefill {pair.nodes['prefill']} --decode {pair.nodes['decode']}" in router
 
 
+@pytest.mark.usefixtures("stand_in")
+def test_a_pairs_halves_take_flags_of_their_own(tmp_path: Path) -> None:
+    flags = {"flags": ["--both"], "prefill_flags": ["--first"], "decode_flags": ["--second"]}
+    with vllm.pair("0.33.0", logs=tmp_path, fork=True, **flags):
+        prefill, decode = ((tmp_path / f"{name}.log").read_text() for name in ("prefill", "decode"))
+    assert "--both --first\n" in prefill
+    assert "--both --second\n" in decode
+    assert "forking/script.py" in decode
+
+
+@pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize(
+    ("words", "has_triton"), [("0.33.0 single", 0), ("0.33.0 single --v2", 1), ("0.36.0 single", 1)]
+)
+def test_only_the_v2_runner_gets_triton(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, words: str, has_triton: int
+) -> None:
+    monkeypatch.setattr(vllm.layouts, "install_triton", lambda _: tmp_path / "triton")
+    assert cli.main(["run", "vllm", *words.split(), f"--logs={tmp_path}", "--", "true"]) == 0
+    assert (tmp_path / "engine.log").read_text().count("TRITON_INTERPRET=1") == has_triton
+
+
 def test_only_the_onednn_block_is_cut() -> None:
     kept = "a\n#if ONE\nb\n#endif"
     text = f'{kept}\n#if DNNL\n  {ONEDNN_OPERATOR}");\n#endif\n{kept}'

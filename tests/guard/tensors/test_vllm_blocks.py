@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
@@ -23,21 +24,39 @@ from kvfence.guard.vllm.scheduler import SchedulerGuard
 
 HASHED, CONTEXT = 4, 128
 SHAPE = {"num_kv_heads": 1, "head_size": 4, "dtype": torch.float32}
+ONE_SPEC = hasattr(interface, "KVCacheGroupSpec")  # in 0.36 a group names its manager instead
+
+
+def attention(kind, size=HASHED, **policy):
+    if ONE_SPEC:
+        return getattr(interface, f"{kind}Spec")(block_size=size, **policy, **SHAPE), None
+    manager = getattr(managers, f"{kind}Manager").config(**policy)
+    return interface.AttentionSpec(block_size=size, **SHAPE), manager
 
 
 def full(size=HASHED):
-    return interface.FullAttentionSpec(block_size=size, **SHAPE)
+    return attention("FullAttention", size)
 
 
 def window(size=HASHED):
-    return interface.SlidingWindowSpec(block_size=size, sliding_window=10, **SHAPE)
+    return attention("SlidingWindow", size, sliding_window=10)
 
 
-def state(size=HASHED, **more):
-    return interface.MambaSpec(size, ((1,),), (torch.float32,), mamba_cache_mode="align", **more)
+def state(size=HASHED, **policy):
+    shape = size, ((1,),), (torch.float32,)
+    if ONE_SPEC:
+        return interface.MambaSpec(*shape, mamba_cache_mode="align", **policy), None
+    manager = managers.MambaManager.config(enable_prefix_caching=True, **policy)
+    return interface.MambaSpec(*shape), manager
 
 
-CHUNKS = interface.ChunkedLocalAttentionSpec(block_size=HASHED, attention_chunk_size=16, **SHAPE)
+def group(name, spec, manager):
+    if ONE_SPEC:
+        return interface.KVCacheGroupSpec([name], spec)
+    return interface.KVCacheGroup({name: spec}, manager, spec.block_size)
+
+
+CHUNKS = attention("ChunkedLocalAttention", attention_chunk_size=16)
 LAYOUTS = {
     "window alone": [window()],
     "windows": [full(), window(), window()],
@@ -47,21 +66,29 @@ LAYOUTS = {
     "state with speculation": [full(), state(num_speculative_blocks=2)],
     "state with hits on part of a block": [full(8), state(8)],
 }
+CHECKPOINTS = "state with checkpoints in mid-step"
+if not ONE_SPEC:
+    LAYOUTS[CHECKPOINTS] = [
+        full(),
+        state(num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1),
+    ]
 
 
 class Node:
     """What vLLM's scheduler does with its cache manager."""
 
     def __init__(self, specs):
-        groups = [interface.KVCacheGroupSpec([str(at)], spec) for at, spec in enumerate(specs)]
-        self.block_size = max(spec.block_size for spec in specs)
+        groups = [group(str(at), *spec) for at, spec in enumerate(specs)]
+        self.block_size = max(spec.block_size for spec, _ in specs)
+        self.kv_cache_config = interface.KVCacheConfig(48, [], groups)
         self.kv_cache_manager = self.manager = KVCacheManager(
-            interface.KVCacheConfig(48, [], groups),
+            self.kv_cache_config,
             max_model_len=CONTEXT,
             scheduler_block_size=self.block_size,
             hash_block_size=HASHED,
         )
         self.vllm_config = SimpleNamespace(num_prefill_lookahead_tokens=0)
+        self.checkpoints = specs is LAYOUTS.get(CHECKPOINTS)
         self.requests, self.deferred_frees, self.connector = {}, [], None
         self.max_model_len, self.seen = CONTEXT, Counter()
         monitor = Monitor(Settings(Mode.ENFORCE))
@@ -92,6 +119,8 @@ class Node:
         # Recurrent state is cached only where a chunk ends.
         tail = (request.num_prompt_tokens - 1) // HASHED * HASHED
         end = min(request.num_tokens, (done // chunk + 1) * chunk, tail if done < tail else CONTEXT)
+        if self.checkpoints:
+            end = min(request.num_tokens, done + 4 * chunk)
         given = self.manager.allocate_slots(
             request, end - done, num_new_computed_tokens=cached, new_computed_blocks=blocks
         )
@@ -103,6 +132,8 @@ class Node:
             if end == request.num_tokens:
                 request.append_output_token_ids(7)
         copies, retained = self.manager.take_kv_cache_block_copies()
+        if not ONE_SPEC:
+            retained += self.manager.take_mamba_prefill_checkpoints()[1]
         self.manager.block_pool.free_blocks(retained)
         self.manager.new_step_starts()
         self.seen.update(hits=bool(cached), preemptions=given is None, copies=len(copies))

@@ -1,10 +1,13 @@
 """Caches as vLLM's own allocator lays them out, from its own specs."""
 
+from itertools import zip_longest
+
 import pytest
 
 pytest.importorskip("vllm", reason="needs vLLM's Python: make test-guard")
 
 import torch
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -13,7 +16,8 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import Mode, Settings
-from kvfence.guard.vllm.caches import Share, layers_of
+from kvfence.guard.vllm.caches import Share, layers_of, named_layers
+from kvfence.guard.vllm.releases import conv_split
 from kvfence.guard.vllm.rpc import WorkerCall
 from kvfence.guard.vllm.seals import Sealer
 from kvfence.guard.vllm.worker import Order, Rank, Read
@@ -23,6 +27,16 @@ LAYERS, HEADS, BLOCKS = 2, 4, 8
 ONE_RANK = Share()
 # vLLM keeps fp8 as bytes.
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.uint8}
+ONE_SPEC = hasattr(interface, "KVCacheGroupSpec")  # in 0.36 a group has one for each layer
+
+
+def group_of(specs):
+    first, *_ = specs.values()
+    if not ONE_SPEC:
+        return interface.KVCacheGroup(specs, None, first.block_size)
+    if len(set(specs.values())) > 1:
+        first = interface.UniformTypeKVCacheSpecs(first.block_size, specs)
+    return interface.KVCacheGroupSpec([*specs], first)
 
 
 class Caches(list):
@@ -36,7 +50,7 @@ class Caches(list):
         for index, spec in enumerate(specs):
             names = [f"group {index} layer {layer}" for layer in range(LAYERS)]
             strides = interface.compute_layout_strides(spec, BLOCKS, LAYERS, layout)
-            groups.append(interface.KVCacheGroupSpec(names, spec))
+            groups.append(group_of(dict.fromkeys(names, spec)))
             tensors.append(interface.KVCacheTensor(size, names, *strides[:2]))
         self.config = interface.KVCacheConfig(BLOCKS, tensors, groups, kv_cache_layout=layout.name)
         self.sizes = [spec.block_size // split for spec in specs]
@@ -45,7 +59,8 @@ class Caches(list):
 
 
 def attention(mla=False, block_size=16, dtype=torch.bfloat16, heads=HEADS):
-    kind = interface.MLAAttentionSpec if mla else interface.FullAttentionSpec
+    plain = interface.FullAttentionSpec if ONE_SPEC else interface.AttentionSpec
+    kind = interface.MLAAttentionSpec if mla else plain
     return kind(block_size=block_size, num_kv_heads=1 if mla else heads, head_size=16, dtype=dtype)
 
 
@@ -54,7 +69,11 @@ def caches(mla, block_size, dtype, layout, device, split=1):
 
 
 def rank_of(layers, share=ONE_RANK, **settings):
-    named = layers_of(layers.config, layers, layers.sizes)
+    if ONE_SPEC:
+        named = layers_of(layers.config, layers, layers.sizes)
+    else:
+        names = [name for each in layers.config.kv_cache_tensors for name in each.layers]
+        named = named_layers(layers.config, dict(zip_longest(names, layers)), layers.sizes)
     return Rank(Monitor(Settings(Mode.ENFORCE, KEY, **settings)), named, layers[0].device, share)
 
 
@@ -164,10 +183,14 @@ def test_recurrent_state_is_split_as_nixl_splits_it(device, monkeypatch):
     def state(size):
         shapes = (128 // size, 3), (4 // size, 16, 16)
         kind = MambaAttentionBackendEnum.GDN_ATTN
-        return interface.MambaSpec(16, shapes, (torch.float32,) * 2, mamba_type=kind)
+        spec = interface.MambaSpec(16, shapes, (torch.float32,) * 2, mamba_type=kind)
+        if ONE_SPEC:
+            return spec
+        parts = {"q": 32 // size, "k": 32 // size, "v": 64 // size}
+        return mamba_utils.create_conv_temporal_state_spec(spec, parts, dim_first=True)
 
     whole, shares = Caches([state(1)], device), [Caches([state(2)], device) for _ in range(2)]
-    split = nixl.derive_mamba_conv_split(state(2), 2)
+    split = conv_split(state(2), 2)
     conv, ssm = split.ssm_sizes
     for rank, share in enumerate(shares):
         stretches = [*split.remote_conv_offsets(rank, 2), (2 * conv + rank * ssm, ssm)]
@@ -180,8 +203,10 @@ def test_recurrent_state_is_split_as_nixl_splits_it(device, monkeypatch):
 
 
 def test_groups_over_the_same_bytes_are_sealed_apart_and_swept_together(device):
-    shape = {"num_kv_heads": HEADS // 2, "head_size": 16, "dtype": torch.bfloat16}
-    window = interface.SlidingWindowSpec(block_size=32, sliding_window=64, **shape)
+    window = attention(block_size=32, heads=HEADS // 2)
+    if ONE_SPEC:
+        shape = {"num_kv_heads": HEADS // 2, "head_size": 16, "dtype": torch.bfloat16}
+        window = interface.SlidingWindowSpec(block_size=32, sliding_window=64, **shape)
     layers = Caches([attention(), window], device)
     rank = rank_of(layers, sweep_bytes=1 << 30)
     before = seal_of(rank, [1], [2, 3])
@@ -209,7 +234,7 @@ def test_a_groups_layers_may_differ_in_width_and_in_how_they_are_split(device):
         tensors.append(interface.KVCacheTensor(size, [name], page * BLOCKS, page, offset))
         offset += page * BLOCKS
     layers = Caches([attention()], device)
-    group = interface.KVCacheGroupSpec([*specs], interface.UniformTypeKVCacheSpecs(16, specs))
+    group = group_of(specs)
     layers.config = interface.KVCacheConfig(BLOCKS, tensors, [group], kv_cache_layout="LBHNC")
     layers[:] = allocate_kv_cache(layers.config, device, KVCacheLayout.LBHNC).values()
     rank = rank_of(layers)
@@ -225,6 +250,16 @@ def test_a_tensor_that_the_configuration_does_not_place_is_refused(device):
     layers.append(torch.ones(BLOCKS))
     with pytest.raises(GuardError, match="not where it says"):
         rank_of(layers)
+
+
+@pytest.mark.skipif(ONE_SPEC, reason="only 0.36 can reserve more blocks than it backs")
+def test_tensors_that_span_more_than_the_pool_are_refused(device):
+    layers = Caches([attention()], device)
+    layers.config.num_blocks //= 2
+    with pytest.raises(GuardError, match="not by block"):
+        rank_of(layers)
+    layers[:] = [each[: BLOCKS // 2].clone() for each in layers]  # as once it is committed
+    assert seal_of(rank_of(layers), [1]) != seal_of(rank_of(layers), [2])
 
 
 @pytest.mark.parametrize("layout", [KVCacheLayout.LBHNC, KVCacheLayout.LBNHC])

@@ -79,7 +79,8 @@ def start(tmp_path_factory):
             typed = parser.parse_args([f"--model={folder}", "--skip-tokenizer-init", *flags])
             with pytest.MonkeyPatch.context() as patch:  # a CPU would turn some flags off
                 patch.setattr(CpuPlatform, "check_and_update_config", lambda *_: None)
-                patch.setattr("vllm.config.vllm.HAS_TRITON", True)  # for a GPU's model runner
+                # For a GPU's model runner, which is the only one in 0.36.
+                patch.setattr("vllm.config.vllm.HAS_TRITON", True, raising=False)
                 configs[words] = EngineArgs.from_cli_args(typed).create_engine_config()
         given = {"": "enforce", "_KEY": "sixteen letters!"} | given
         settings = read_settings({f"KVFENCE_GUARD{name}": value for name, value in given.items()})

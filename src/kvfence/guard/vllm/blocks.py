@@ -100,6 +100,15 @@ class Blocks:
         self._tags.copied(origins, copies)
         self.unchecked = True
 
+    def checkpointed(self, request: Any, group: int, block_id: int) -> None:
+        """The request's step writes a state for the cache, into a block that is in no table."""
+        self._settle()
+        ids, tokens = _ids([block_id]), self.pool.blocks[block_id].block_hash_num_tokens
+        self._tags.allocated(ids, _scope(request, group))
+        if tokens and tokens <= public_blocks(request) * self._scheduler.block_size:
+            self._tags.publish(ids)
+        self.unchecked = True
+
     def forget(self, request_id: str) -> None:
         self._settle()
         self._stale.discard(request_id)
@@ -129,9 +138,7 @@ class Blocks:
         rows = self._rows[request.request_id] = []
         for group in self._groups:
             rows.append(_Row(group, self._numbers.take((request.request_id, group.index))))
-            self._tags.open(
-                rows[-1].number, scope_number(f"{group.index} {request.cache_salt or ''}")
-            )
+            self._tags.open(rows[-1].number, _scope(request, group.index))
         return rows
 
     def _expect_runs(
@@ -182,6 +189,10 @@ class Blocks:
             places, blocks = np.array(list(self._grown.values()), np.int64).T
             self._tags.expect_each(_ids(list(self._grown)), places, blocks)
             self._grown = {}
+
+
+def _scope(request: Any, group: int) -> int:
+    return scope_number(f"{group} {request.cache_salt or ''}")
 
 
 def _ids(numbers: list[int]) -> Ids:

@@ -15,6 +15,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvfence.guard.digest import Buffer, Region
 from kvfence.guard.errors import GuardError
+from kvfence.guard.vllm import releases
 from kvfence.guard.vllm.groups import KINDS, Kind
 
 _STATE_SHARDS = 48  # at most; a multiple of the usual numbers of ranks
@@ -72,6 +73,23 @@ def layers_of(config: Any, tensors: list[Any], kernel_sizes: list[int]) -> list[
     return layers
 
 
+def named_layers(config: Any, views: dict[str, Any], kernel_sizes: list[int]) -> list[Layer]:
+    """As `layers_of`, for a runner that has the names, and may have planned a larger pool."""
+    layers, blocks = [], config.num_blocks
+    stored = {name for placement in config.kv_cache_tensors for name in placement.layers}
+    for index, group in enumerate(config.kv_cache_groups):
+        for name in sorted(stored.intersection(group.kv_cache_specs)):
+            spec, view = group.kv_cache_specs[name], views[name]
+            # An extensible cache's views can span blocks that were reserved and never backed.
+            if len(view) != blocks * (pieces := spec.block_size // kernel_sizes[index]):
+                raise GuardError("this cache layout is not covered: its tensors are not by block")
+            buffer = Buffer.of(view.unflatten(0, (blocks, pieces)))
+            layers.append(Layer(name, index, spec, buffer, pieces))
+    if {each.buffer.address for each in layers} != {each.data_ptr() for each in views.values()}:
+        raise GuardError("this cache layout is not covered: its tensors are not where it says")
+    return layers
+
+
 def distinct_buffers(layers: list[Layer]) -> list[Buffer]:
     """All of a block, whichever group has it. The groups' layers lie over the same bytes."""
     widest = sorted((each.buffer for each in layers), key=lambda each: each.item_bytes)
@@ -81,7 +99,7 @@ def distinct_buffers(layers: list[Layer]) -> list[Buffer]:
 def shards_of(layers: list[Layer], share: Share) -> dict[Shard, list[Region]]:
     shards = defaultdict(list)
     for layer in sorted(layers, key=lambda each: each.name):
-        is_state = KINDS[type(layer.spec).__name__] is Kind.STATE
+        is_state = KINDS.get(type(layer.spec).__name__) is Kind.STATE
         count, parts = (_state if is_state else _attention)(layer, share)
         own = max(1, count // share.size)
         for index, regions in enumerate(_cut(layer, parts, own)):
@@ -108,19 +126,17 @@ def _attention(layer: Layer, share: Share) -> tuple[int, list[int]]:
     spec, size = layer.spec, layer.buffer.item_bytes // layer.pieces
     if spec.num_kv_heads > 1:
         return (1 if size % spec.num_kv_heads else spec.num_kv_heads) * share.size, [size]
-    is_latent = KINDS[type(spec).__name__] is Kind.MLA
+    is_latent = KINDS.get(type(spec).__name__) is Kind.MLA
     heads = spec.max_tp_shards or (1 if is_latent else share.heads)
     return (heads if heads and not share.size % heads else share.size), [size]
 
 
 def _state(layer: Layer, share: Share) -> tuple[int, list[int]]:
     """NIXL divides each projection of the convolution's state, and then the recurrent state."""
-    from vllm.distributed.kv_transfer.kv_connector.v1 import ssm_conv_transfer_utils as nixl
-
     spec, size = layer.spec, layer.buffer.item_bytes
     if spec.tp_replicated:
         return 1, [size]
-    split = nixl.derive_mamba_conv_split(spec, share.size)
+    split = releases.conv_split(spec, share.size)
     parts = [*split.proj_bytes, split.ssm_sizes[1]]
     if sum(parts) != size:
         raise GuardError("not covered on vLLM: recurrent state that is sent only in part")

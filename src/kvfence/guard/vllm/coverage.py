@@ -6,10 +6,10 @@ from kvfence.guard.checks import ON_PAGES, ON_TRANSFERS, Check
 from kvfence.guard.errors import GuardError
 from kvfence.guard.settings import Mode, Settings
 from kvfence.guard.tiers import uncovered as by_tiers
-from kvfence.guard.vllm import tiers
+from kvfence.guard.vllm import releases, tiers
 from kvfence.guard.vllm.groups import KINDS
 
-TESTED = ("0.33.0",)
+TESTED = ("0.33.0", "0.36.0")
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
 # These drafters keep no KV, or keep it in the request's own blocks.
 _SPECULATION = "ngram ngram_gpu suffix draft_model eagle eagle3 mtp dflash dspark"
@@ -63,6 +63,7 @@ def _modes(config: Any) -> dict[str, object]:
         f"the KV connector {transfer.kv_connector!a}": transfer.kv_connector not in _CONNECTORS
         or transfer.kv_connector_module_path,
         "bidirectional KV transfer": transfer.get_from_extra_config("bidirectional_kv_xfer", False),
+        "vLLM's own KV checksums": getattr(transfer, "enable_kv_checksum", False),
         "permuting KV blocks on receipt": transfer.enable_permute_local_kv,
     }
 
@@ -70,14 +71,14 @@ def _modes(config: Any) -> dict[str, object]:
 def check_layout(cache: Any) -> str:
     """The layout's name, given the scheduler's `KVCacheConfig`."""
     groups = cache.kv_cache_groups
-    names = [type(group.kv_cache_spec).__name__ for group in groups]
+    names = [releases.spec_name(group) for group in groups]
     if unknown := sorted(set(names) - KINDS.keys()) if names else ["no KV cache"]:
         raise GuardError(f"this cache layout is not covered: {', '.join(unknown)}")
     _refuse(
         {
             "a KV cache in host memory": any(each.host_resident for each in groups),
             "a cache group that is never sent": not all(each.enable_kv_transfer for each in groups),
-            "replaying a cached prefix": any(g.kv_cache_spec.prefix_replay_tokens for g in groups),
+            "replaying a cached prefix": any(map(releases.replays_prefix, groups)),
         }
     )
     return "+".join(sorted({KINDS[name] for name in names}))

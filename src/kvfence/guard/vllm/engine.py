@@ -14,7 +14,7 @@ from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
 from kvfence.guard.public.declarations import read_declarations
-from kvfence.guard.vllm import cores, coverage, hooks, stand_alone, tiers
+from kvfence.guard.vllm import cores, coverage, hooks, releases, stand_alone, tiers
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 from kvfence.guard.vllm.seals import Sealer
 from kvfence.guard.vllm.sharing import share_public_prefixes
@@ -106,7 +106,8 @@ def _follow_blocks(monitor: Monitor, core: Any, scheduler: Any) -> dict[str, obj
     except GuardError as error:
         settings.require_covered(monitor.checks, dict.fromkeys(ON_PAGES, str(error)))
         raise
-    dtypes = (getattr(group.kv_cache_spec, "dtype", None) for group in cache.kv_cache_groups)
+    specs = (spec for group in cache.kv_cache_groups for spec in releases.specs_of(group))
+    dtypes = (getattr(spec, "dtype", None) for spec in specs)
     dtype = str(next(filter(None, dtypes), "mixed")).removeprefix("torch.")
     ranks = core.model_executor.collective_rpc(START)
     if None in ranks:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from kvfence.guard.patching import require
+from kvfence.guard.vllm import releases
 
 
 class Kind(StrEnum):
@@ -57,7 +58,7 @@ class Group:
     def sent(self, tokens: int) -> range:
         """The places that a transfer of this many tokens fills, if none is cached."""
         first, end = self.first_needed(tokens), self.end(tokens)
-        if self.kind is Kind.WINDOW and (window := getattr(self.manager, "sliding_window", None)):
+        if self.kind is Kind.WINDOW and (window := releases.sliding_window(self.manager)):
             first = max(first, end - self.end(window) - 1)  # a draft may keep more than is sent
         return range(first, end)
 
@@ -67,6 +68,6 @@ def groups_of(scheduler: Any) -> list[Group]:
     for index, manager in enumerate(scheduler.kv_cache_manager.coordinator.single_type_managers):
         require(manager, "req_to_blocks")
         require(manager, "get_num_skipped_tokens", "num_computed_tokens")
-        kind = KINDS[type(manager.kv_cache_spec).__name__]
+        kind = KINDS[releases.spec_name(scheduler.kv_cache_config.kv_cache_groups[index])]
         groups.append(Group(index, kind, manager.block_size, manager))
     return groups

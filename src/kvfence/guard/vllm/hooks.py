@@ -51,6 +51,7 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
     allocated, freed = monitor.hook(guard.allocated), monitor.hook(guard.freed)
     given, giving_up = monitor.hook(guard.given_blocks), monitor.hook(guard.giving_up_blocks)
     advancing, copied = monitor.hook(guard.advancing), monitor.hook(guard.copied)
+    checkpointed = monitor.hook(guard.checkpointed)
     running = RequestStatus.RUNNING
 
     def get_new_blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -87,9 +88,17 @@ def _attach_blocks(monitor: Monitor, guard: SchedulerGuard, manager: Any) -> Non
             copied(copies)
         return copies, retained
 
+    def take_checkpoints(original: Original) -> Any:
+        checkpoints, retained = original()
+        if checkpoints:
+            checkpointed(checkpoints)
+        return checkpoints, retained
+
     if not all(group.keeps_all for group in guard.groups):
         around(manager.coordinator, "remove_skipped_blocks", remove_skipped, "request_id")
         around(manager, "take_kv_cache_block_copies", take_copies)
+        if hasattr(manager, "take_mamba_prefill_checkpoints"):  # 0.33 keeps them in the tables
+            around(manager, "take_mamba_prefill_checkpoints", take_checkpoints)
     around(manager.block_pool, "get_new_blocks", get_new_blocks, "num_blocks")
     around(manager.block_pool, "free_blocks", free_blocks, "ordered_blocks")
     around(

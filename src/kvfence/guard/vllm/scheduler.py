@@ -9,6 +9,7 @@ from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor, say
 from kvfence.guard.patching import require
 from kvfence.guard.transfers import Transfers
+from kvfence.guard.vllm import releases
 from kvfence.guard.vllm.admission import TransferDecision, judge_transfer
 from kvfence.guard.vllm.blocks import Blocks
 from kvfence.guard.vllm.groups import groups_of
@@ -37,9 +38,7 @@ class SchedulerGuard:
         self.transfers = Transfers(monitor, blocks * self._block_slots, self._limit(blocks))
         if scheduler.connector is not None:
             nixl = require(scheduler.connector, "connector_scheduler")
-            self._tokens_to_pull = require(
-                nixl, "_get_remote_prefill_token_count", "num_prompt_tokens"
-            )
+            self._tokens_to_pull = releases.tokens_to_pull(nixl)
         self.pulls = Pulls(monitor, self.transfers, sealer)
         self.wipes = Wipes() if monitor.settings.wipe and monitor.enforcing else None
         unsettled = max(1, require(scheduler.vllm_config, "num_prefill_lookahead_tokens"))
@@ -56,8 +55,7 @@ class SchedulerGuard:
         self._monitor.count("screened")
         verdict = TransferDecision()
         if self._scheduler.connector is not None:
-            tokens = self._tokens_to_pull(request.num_prompt_tokens)
-            tokens *= not request.skip_reading_prefix_cache  # then decode computes them all
+            tokens = self._tokens_to_pull(request)
             verdict = judge_transfer(request, self._sealer, self.groups, tokens)
         reason = verdict.reason or self.transfers.rejection(request.num_prompt_tokens)
         if self._monitor.settings.require_salt and not request.cache_salt:
@@ -99,6 +97,11 @@ class SchedulerGuard:
         self.blocks.copied(sources, [each.dst_block_id for each in copies])
         if self.wipes:
             self.wipes.copying.update(sources)
+
+    def checkpointed(self, checkpoints: dict[int, dict[str, tuple[int, int]]]) -> None:
+        for group, requests in checkpoints.items():
+            for request_id, (_, block) in requests.items():
+                self.blocks.checkpointed(self._scheduler.requests[request_id], group, block)
 
     def given_blocks(self, request: Any, local_tokens: int, remote_tokens: int) -> None:
         request_id = request.request_id

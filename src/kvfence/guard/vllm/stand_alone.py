@@ -12,6 +12,7 @@ from kvfence.guard.checks import Check
 from kvfence.guard.errors import Reason
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around, require
+from kvfence.guard.vllm import releases
 
 
 class Refusals:
@@ -70,7 +71,7 @@ def attach(monitor: Monitor, scheduler: Any, limit: int) -> None:
 def longest_prompt(config: Any, cache: Any, block_size: int) -> int:
     """In other layouts blocks do not count tokens, and vLLM's own test at start has to do."""
     context = int(config.model_config.max_model_len)
-    kinds = [type(group.kv_cache_spec).__name__ for group in cache.kv_cache_groups]
+    kinds = [releases.spec_name(group) for group in cache.kv_cache_groups]
     if kinds not in (["FullAttentionSpec"], ["MLAAttentionSpec"]):
         return context
     return min(context, int((cache.num_blocks - 1) * block_size))  # less the null block

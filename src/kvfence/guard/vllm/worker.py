@@ -140,9 +140,11 @@ class Rank:
 def _rank(monitor: Monitor, runner: Any) -> Rank:
     config, share = runner.vllm_config, None
     name = "kernel_block_sizes" if hasattr(runner, "kernel_block_sizes") else "_kernel_block_sizes"
-    layers = caches.layers_of(
-        require(runner, "kv_cache_config"), runner.kv_caches, require(runner, name)
-    )
+    cache, kernel_sizes = require(runner, "kv_cache_config"), require(runner, name)
+    if hasattr(runner, "kv_caches_by_layer"):
+        layers = caches.named_layers(cache, runner.kv_caches_by_layer, kernel_sizes)
+    else:
+        layers = caches.layers_of(cache, runner.kv_caches, kernel_sizes)
     if config.kv_transfer_config is not None:
         ranks, heads = get_tp_group(), config.model_config.get_total_num_kv_heads()
         share = Share(ranks.rank_in_group, ranks.world_size, heads, get_pp_group().rank_in_group)
