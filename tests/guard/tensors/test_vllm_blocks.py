@@ -77,7 +77,7 @@ if not ONE_SPEC:
 class Node:
     """What vLLM's scheduler does with its cache manager."""
 
-    def __init__(self, specs):
+    def __init__(self, specs, **settings):
         groups = [group(str(at), *spec) for at, spec in enumerate(specs)]
         self.block_size = max(spec.block_size for spec, _ in specs)
         self.kv_cache_config = interface.KVCacheConfig(48, [], groups)
@@ -91,7 +91,7 @@ class Node:
         self.checkpoints = specs is LAYOUTS.get(CHECKPOINTS)
         self.requests, self.deferred_frees, self.connector = {}, [], None
         self.max_model_len, self.seen = CONTEXT, Counter()
-        monitor = Monitor(Settings(Mode.ENFORCE))
+        monitor = Monitor(Settings(Mode.ENFORCE, **settings))
         self.guard = SchedulerGuard(monitor, self, None, None)
         hooks._attach_blocks(monitor, self.guard, self.manager)
         kv_cache_utils.init_none_hash(sha256)
@@ -192,3 +192,15 @@ def test_a_hit_on_another_tenants_blocks_is_stale(layout, salt):
     node.step(node.add("reader", [*range(30)], salt), hit=node.add("same", [*range(30)], "a"))
     assert node.seen["hits"]
     assert node.guard.blocks.stale() == ["reader"] * (salt == "b")
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_refused_requests_blocks_are_wiped_after_any_step_that_still_writes_them(scheduled):
+    node = Node([full()], wipe=True)
+    node.guard.refusals.end = lambda request, _: node.end(request)
+    node.step(node.add("victim", [*range(8)], "a"))
+    pool, blocks = node.manager.block_pool, sorted(node.guard.blocks.table("victim"))
+    pool.free_blocks([pool.blocks[blocks[0]]])
+    node.guard.check_tags(scheduled)
+    before, after = node.guard.wipes.take(), node.guard.wipes.take()
+    assert (before, after) == (([], blocks) if scheduled else (blocks, []))

@@ -135,7 +135,7 @@ def _attach_steps(monitor: Monitor, guard: SchedulerGuard, scheduler: Any, execu
             check_tags()
         step = original(*args, **kwargs)
         if guard.blocks.unchecked:
-            check_tags()
+            check_tags(True)
         return step
 
     def execute_model(original: Original, step: Any, *args: Any, **kwargs: Any) -> Any:

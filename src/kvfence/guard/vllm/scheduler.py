@@ -149,12 +149,16 @@ class SchedulerGuard:
             ]
             params[FIELD] = str(self._sealer.seal(request.cache_salt, sealing.prompt, params, sent))
 
-    def check_tags(self) -> None:
+    def check_tags(self, scheduled: bool = False) -> None:
+        """With `scheduled`, a request that ends here still has its part in the next step."""
         stale = self.blocks.stale()
         touched = [each for request_id in stale for each in self._sharing_writes(request_id)]
         self._end_all([*stale, *touched], Reason.STALE_TAG)
         for request_id in stale:
             self.blocks.forget(request_id)
+        if scheduled and stale and self.wipes:  # that step writes to blocks that are now free
+            pool = self.blocks.pool.blocks
+            self.wipes.copying.update(each for each in self.wipes.due if not pool[each].ref_cnt)
 
     @property
     def has_orders(self) -> bool:

@@ -8,7 +8,7 @@ class Wipes:
     def __init__(self) -> None:
         self._written: set[int] = set()
         self.due: set[int] = set()
-        self.copying: set[int] = set()  # the next step reads these, though they may be free
+        self.copying: set[int] = set()  # the next step uses these, though they may be free
 
     def allocated(self, blocks: list[int]) -> None:
         self.due |= self._written.intersection(blocks)
