@@ -23,6 +23,7 @@ from urllib.parse import urlsplit
 from lab import LabError, plugins, sglang, vllm
 from lab.deployment import Deployment
 from lab.engines import ENGINES
+from lab.sglang.modes import SHIMMED_VERSION
 from lab.workload import WORDS
 
 TARGET = 0.95  # of what the shared cache saves
@@ -127,7 +128,10 @@ def started(options: argparse.Namespace, folder: Path) -> AbstractContextManager
     env = plugins.environment("enforce", None, public_prefixes=path)
     common = {"model": options.model, "fork": True, "context": context, "env": env}
     if options.engine == "sglang":
-        return sglang.single(options.version, pool=pool, **common)
+        # The lab's default attention pads each query to the whole prompt, so a hit saves little.
+        modes = ["amx"] if options.version == SHIMMED_VERSION else []
+        chunks = ["--chunked-prefill-size=256"] if modes else []  # or a miss takes seconds
+        return sglang.single(options.version, pool=pool, modes=modes, flags=chunks, **common)
     flags = f"--block-size={_PAGE}", f"--num-gpu-blocks-override={pool // _PAGE}"
     return vllm.single(options.version, flags=flags, **common)
 

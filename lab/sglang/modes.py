@@ -75,6 +75,7 @@ MODES = {
         ),
         shims=(),
     ),
+    "amx": Mode((AMX,), shims=()),
     "hicache": Mode(
         (
             "--enable-hierarchical-cache",

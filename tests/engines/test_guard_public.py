@@ -9,6 +9,8 @@ import pytest
 
 from lab import LabError, plugins, sglang, vllm
 from lab.deployment import Deployment
+from lab.tiny import tokenizer
+from lab.workload import WORDS
 from tests.engines.calls import call, figure, until
 from tests.engines.vllm_rig import CHAT, COMPLETIONS, words
 
@@ -16,7 +18,8 @@ pytestmark = pytest.mark.engine
 
 NEWEST, TINY = "1.0.1", "tiny-llama"
 TEXT, SYSTEM = words("public", 150), words("system", 100).strip()
-TOKENS = random.Random(0).choices(range(20, 200), k=150)
+LEAD = random.Random(0).choices(WORDS[5:], k=150)  # a token each
+TOKENS = [tokenizer.TOKENS.index(f"\u0120{word}") for word in LEAD]
 TOOLS = [
     {
         "type": "function",
@@ -53,7 +56,8 @@ class Served:
         assert reply.status == 200, reply
         return reply
 
-    def cached(self, prompt, *salts):
+    def cached(self, tokens, *salts):
+        prompt = "".join(f" {word}" for word in tokens)  # a router takes only text
         return [self.post(COMPLETIONS, salt, prompt=prompt).cached for salt in salts]
 
     def figure(self, name):
@@ -105,20 +109,20 @@ class Sharing:
         return (tokens - self.ahead) // self.page * self.page
 
     def test_salts_share_a_prefix_and_nothing_after_it(self, served):
-        prompt = TOKENS + [201] * 70
+        prompt = LEAD + ["of"] * 70
         first, *others, again = served.cached(prompt, "a", "b", None, "c", "a")
         assert (first, others) == (0, [self.whole(150)] * 3)
         assert again >= self.whole(219)
         assert (served.hits("ids"), served.hits("unused")) == (5, 0)
 
     def test_a_prompt_that_leaves_the_prefix_shares_only_so_far(self, served):
-        served.cached(TOKENS + [202] * 9, "a")
+        served.cached(LEAD + ["and"] * 9, "a")
         hits = served.hits("ids")
-        assert served.cached(TOKENS[:70] + [201] * 140, "d", "e") == [self.whole(70)] * 2
+        assert served.cached(LEAD[:70] + ["of"] * 140, "d", "e") == [self.whole(70)] * 2
         assert served.hits("ids") == hits
 
     def test_what_is_not_declared_is_not_shared(self, served):
-        assert served.cached([203] * 140, "a", "b", None) == [0, 0, 0]
+        assert served.cached(["to"] * 140, "a", "b", None) == [0, 0, 0]
 
     def test_replies_are_those_of_a_cold_cache(self, served):
         replies = [served.post(COMPLETIONS, salt, prompt=TEXT + " the end") for salt in "ab"]
@@ -128,7 +132,7 @@ class Sharing:
     def test_a_crowd_that_fills_the_pool_raises_no_false_alarm(self, served):
         def send(number):
             kept = random.Random(number).choice([150, 150, 100, 3])
-            return served.cached(TOKENS[:kept] + [204] * 90, f"crowd-{number}")[0], kept
+            return served.cached(LEAD[:kept] + ["in"] * 90, f"crowd-{number}")[0], kept
 
         with ThreadPoolExecutor(8) as threads:
             found = list(threads.map(send, range(32)))
@@ -215,11 +219,18 @@ class TestSglangHostTierAndRanks(Sharing, Chats):
     served = serving(sglang.single, NEWEST, modes=["hicache", "tp2"], pool=1024, context=1024)
 
 
+class TestSglangStagesAndTokenizerWorkers(Chats):
+    """Each worker tells every stage how it renders the chat."""
+
+    least = 100
+    served = serving(sglang.single, NEWEST, modes=["pp2", "tokenizers2"])
+
+
 class Hybrid:
     """A window or a state is kept only at some places, so a hit may come late or be short."""
 
     def test_salts_share_a_prefix_and_nothing_after_it(self, served):
-        found = served.cached(TOKENS + [201] * 140, *"abcd")
+        found = served.cached(LEAD + ["of"] * 140, *"abcd")
         print(f"\ncached: {found}")
         assert found[0] == 0
         assert 128 <= found[-1] == max(found) <= 150
