@@ -26,7 +26,7 @@ from tests.engines.vllm_rig import (
 pytestmark = pytest.mark.engine
 
 TEXT, SYSTEM = words("public", 2 * BLOCK + 5), words("system", BLOCK + 5).strip()
-TOKENS = list(range(1000, 1000 + BLOCK))
+TOKENS = list(range(100, 100 + BLOCK))
 PREFIXES = [
     {"text": TEXT},
     {"token_ids": TOKENS},
@@ -56,7 +56,7 @@ def hits(rig):
     return {
         "text": each(TEXT + words("secret", BLOCK), "a", "b", None, "a"),
         "part": each(words("public", BLOCK + 9) + words("secret", BLOCK), "c", "d", "d"),
-        "tokens": each([*TOKENS, *range(2000, 2001 + BLOCK)], None, "a", "b"),
+        "tokens": each([*TOKENS, *range(200, 201 + BLOCK)], None, "a", "b"),
         "chat": [chat("a"), chat("b")],
         "undeclared": each(words("undeclared", BLOCK + 1), "a", "b", "a"),
     }

@@ -1,7 +1,6 @@
 """The guard on a real NIXL pair. Each fault is also run without it. Use -s for the figures."""
 
 import os
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -222,14 +221,13 @@ class TestGuarded:
     def test_past_the_budget_decode_drains_and_ends(self, rig):
         url = rig.nodes["decode"]
         with ThreadPoolExecutor() as pool:
-            running = pool.submit(decode, rig, words("running", 8), "b", tokens=200)
+            running = pool.submit(decode, rig, words("running", 8), "b", tokens=400)
             abort_a_stalled_pull(rig, "lost", 5 * BLOCK)
             until(lambda: call(url + "/health").status == 503, "the budget to trip", 20)
             assert decode(rig, words("turned away", 8), "b").refused(Reason.DRAINING)
             assert running.result().status == 200
-        pid = int(re.search(r"Started server process \[(\d+)\]", rig.log("decode"))[1])
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT  # the rig's supervisor reaps it
-        end = until(lambda: os.waitid(os.P_PID, pid, peek), "decode to end", 40)
+        end = until(lambda: os.waitid(os.P_ALL, 0, peek), "decode to end", 40)
         assert end.si_status == RESTART_STATUS
 
 
