@@ -39,11 +39,11 @@ class Share(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """One of `count` equal shares of a block, through a group's layers that have so many."""
+    """One of `total` equal shares of a block, through a group's layers that have so many."""
 
     group: int
     stage: int  # of the pipeline
-    count: int
+    total: int
     number: int
 
 
@@ -97,7 +97,7 @@ def distinct_buffers(layers: list[Layer]) -> list[Buffer]:
 
 
 def shards_of(layers: list[Layer], share: Share) -> dict[Shard, list[Region]]:
-    shards = defaultdict(list)
+    shards: dict[Shard, list[Region]] = defaultdict(list)
     for layer in sorted(layers, key=lambda each: each.name):
         is_state = KINDS.get(type(layer.spec).__name__) is Kind.STATE
         count, parts = (_state if is_state else _attention)(layer, share)
