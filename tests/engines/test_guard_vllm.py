@@ -158,7 +158,7 @@ class TestDefaults:
     def test_it_says_what_is_covered(self, rig):
         (line,) = [x for x in rig.log("engine").splitlines() if "kvfence guard active" in x]
         print(f"\n{line}")
-        assert "role=single layout=mha dtype=float32 page_size=22 ranks=1 scheduler=sync" in line
+        assert "role=single layout=mha dtype=float32 page_size=32 ranks=1 scheduler=sync" in line
         assert "public_blocks=4" in line
         assert rig.guard("engine", "active") == 1
 
