@@ -55,7 +55,7 @@ def server(logs: Path) -> Iterator[dict[str, object]]:
         *(str(vllm.install(VLLM) / "bin/python"), "-m", "lmcache.v1.multiprocess.server"),
         *("--host", loopback.HOST, "--port", str(port), "--chunk-size", str(CHUNK)),
         *("--l1-size-gb=0.1", "--no-l1-use-lazy", "--eviction-policy=LRU"),
-        "--disable-observability",
+        *("--supported-transfer-mode=engine_driven", "--disable-observability"),
     ]
     logs.mkdir(parents=True, exist_ok=True)
     with Supervisor(logs, torch_environment(environment({}), None)) as supervisor:
