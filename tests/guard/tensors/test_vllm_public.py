@@ -30,8 +30,9 @@ def hasher(tmp_path, monkeypatch):
     path.write_text(json.dumps({"version": 1, "prefixes": [{"token_ids": DECLARED}]}))
     kv_cache_utils.init_none_hash(sha256)
 
-    def hasher(hashed, ahead, mode=Mode.ENFORCE):
+    def hasher(hashed, ahead, mode=Mode.ENFORCE, caching=True):
         config = SimpleNamespace(model_config=None, num_prefill_lookahead_tokens=ahead)
+        config.cache_config = SimpleNamespace(enable_prefix_caching=caching)
         sharing.share_public_prefixes(Monitor(Settings(mode, public_prefixes=path)), config, BLOCK)
         return kv_cache_utils.get_request_block_hasher(hashed, sha256, ahead)
 
@@ -62,3 +63,24 @@ def test_a_reply_that_completes_a_prefix_is_not_public(hasher):
 
 def test_observing_shares_nothing(hasher):
     assert shared_hashes(hasher(BLOCK, 0, Mode.OBSERVE), DECLARED + [7] * 20) == 0
+
+
+def test_a_session_whose_first_block_was_tagged_private_stays_private(hasher):
+    """Else the next salt would hit that block, and be refused for its tag."""
+    hash_blocks, hashes = hasher(BLOCK, 0), []
+    for salt in "ab":
+        session = Request(
+            "r", DECLARED[:3], SamplingParams(), None, cache_salt=salt, block_hasher=hash_blocks
+        )
+        assert sharing.public_blocks(session) == 0
+        session.prompt_token_ids.extend(DECLARED[3:])  # as the scheduler adds streamed input
+        session._all_token_ids.extend(DECLARED[3:])
+        session.update_block_hashes()
+        hashes.append(set(session.block_hashes))
+    assert (len(hashes[0]), hashes[0] & hashes[1]) == (2, set())
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_prefix_cache_that_is_off_is_named(hasher, capsys, caching):
+    hasher(BLOCK, 0, caching=caching)
+    assert ("the prefix cache is off" in capsys.readouterr().err) != caching

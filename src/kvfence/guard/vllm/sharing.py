@@ -7,7 +7,7 @@ from vllm.v1.core import block_pool, kv_cache_utils
 from vllm.v1.engine import core
 
 from kvfence.guard.errors import GuardError
-from kvfence.guard.monitor import Monitor
+from kvfence.guard.monitor import Monitor, say
 from kvfence.guard.patching import Original, around
 from kvfence.guard.public.declared import Declared
 
@@ -19,7 +19,8 @@ _PUBLIC_KEY = ("kvfence_public", "1")
 
 
 def public_blocks(request: Any) -> int:
-    count: int = getattr(request, "kvfence_public_blocks", 0)
+    """The first answer stands. More input for a session must not change what its tags say."""
+    count: int = vars(request).setdefault("kvfence_public_blocks", 0)
     return count
 
 
@@ -61,6 +62,9 @@ def share_public_prefixes(monitor: Monitor, config: Any, block_size: int) -> int
         )
     if hasattr(core, "frontend_block_hashes"):  # those have the salt in their first block
         around(core, "frontend_block_hashes", lambda *_: None, "request")
+    if not config.cache_config.enable_prefix_caching:  # vLLM turns it off for some models
+        say("warning: public prefixes are declared, but the prefix cache is off")
+        return 0
     return declared.prefixes.pages if monitor.enforcing else 0
 
 
