@@ -1,5 +1,6 @@
 """The guard's tags on vLLM's own cache manager, under seeded requests and with no model."""
 
+import json
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -12,14 +13,14 @@ import torch
 from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as interface
-from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import block_pool, kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.settings import Mode, Settings
-from kvfence.guard.vllm import hooks
+from kvfence.guard.vllm import hooks, sharing
 from kvfence.guard.vllm.scheduler import SchedulerGuard
 
 HASHED, CONTEXT = 4, 128
@@ -161,6 +162,38 @@ def test_sound_bookkeeping_raises_no_alarm(layout):
     assert node.seen["hits"]
     assert node.seen["preemptions"]
     assert bool(node.seen["copies"]) == ("part" in layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_public_prefix_raises_no_alarm_and_is_all_that_salts_share(layout, tmp_path, monkeypatch):
+    monkeypatch.setenv("_KVFENCE_COUNTERS", str(tmp_path))
+    monkeypatch.setattr(sharing, "cached_tokenizer_from_config", lambda _: None)
+    for module in (kv_cache_utils, block_pool):
+        name = "generate_block_hash_extra_keys"
+        monkeypatch.setattr(module, name, getattr(module, name))
+    declared, path = 26, tmp_path / "public.json"
+    path.write_text(json.dumps({"version": 1, "prefixes": [{"token_ids": [*range(declared)]}]}))
+    node, chance, shared = Node(LAYOUTS[layout]), random.Random(0), []
+    config = SimpleNamespace(model_config=None, **vars(node.vllm_config))
+    config.cache_config = SimpleNamespace(enable_prefix_caching=True)
+    monitor = Monitor(Settings(Mode.ENFORCE, public_prefixes=path))
+    sharing.share_public_prefixes(monitor, config, node.block_size)
+    for turn in range(2000):
+        if len(node.requests) < (3 if turn % 1000 < 500 else 16):
+            kept, salt = chance.choice([5, 8, 13, 24, 25, 37]), chance.choice(["a", None, turn])
+            tokens = [*range(kept), *[7] * chance.choice([0, 1, 9])]
+            request = node.add(str(turn), tokens, salt and str(salt))
+            if salt == turn:  # a tenant's first request
+                shared.append(node.manager.get_computed_blocks(request)[1])
+                assert shared[-1] <= min(kept, declared)
+            request.skip_reading_prefix_cache = chance.random() < 0.2  # as for prompt_logprobs
+        request = chance.choice(list(node.requests.values()))
+        node.step(request, chance.choice([8, 24]))
+        if request.num_output_tokens > 20 or chance.random() < 0.08:
+            node.end(request)
+        assert not node.guard.blocks.stale()
+    assert max(shared) >= 16
+    assert node.seen["preemptions"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
