@@ -6,7 +6,15 @@ from kvfence.guard.errors import Reason
 from lab import vllm
 from lab.workload import greedy, mixed
 from tests.engines.calls import call
-from tests.engines.vllm_rig import BLOCK, complete, started, use_after_free, words, written_blocks
+from tests.engines.vllm_rig import (
+    BLOCK,
+    complete,
+    generated,
+    started,
+    use_after_free,
+    words,
+    written_blocks,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -140,12 +148,14 @@ class TestSingleNode:
 def test_the_halves_may_differ_in_tensor_parallelism(tmp_path_factory, name, sizes):
     prefill, decode = ([f"--tensor-parallel-size={size}"] for size in sizes)
     setup = SETUP | {"model": name, "prefill_flags": prefill, "decode_flags": decode}
+    prompt = words("sound", 2 * BLOCK + 6)
+    with started(vllm.pair, tmp_path_factory, None, **setup) as rig:
+        text, logprobs = generated(complete(rig.url, prompt, "a"))
     with started(vllm.pair, tmp_path_factory, "enforce", **setup) as rig:
         assert f"ranks={sizes[1]} " in rig.log("decode")
-        prompt = words("sound", 2 * BLOCK + 6)
-        through, alone = complete(rig.url, prompt, "a"), complete(rig.nodes["prefill"], prompt, "b")
-        assert through.status == 200, through
-        assert through.json["choices"][0]["text"] == alone.json["choices"][0]["text"]
+        assert generated(complete(rig.url, prompt, "a")) == (text, pytest.approx(logprobs))
         assert rig.guard("decode", 'requests_total{outcome="verified"}') == 1
+        if name != "tiny-mla":  # which on a CPU computes other values on two ranks, guard or no
+            assert generated(complete(rig.nodes["prefill"], prompt, "b"))[0] == text
         for group in range(1 + (name in LAYOUTS)):
             assert flipped(rig, group).refused(Reason.BAD_SEAL)
