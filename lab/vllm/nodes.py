@@ -59,7 +59,7 @@ class Launcher:
 
     def _variables(self) -> dict[str, str]:
         path, variables = [self.triton, self.env.get("PYTHONPATH")], {}
-        if shims := SHIMS.get((self.version, self.model.name)):
+        if shims := self.env.get("LAB_SHIMS") or SHIMS.get((self.version, self.model.name)):
             path.append(
                 plugins.distribution("lab_vllm", Path(__file__).with_name("cpu"), CPU_PLUGIN)
             )

@@ -28,9 +28,9 @@ def rig(tmp_path_factory):
     def embedded(launcher, *args, **kwargs):
         env, *rest = command(launcher, *args, **kwargs)
         rest[rest.index("vllm.entrypoints.cli.main")] = "vllm_embedder"
-        path = os.pathsep.join([launcher.env["PYTHONPATH"], str(INSIDE)])
+        rest = [f"{x}{os.pathsep}{INSIDE}" if x.startswith("PYTHONPATH=") else x for x in rest]
         address = f"KVFENCE_GUARD_METRICS_ADDRESS={HOST}:{next(unused)}"
-        return [env, f"PYTHONPATH={path}", address, *rest]
+        return [env, address, *rest]
 
     unused, settings = iter(ports), {"model": "tiny-llama", "fork": True, "require_salt": 1}
     with (

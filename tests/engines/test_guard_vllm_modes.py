@@ -18,7 +18,15 @@ from lab.loopback import HOST, free_ports
 from lab.vllm.nodes import Launcher
 from lab.workload import greedy, mixed
 from tests.engines.calls import call, until
-from tests.engines.vllm_rig import BLOCK, SMALL, changed_while_decoding, complete, started, words
+from tests.engines.vllm_rig import (
+    BLOCK,
+    POOL,
+    SMALL,
+    changed_while_decoding,
+    complete,
+    started,
+    words,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -112,14 +120,13 @@ class TestSpeculation(OneNode):
         method, settings = cls.SETUPS[request.param]
         flags = speculation(method, tmp_path_factory)
         with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **TINY | settings) as r:
-            r.method = method
             yield r
 
     def test_drafts_are_accepted_and_rejected(self, rig):
         replies(rig)
         accepted, rejected = drafts(rig, "engine")
+        assert accepted
         assert rejected
-        assert accepted or rig.method == "eagle"  # whose weights are random
 
 
 class TestSpeculationOnAPair:
@@ -141,7 +148,7 @@ class TestSpeculationOnAPair:
 
     def test_a_mixed_load_raises_no_alarm(self, rig):
         serves_a_mixed_load(rig, "prefill", "decode")
-        assert any(drafts(rig, "decode"))
+        assert all(drafts(rig, "decode"))
 
     def test_a_flipped_byte_is_refused(self, rig):
         rig.mailbox.put("flip")
@@ -166,14 +173,12 @@ class TestDataParallelism(OneNode):
         assert all(answer.refused(Reason.NO_SALT) for answer in answers)
         assert {rig.guard("engine", "screened_total") for _ in range(8)} == {before + 16}
         assert rig.guard("engine", 'check{check="tags"}') == 1
-        for core in "01":
-            served = f'vllm:prompt_tokens_total{{engine="{core}"'
-            until(lambda: complete(rig.url, "a", "a") and rig.figure("engine", served), "each")  # noqa: B023
+        assert rig.guard("engine", "quarantine_budget_slots") == 2 * (POOL - 1) * BLOCK // 4
 
 
 def test_a_core_that_steps_only_to_share_its_experts_raises_no_alarm(tmp_path_factory):
     flags = ["--data-parallel-size=2", "--api-server-count=1", "--max-num-batched-tokens=512"]
-    settings = TINY | EVERY_CHECK | {"model": "tiny-mla"}
+    settings = TINY | EVERY_CHECK | {"model": "tiny-mla", "env": {"LAB_SHIMS": "experts"}}
     with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
         assert "DP Coordinator" in rig.log("engine")
         # With few requests at once, one core often has none, and runs dummy steps.
@@ -229,7 +234,8 @@ class TestPipelineStages(OneNode):
     @pytest.fixture(scope="class")
     @classmethod
     def rig(cls, tmp_path_factory):
-        flags, settings = ["--pipeline-parallel-size=2"], TINY | EVERY_CHECK
+        flags = ["--pipeline-parallel-size=2"]
+        settings = TINY | EVERY_CHECK | {"env": {"LAB_SHIMS": "stages"}}
         with started(vllm.single, tmp_path_factory, "enforce", flags=flags, **settings) as rig:
             assert "ranks=2" in rig.log("engine")
             yield rig

@@ -6,9 +6,13 @@ It changes how layers compute. The block pool, the scheduler and the transfers s
 import functools
 import os
 
-from . import mamba
+from . import mamba, parallel
 
-SHIMS = {"mamba": mamba.keep_checkpoints}
+SHIMS = {
+    "mamba": mamba.keep_checkpoints,
+    "stages": parallel.allocate_stage_inputs,
+    "experts": parallel.exchange_uneven_batches,
+}
 
 
 @functools.cache
