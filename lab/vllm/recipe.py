@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from lab.errors import LabError
 
-VERSIONS = ("0.33.0", "0.36.0")
+VERSIONS = ("0.31.0", "0.33.0", "0.36.0")
 
 TORCH = "torch==2.13.0"
 
@@ -65,4 +65,8 @@ def recipe_for(version: str) -> Recipe:
         return recipe
     # Unoptimised kernels build sooner, and Triton's interpreter is the slower part of a step.
     flags = [*recipe.compile_flags, "-O0", "-include", PRECOMPILED]
+    if version == "0.31.0":
+        absent = ("sampling_kernels", "fp8_quant", "dynamic_4bit_int_moe_cpu")
+        units = [*(each for each in recipe.units if each not in absent), f"../moe/{absent[-1]}"]
+        return replace(recipe, units=units, compile_flags=flags)
     return replace(recipe, units=[*recipe.units, "topk_topp_exact"], compile_flags=flags)

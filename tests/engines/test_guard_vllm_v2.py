@@ -10,6 +10,7 @@ from lab.workload import greedy, mixed
 from tests.engines.calls import call
 from tests.engines.vllm_rig import (
     BLOCK,
+    VERSION,
     complete,
     started,
     use_after_free,
@@ -30,7 +31,7 @@ LENGTH = 2 * BLOCK + 6
 PUBLIC = words("public", BLOCK + 5)
 
 
-@pytest.fixture(scope="module", params=vllm.VERSIONS)
+@pytest.fixture(scope="module", params=sorted({VERSION, "0.36.0"}))
 def version(request):
     return request.param
 
@@ -106,7 +107,7 @@ class TestSingleNode:
         log = rig.log("engine")
         assert f"version={version} role=single layout={LAYOUTS[model]} " in log
         assert "scheduler=async" in log
-        assert version != "0.33.0" or "Using V2 Model Runner" in log  # 0.36.0 has no other
+        assert version == "0.36.0" or "Using V2 Model Runner" in log  # 0.36.0 has no other
 
     def test_greedy_replies_equal_the_unguarded(self, rig, unguarded):
         assert replies(rig) == unguarded

@@ -1,5 +1,6 @@
 """What the tests of the guard on vLLM share."""
 
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from lab.faults.mailbox import Mailbox
 from lab.workload import WORDS
 from tests.engines.calls import call, figure, until
 
-VERSION = "0.33.0"
+VERSION = os.environ.get("KVFENCE_ENGINE_VLLM", "0.33.0")
 BLOCK, POOL = 32, 20  # tokens, and blocks: sixteen requests at once do not fit
 SMALL = (
     f"--block-size={BLOCK}",

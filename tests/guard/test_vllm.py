@@ -176,7 +176,9 @@ class TestCoverage:
         return SimpleNamespace(
             parallel_config=SimpleNamespace(distributed_executor_backend="mp", **sizes, **off),
             model_config=SimpleNamespace(is_encoder_decoder=False, is_diffusion=False),
-            cache_config=SimpleNamespace(kv_offloading_size=None),
+            cache_config=SimpleNamespace(
+                kv_offloading_size=None, mamba_cache_mode=extra.get("states", "align")
+            ),
             speculative_config=method and SimpleNamespace(method=method),
             ec_transfer_config=None,
             kv_transfer_config=SimpleNamespace(
@@ -206,6 +208,7 @@ class TestCoverage:
             ({"method": "custom_class"}, "speculation by 'custom_class'"),
             ({"bidirectional_kv_xfer": True}, "bidirectional"),
             ({"checksum": True}, "own KV checksums"),
+            ({"states": "all"}, "recurrent state in every block"),
         ],
     )
     def test_other_modes_are_refused(self, changes, cause):
@@ -224,7 +227,8 @@ class TestCoverage:
 
 def test_an_older_vllm_is_refused_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.outputs", SimpleNamespace())
-    with pytest.raises(GuardError, match=r"use 0\.33\.0 or later"):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.30.0"))
+    with pytest.raises(GuardError, match=r"use vLLM 0\.31\.0 or later"):
         install(None)
 
 

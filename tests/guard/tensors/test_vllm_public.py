@@ -1,5 +1,6 @@
 """Public prefixes in vLLM's own block hashes."""
 
+import inspect
 import json
 from types import SimpleNamespace
 
@@ -34,7 +35,9 @@ def hasher(tmp_path, monkeypatch):
         config = SimpleNamespace(model_config=None, num_prefill_lookahead_tokens=ahead)
         config.cache_config = SimpleNamespace(enable_prefix_caching=caching)
         sharing.share_public_prefixes(Monitor(Settings(mode, public_prefixes=path)), config, BLOCK)
-        return kv_cache_utils.get_request_block_hasher(hashed, sha256, ahead)
+        make = kv_cache_utils.get_request_block_hasher
+        looks_ahead = len(inspect.signature(make).parameters) > 2  # 0.31's hashes never do
+        return make(hashed, sha256, *[ahead] * looks_ahead)
 
     return hasher
 

@@ -1,16 +1,14 @@
 """The guard's adapter for vLLM. Importing it loads neither vLLM nor torch."""
 
 import sys
-from importlib import import_module
 
 from kvfence.guard.checks import Check
-from kvfence.guard.errors import GuardError
 from kvfence.guard.monitor import Monitor
+from kvfence.guard.vllm import releases
 
 
 def install(monitor: Monitor) -> None:
-    if not hasattr(import_module("vllm.outputs"), "RequestError"):
-        raise GuardError("this vLLM cannot give a refusal its reason: use 0.33.0 or later")
+    releases.require_recent()
     from kvfence.guard.vllm import engine, worker
 
     if Check.TAGS in monitor.checks:

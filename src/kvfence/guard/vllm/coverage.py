@@ -9,7 +9,7 @@ from kvfence.guard.tiers import uncovered as by_tiers
 from kvfence.guard.vllm import releases, tiers
 from kvfence.guard.vllm.groups import KINDS
 
-TESTED = ("0.33.0", "0.36.0")
+TESTED = ("0.31.0", "0.33.0", "0.36.0")
 _CONNECTORS = ("NixlConnector", "NixlPullConnector")
 # These drafters keep no KV, or keep it in the request's own blocks.
 _SPECULATION = "ngram ngram_gpu suffix draft_model eagle eagle3 mtp dflash dspark"
@@ -53,6 +53,7 @@ def _modes(config: Any) -> dict[str, object]:
         "an executor other than uni, mp or ray": parallel.distributed_executor_backend
         not in ("uni", "mp", "ray"),
         "KV offloading": config.cache_config.kv_offloading_size is not None,
+        "recurrent state in every block": config.cache_config.mamba_cache_mode == "all",
         "an encoder cache connector": config.ec_transfer_config is not None,
         "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
     }

@@ -11,7 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from kvfence.guard.checks import Check
 from kvfence.guard.monitor import Monitor
 from kvfence.guard.patching import Original, around
-from kvfence.guard.vllm import refusals
+from kvfence.guard.vllm import refusals, releases
 from kvfence.guard.vllm.cores import Cores
 from kvfence.guard.vllm.seals import SCOPE_FIELD, scope_of
 
@@ -51,6 +51,7 @@ def install(monitor: Monitor) -> None:
     if monitor.enforcing:
         names = ("request_id", "kv_transfer_params")
         around(AsyncLLM, "notify_kv_transfer_request_rejected", _notify_prefill, *names)
+        releases.raise_refusals()
 
 
 def _cores(llm: Any) -> Cores | None:

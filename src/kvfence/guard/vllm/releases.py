@@ -1,13 +1,16 @@
-"""What vLLM 0.33 and 0.36 keep in different places.
+"""What vLLM 0.31, 0.33 and 0.36 keep in different places.
 
 In 0.33 a cache group has one spec, whose class tells how its blocks are kept. In 0.36 it names its
-manager, and has a spec for each layer that tells only the shape.
+manager, and has a spec for each layer that tells only the shape. 0.31 is as 0.33, but its
+engine core has no way to send an error's text.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from kvfence.guard.patching import require
+from kvfence.guard.errors import GuardError, Reason
+from kvfence.guard.patching import Original, around, require
 
 # By 0.36's manager and spec: the spec that stood for both in 0.33.
 _SPECS = {
@@ -18,6 +21,53 @@ _SPECS = {
     ("ChunkedLocalAttentionManager", "AttentionSpec"): "ChunkedLocalAttentionSpec",
     ("MambaManager", "MambaSpec"): "MambaSpec",
 }
+
+
+def _request_error() -> Any:
+    return getattr(import_module("vllm.outputs"), "RequestError", None)
+
+
+def require_recent() -> None:
+    if not (_request_error() or import_module("vllm").__version__.startswith(("0.31.", "0.32."))):
+        raise GuardError("the hooks do not fit this engine version: use vLLM 0.31.0 or later")
+
+
+def refusal_fields(message: str) -> dict[str, Any]:
+    """Those of an `EngineCoreOutput` that say why its request ended in an error."""
+    if error := _request_error():
+        return {"error": error(code="validation_error", message=message)}
+    return {"stop_reason": message}
+
+
+def raise_refusals() -> None:
+    """Have 0.31's front end raise a refusal to the request's caller, as later ones do."""
+    if _request_error():
+        return
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.engine import FinishReason
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    messages = {reason.message for reason in Reason}
+    finish = require(OutputProcessor, "_finish_request", "req_state")
+
+    def process(
+        original: Original, processor: Any, engine_core_outputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        others, refusals = list[Any](), list[Any]()
+        for each in engine_core_outputs:
+            is_refusal = each.finish_reason == FinishReason.ERROR and each.stop_reason in messages
+            state = is_refusal and processor.request_states.get(each.request_id)
+            (refusals if state and state.queue is not None else others).append(each)
+        processed = original(processor, others, *args, **kwargs)
+        for each in refusals:
+            if state := processor.request_states.get(each.request_id):  # or a stop string ended it
+                state.queue.put(VLLMValidationError(each.stop_reason))
+                finish(processor, state)
+                if state.streaming_input:  # input that was sent since would start it again
+                    processed.reqs_to_abort.append(each.request_id)
+        return processed
+
+    around(OutputProcessor, "process_outputs", process, "engine_core_outputs")
 
 
 def specs_of(group: Any) -> list[Any]:

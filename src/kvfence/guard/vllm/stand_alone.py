@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
@@ -25,9 +24,9 @@ class Refusals:
 
     def end(self, request: Any, reason: Reason) -> None:
         self._finish(request.request_id, RequestStatus.FINISHED_ERROR)
-        error = RequestError(code="validation_error", message=reason.message)
+        why = releases.refusal_fields(reason.message)
         self._by_client[request.client_index].append(
-            EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, **why)
         )
 
     def deliver(self, outputs: dict[int, Any]) -> dict[int, Any]:
