@@ -1,5 +1,6 @@
 """A refusal on its way from the scheduler to a caller, through vLLM's own output processor."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,8 @@ from kvfence.guard.vllm.stand_alone import Refusals
 def processor(monkeypatch):
     monkeypatch.setattr(OutputProcessor, "process_outputs", OutputProcessor.process_outputs)
     releases.raise_refusals()
-    return OutputProcessor(None, log_stats=False)
+    stats = inspect.getfullargspec(OutputProcessor).kwonlyargs[0]  # 0.36 renames it
+    return OutputProcessor(None, **{stats: False})
 
 
 def submit(processor, name):

@@ -70,6 +70,16 @@ def raise_refusals() -> None:
     around(OutputProcessor, "process_outputs", process, "engine_core_outputs")
 
 
+def has_request(scheduler: Any) -> Callable[[str], bool]:
+    from vllm.v1.core.sched.interface import SchedulerInterface
+
+    if hasattr(SchedulerInterface, "has_request"):
+        method: Callable[[str], bool] = require(scheduler, "has_request")
+        return method
+    require(scheduler, "requests")  # 0.31's interface cannot tell
+    return lambda request_id: request_id in scheduler.requests
+
+
 def specs_of(group: Any) -> list[Any]:
     if hasattr(group, "kv_cache_spec"):
         return [group.kv_cache_spec]

@@ -38,7 +38,7 @@ class Refusals:
 
 def attach(monitor: Monitor, scheduler: Any, limit: int) -> None:
     """Uses only `SchedulerInterface`, so that it fits a scheduler of any class."""
-    refusals, is_admitted = Refusals(scheduler), require(scheduler, "has_request")
+    refusals, is_admitted = Refusals(scheduler), releases.has_request(scheduler)
 
     @monitor.hook
     def rejection(request: Any) -> Reason | None:
