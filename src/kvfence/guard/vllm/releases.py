@@ -2,7 +2,7 @@
 
 In 0.33 a cache group has one spec, whose class tells how its blocks are kept. In 0.36 it names its
 manager, and has a spec for each layer that tells only the shape. 0.31 is as 0.33, but its
-engine core has no way to send an error's text.
+engine core cannot send an error's text, and its scheduler has no `has_request`.
 """
 
 from collections.abc import Callable
