@@ -22,6 +22,7 @@ def _sglang(version: str) -> Setup:
 
 SETUPS = {
     # vLLM does not start with a pool below its context, so it has no such mismatch to show.
-    **{f"vllm-{v}": Setup(f"vLLM {v}", partial(vllm.pair, v, context=512)) for v in vllm.VERSIONS},
+    # The lab's other releases of it each take minutes to build, and `make matrix` installs none.
+    "vllm-0.33.0": Setup("vLLM 0.33.0", partial(vllm.pair, "0.33.0", context=512)),
     **{f"sglang-{version}": _sglang(version) for version in sglang.VERSIONS},
 }

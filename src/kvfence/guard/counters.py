@@ -43,9 +43,17 @@ def is_first_process() -> bool:
     return _FOLDER not in os.environ
 
 
+def _is_on_another_machine() -> bool:
+    """Ray copies the variable to workers that lack the folder. Any other fault is raised."""
+    try:
+        Path(os.environ[_FOLDER]).stat()
+    except FileNotFoundError:
+        return True
+    return False
+
+
 def folder() -> Path:
-    # Ray copies the variable to its workers on other machines.
-    if is_first_process() or not Path(os.environ[_FOLDER]).is_dir():
+    if is_first_process() or _is_on_another_machine():
         path, creator = tempfile.mkdtemp(prefix="kvfence-guard-"), os.getpid()
         os.environ[_FOLDER] = path
         atexit.register(_remove, path, creator)
