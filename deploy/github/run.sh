@@ -22,6 +22,7 @@ status=0
 "$1" "${words[@]}" --format sarif --output "$sarif" </dev/null || status=$?
 
 if [[ -s "$sarif" ]]; then
+  "$(dirname "$1")/python" -I "$(dirname "$0")/drop_waived.py" "$sarif"
   echo "sarif-file=$sarif" >>"$GITHUB_OUTPUT"
 else
   status=2 # as after --help or a crash: with no report, neither a pass nor a failure was shown

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
@@ -47,11 +48,29 @@ def test_a_failure_gives_a_report_and_its_status_and_arguments_stay_text(act, tm
     assert not (tmp_path / "expanded").exists()
 
 
+def test_waived_findings_are_left_out_and_the_others_stay(act, tmp_path):
+    def results(arguments):
+        _, outputs = act("check", arguments)
+        return json.loads(Path(outputs["sarif-file"]).read_text())["runs"][0]["results"]
+
+    shutil.copy(ROOT / "tests/fixtures/check/manifests/compose.yaml", tmp_path)
+    before = [result["ruleId"] for result in results("compose.yaml")]
+    waived = before[0].partition("/")[0]
+    (tmp_path / "waivers.toml").write_text(
+        f'version = 1\n[[waiver]]\nid = "{waived}"\nsubject = "*"\nreason = "One tenant"\n'
+        f"expires = {date.today() + timedelta(days=30)}\n"
+    )
+    after = [result["ruleId"] for result in results("compose.yaml\n--waivers=waivers.toml")]
+    assert after
+    assert sorted(after) == sorted(id for id in before if id.partition("/")[0] != waived)
+
+
 @pytest.mark.parametrize(("report", "status", "kept"), [("{}", 0, 0), ("{}", 3, 3), ("", 1, 2)])
 def test_a_status_is_kept_if_it_came_with_a_report(act, tmp_path, report, status, kept):
     program = tmp_path / "kvfence/bin/kvfence"
     program.parent.unlink()
     program.parent.mkdir()
+    program.with_name("python").symlink_to(sys.executable)
     program.write_text(f'#!/usr/bin/env bash\nprintf "{report}" >"${{@: -1}}"\nexit {status}\n')
     program.chmod(0o700)
     ended, outputs = act("verify", "")
