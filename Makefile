@@ -123,11 +123,11 @@ $(CLIENT_TOOLS)/.installed: | $(BIN)/python
 
 $(CLUSTER_TOOLS)/.installed: | $(BIN)/python
 	@command -v micromamba >/dev/null || { \
-	  echo "micromamba is missing. Or put etcd, kube-apiserver, kubectl and openssl on PATH and run pytest -m cluster" >&2; \
+	  echo "micromamba is missing. Or put etcd, kube-apiserver, kubectl, helm and openssl on PATH and run pytest -m cluster" >&2; \
 	  exit 1; }
 	rm -rf $(CLUSTER_TOOLS)
 	micromamba create --quiet --yes --prefix $(CLUSTER_TOOLS) --override-channels \
-	  --channel conda-forge kubernetes-server kubernetes-client etcd openssl
+	  --channel conda-forge kubernetes-server kubernetes-client kubernetes-helm etcd openssl
 	touch $@
 
 # conda-forge's prometheus has no promtool, so Debian's is unpacked, which needs no root.

@@ -134,6 +134,7 @@ def running(folder: Path, users: tuple[str, ...] = ()) -> Iterator[Cluster]:
         "service-cluster-ip-range": "10.96.0.0/24",
         "token-auth-file": folder / "tokens.csv",
         "authorization-mode": "RBAC",
+        "allow-privileged": "true",  # as on real clusters, so that it is Pod Security that refuses
         "disable-admission-plugins": "ServiceAccount",  # no controller makes the default one
         "audit-policy-file": folder / "audit.json",
         "audit-log-path": folder / "audit.log",

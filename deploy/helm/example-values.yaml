@@ -19,3 +19,9 @@ watch:
   keys:
     - {name: kvfence-watch, key: a}
     - {name: kvfence-watch, key: b}
+
+# Put in the labels of your own pods: a policy that selects none protects none.
+# networkPolicy:
+#   engines:
+#     pods: [{app: router}, {app: prefill}, {app: decode}]
+#     admit: [{namespace: monitoring, labels: {app.kubernetes.io/name: prometheus}}]

@@ -38,6 +38,31 @@ EVERYTHING = {
     },
     "watch": {"url": "https://llm.example", "historyClaim": "kept", "extraArgs": ["--route=chat"]},
 }
+SCRAPER = {"namespace": "monitoring", "labels": {"app": "prometheus"}}
+NOTES = {"annotations": {"on": "deployment"}, "podAnnotations": {"on": "pod"}}
+ZONE = {"key": "zone", "operator": "In", "values": ["a"]}
+NODES = {"nodeSelectorTerms": [{"matchExpressions": [ZONE]}]}
+AFFINITY = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": NODES}}
+OPERATED = {
+    "userId": "platform",
+    "gateway": {
+        **NOTES,
+        "affinity": AFFINITY,
+        "autoscaling": {"enabled": True, "maxReplicas": 5},
+        "service": {"annotations": {"on": "service"}},
+        "topologySpreadConstraints": [
+            {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+        ],
+    },
+    "watch": {**NOTES, "affinity": AFFINITY},
+    "networkPolicy": {
+        "engines": {
+            "namespace": "models",
+            "pods": [{"app": "router"}, {"app": "sglang"}],
+            "admit": [SCRAPER],
+        }
+    },
+}
 
 
 def template(folder, values):
@@ -95,6 +120,11 @@ def example(tmp_path_factory):
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     return render(tmp_path_factory.mktemp("everything"), EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def operated(tmp_path_factory):
+    return render(tmp_path_factory.mktemp("operated"), OPERATED)
 
 
 def test_the_chart_is_for_this_release():
@@ -181,6 +211,49 @@ def test_pods_have_no_privilege_and_private_metrics(example, part):
 
 
 @needs("helm")
+@pytest.mark.parametrize("part", ["gateway", "watch"])
+def test_placement_annotations_and_the_user_reach_each_pod(example, operated, part):
+    deployment = operated["Deployment", f"kv-{part}"]
+    assert deployment["metadata"]["annotations"] == {"on": "deployment"}
+    assert deployment["spec"]["template"]["metadata"]["annotations"]["on"] == "pod"
+    assert pod(operated, part)["affinity"] == AFFINITY
+    assert pod(operated, part)["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
+    assert pod(example, part)["securityContext"]["runAsUser"] == 65532
+
+
+@needs("helm")
+def test_an_autoscaler_owns_the_count_of_gateways(example, operated):
+    deployment = operated["Deployment", "kv-gateway"]["spec"]
+    scaler = operated["HorizontalPodAutoscaler", "kv-gateway"]["spec"]
+    assert (scaler["minReplicas"], scaler["maxReplicas"]) == (2, 5)
+    assert "replicas" not in deployment
+    assert ("HorizontalPodAutoscaler", "kv-gateway") not in example
+    (spread,) = pod(operated, "gateway")["topologySpreadConstraints"]
+    assert spread["labelSelector"] == deployment["selector"]
+
+
+@needs("helm")
+def test_engines_admit_the_gateway_each_other_and_the_scraper_only(example, operated):
+    gateway = operated["Deployment", "kv-gateway"]
+    engines = OPERATED["networkPolicy"]["engines"]["pods"]
+    for index, labels in enumerate(engines):
+        policy = operated["NetworkPolicy", f"kv-engines-{index}"]
+        assert policy["metadata"]["namespace"] == "models"
+        assert policy["spec"]["podSelector"] == {"matchLabels": labels}
+        (rule,) = policy["spec"]["ingress"]
+        assert "ports" not in rule
+        assert [
+            (*peer["namespaceSelector"]["matchLabels"].values(), peer["podSelector"]["matchLabels"])
+            for peer in rule["from"]
+        ] == [
+            (gateway["metadata"]["namespace"], gateway["spec"]["template"]["metadata"]["labels"]),
+            *(("models", each) for each in engines),
+            tuple(SCRAPER.values()),
+        ]
+    assert ("NetworkPolicy", "kv-engines-0") not in example
+
+
+@needs("helm")
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -192,6 +265,11 @@ def test_pods_have_no_privilege_and_private_metrics(example, part):
         ({"gateway": {"enabled": False}}, "set watch.url"),
         ({"watch": {"keys": ["sk-not-a-reference"]}}, "keys"),
         ({"watch": {"keys": []}}, "set watch.keys"),
+        ({"userId": 0}, "userId"),
+        ({"gateway": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
+        ({"networkPolicy": {"engines": {"pods": [{}]}}}, "pods"),
+        ({"networkPolicy": {"engines": {"admit": [SCRAPER]}}}, "set networkPolicy.engines.pods"),
+        ({"networkPolicy": OPERATED["networkPolicy"] | {"enabled": False}}, "needs networkPolicy"),
     ],
 )
 def test_bad_values_are_refused_by_name(tmp_path, values, named):

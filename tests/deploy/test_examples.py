@@ -46,4 +46,4 @@ def test_the_images_context_has_all_that_the_wheel_needs_and_no_more():
 
 def test_the_image_runs_as_the_charts_user():
     (user,) = re.findall(r"^USER ([1-9]\d*):", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-    assert f"runAsUser: {user}\n" in (DEPLOY / "helm/kvfence/templates/_helpers.tpl").read_text()
+    assert read_yaml(DEPLOY / "helm/kvfence/values.yaml")["userId"] == int(user)

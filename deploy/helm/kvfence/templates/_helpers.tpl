@@ -1,4 +1,5 @@
 {{/* Those that name a part take (list $ "gateway") or (list $ "watch"). */}}
+{{/* `helm upgrade --reuse-values` keeps an older chart's defaults, so a newer value may be absent. */}}
 
 {{- define "kvfence.name" -}}
 {{ (first .).Release.Name }}-{{ last . }}
@@ -26,9 +27,12 @@ automountServiceAccountToken: false
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
+  {{- $user := $values.userId | default 65532 }}
+  {{- if not (kindIs "string" $user) }}
+  runAsUser: {{ int64 $user }}
+  runAsGroup: {{ int64 $user }}
+  fsGroup: {{ int64 $user }}
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- with $values.image.pullSecrets }}
 imagePullSecrets:
@@ -38,6 +42,25 @@ imagePullSecrets:
 {{- end }}
 nodeSelector: {{ toJson $part.nodeSelector }}
 tolerations: {{ toJson $part.tolerations }}
+{{- with $part.affinity }}
+affinity: {{ toJson . }}
+{{- end }}
+{{- with $part.topologySpreadConstraints }}
+{{- $own := dict "labelSelector" (dict "matchLabels" (include "kvfence.selector" $ | fromYaml)) }}
+topologySpreadConstraints:
+  {{- range . }}
+  - {{ ternary . (merge (dict) . $own) (hasKey . "labelSelector") | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A NetworkPolicy's peer, from (list NAMESPACE LABELS). In one item, so that both must match. */}}
+{{- define "kvfence.peer" -}}
+- namespaceSelector:
+    matchLabels:
+      kubernetes.io/metadata.name: {{ first . | quote }}
+  podSelector:
+    matchLabels: {{ last . | toJson }}
 {{- end }}
 
 {{- define "kvfence.container" -}}

@@ -3,6 +3,12 @@
 {{- $part := list . "gateway" }}
 {{- $config := include "kvfence.gatewayConfig" . }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $gateway.tlsSecret) }}
+{{- $scaling := $gateway.autoscaling | default dict }}
+{{- $least := int ($scaling.minReplicas | default 2) }}
+{{- $most := int (ternary ($scaling.maxReplicas | default 8) $gateway.replicas (not (empty $scaling.enabled))) }}
+{{- if and $scaling.enabled (gt $least $most) }}
+  {{- fail "gateway.autoscaling.minReplicas is above maxReplicas" }}
+{{- end }}
 {{- if not $gateway.secret }}
   {{- fail "set gateway.secret to the {name, key} of the Secret that salts are derived from" }}
 {{- end }}
@@ -21,8 +27,13 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "kvfence.metadata" $part | nindent 2 }}
+  {{- with $gateway.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
+  {{- if not $scaling.enabled }}
   replicas: {{ $gateway.replicas }}
+  {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
   selector:
@@ -32,8 +43,7 @@ spec:
     metadata:
       labels:
         {{- include "kvfence.selector" $part | nindent 8 }}
-      annotations:
-        checksum/config: {{ sha256sum $config | quote }}
+      annotations: {{ merge (dict "checksum/config" (sha256sum $config)) ($gateway.podAnnotations | default dict) | toJson }}
     spec:
       {{- include "kvfence.pod" $part | nindent 6 }}
       terminationGracePeriodSeconds: {{ add 15 (dig "limits" "shutdown_seconds" 30 $gateway.config) }}
@@ -103,13 +113,32 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "kvfence.metadata" $part | nindent 2 }}
+  {{- with $gateway.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   type: {{ $gateway.service.type }}
   selector:
     {{- include "kvfence.selector" $part | nindent 4 }}
   ports:
     - {name: {{ lower $scheme }}, port: {{ $gateway.service.port }}, targetPort: http}
-{{- if gt (int $gateway.replicas) 1 }}
+{{- if $scaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "kvfence.metadata" $part | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "kvfence.name" $part }}}
+  minReplicas: {{ $least }}
+  maxReplicas: {{ $most }}
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ $scaling.cpuPercent | default 70 }}}
+{{- end }}
+{{- if gt $most 1 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

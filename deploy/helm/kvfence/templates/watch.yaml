@@ -13,6 +13,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "kvfence.metadata" $part | nindent 2 }}
+  {{- with $watch.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   # Two at once would spend the budget twice, and evict each other's prefixes.
   replicas: 1
@@ -24,6 +27,9 @@ spec:
     metadata:
       labels:
         {{- include "kvfence.selector" $part | nindent 8 }}
+      {{- with $watch.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       {{- include "kvfence.pod" $part | nindent 6 }}
       {{- if not $watch.url }}
