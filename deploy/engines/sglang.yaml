@@ -11,7 +11,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: sglang
-          image: sglang-kvfence:0.5.23 # built with deploy/engines/Dockerfile
+          image: sglang-kvfence:0.5.23 # built with deploy/engines/Dockerfile. Remove after stock-image.yaml
           ports:
             # This renames the port: if a Service targets it by another name, use that here and below.
             - {name: http, containerPort: 30000}

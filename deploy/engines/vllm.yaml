@@ -11,7 +11,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: vllm
-          image: vllm-kvfence:0.33.0 # built with deploy/engines/Dockerfile
+          image: vllm-kvfence:0.33.0 # built with deploy/engines/Dockerfile. Remove after stock-image.yaml
           ports:
             # This renames the port: if a Service targets it by another name, use that here and below.
             - {name: http, containerPort: 8000}

@@ -8,7 +8,7 @@ SKIPPED = {
     r"(\S+/python -m )?pip install \S+": "an install, which installs.sh tests",
     r"\.venv/bin/python -m docgen": "it rewrites the pages, which a test compares with it",
     r"docker (build|push) .*": "it needs Docker",
-    r"(kubectl (apply|create|logs|patch|rollout)|helm install) .*": "it needs a cluster",
+    r"(kubectl (apply|create|exec|logs|patch|rollout)|helm install) .*": "it needs a cluster",
     r"kvfence check .*--namespace .*": "it needs a cluster, and make test-cluster runs it on one",
     r"(engine=\$\()?python -m lab (fetch|install|isolated|run)\b.*": "it needs a real engine",
     r"PYTHONPATH=src \"\$engine/bin/python\" -m benchmarks\..*": "it needs a real engine",
