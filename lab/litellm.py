@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lab import loopback, namespace
 from lab.supervisor import Supervisor
-from lab.venv import Venv, cached_venv
+from lab.venv import Venv, add_on, cached_venv
 
 VERSION = "1.108.22"
 MODEL = "model"
@@ -23,9 +24,9 @@ _AUTH = """\
 from litellm.proxy._types import UserAPIKeyAuth
 
 async def check(request, api_key):
-    name = f"customer-{%r.index(api_key)}"
-    return UserAPIKeyAuth(api_key=api_key, user_id=name, team_id=name)
+    return UserAPIKeyAuth(api_key=api_key, **%r[api_key])
 """
+_SOURCE = Path(__file__).parents[1] / "src"
 
 
 def install() -> Path:
@@ -33,7 +34,12 @@ def install() -> Path:
         venv.create(["uv"])
         venv.add("install", _NEEDS)
 
+    _callback_needs()
     return cached_venv(f"litellm-{VERSION}", _NEEDS, build, "python -m lab install litellm")
+
+
+def _callback_needs() -> Path:
+    return add_on("litellm-msgspec", ["msgspec==0.23.0"], "python -m lab install litellm")
 
 
 @contextmanager
@@ -41,19 +47,35 @@ def proxy(
     upstream: str, model: str, *, keys: Sequence[str], cache: bool, logs: Path
 ) -> Iterator[str]:
     """Serve `upstream`'s model as `MODEL`, with a user and a team for each key. Yields the URL."""
-    program = str(install() / "bin/litellm")
-    namespace.require_isolation()
     params = {"model": f"openai/{model}", "api_base": f"{upstream}/v1", "api_key": "none"}
     settings = {
         "model_list": [{"model_name": MODEL, "litellm_params": params}],
         "litellm_settings": {"telemetry": False, "cache": cache, "cache_params": {"type": "local"}},
-        "general_settings": {"custom_auth": "lab_keys.check", "master_key": "sk-lab-master"},
     }
-    (logs / "lab_keys.py").write_text(_AUTH % list(keys))
+    names = {key: f"customer-{index}" for index, key in enumerate(keys)}
+    owners = {key: {"user_id": name, "team_id": name} for key, name in names.items()}
+    with configured(settings, owners, logs) as url:
+        yield url
+
+
+@contextmanager
+def configured(
+    settings: Mapping[str, Any],
+    owners: Mapping[str, Mapping[str, str]],
+    logs: Path,
+    env: Mapping[str, str] | None = None,
+) -> Iterator[str]:
+    """Run LiteLLM on `settings`, with this checkout's kvfence. `owners` has each key's ids."""
+    program = str(install() / "bin/litellm")
+    namespace.require_isolation()
+    auth = {"custom_auth": "lab_keys.check", "master_key": "sk-lab-master"}
+    settings = {**settings, "general_settings": {**settings.get("general_settings", {}), **auth}}
+    paths = {"PATH": os.environ["PATH"], "PYTHONPATH": f"{_SOURCE}:{_callback_needs()}"}
+    (logs / "lab_keys.py").write_text(_AUTH % dict(owners))
     (logs / "litellm.yaml").write_text(json.dumps(settings))
     (port,) = loopback.free_ports(1)
     argv = [program, "--config", str(logs / "litellm.yaml"), "--host", loopback.HOST]
-    with Supervisor(logs, {"PATH": os.environ["PATH"], **_SETTINGS}) as supervisor:
+    with Supervisor(logs, {**paths, **_SETTINGS, **(env or {})}) as supervisor:
         node = supervisor.start("litellm", [*argv, "--port", str(port)])
         supervisor.wait(node, lambda: loopback.answers(port, "/health/liveliness"), 300)
         yield loopback.url(port)
