@@ -46,6 +46,10 @@ def read_gateway_config(name: str, text: str) -> Reading:
     node.flags["upstreams"] = Fact([str(endpoint) for endpoint in endpoints], where("url"))
     if any(upstream.get("verify_salt") is False for upstream in upstreams):
         node.flags["skips_proof"] = Fact(True, where("verify_salt", "false"))
+    proxy = config.get("trusted_proxy")
+    for key in ("group_header", "user_header", "tenant_header"):
+        if isinstance(proxy, dict) and str(proxy.get(key)).lower().startswith("x-litellm-"):
+            node.flags["litellm_header"] = Fact(True, where(key))
     limits = [upstream.get("max_input_tokens") for upstream in upstreams]
     if all(limits):
         digits = "_?".join(str(max(limits))) + r"\b"
