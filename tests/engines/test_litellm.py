@@ -82,7 +82,7 @@ async def gateway(upstream, folder, header):
 
 
 @contextmanager
-def stack(folder, callback, *, header=None):
+def stack(folder, callback, *, header=None, **general):
     """LiteLLM, then the gateway if it has a `header`, then the simulator."""
     loop, seen = asyncio.new_event_loop(), []
 
@@ -113,7 +113,7 @@ def stack(folder, callback, *, header=None):
             "cache": True,
             "cache_params": {"type": "local"},
         }
-        settings["general_settings"] = {"forward_client_headers_to_llm_api": True}
+        settings["general_settings"] = {"forward_client_headers_to_llm_api": True, **general}
         proxy = litellm.configured(settings, OWNERS, folder, {"KVFENCE_SECRET": SECRET})
         url, log = exits.enter_context(proxy), folder / "litellm.log"
         yield SimpleNamespace(url=url, log=log, seen=seen, alone=not header)
@@ -224,6 +224,13 @@ class TestWithTheCallback:
     @pytest.mark.parametrize("probe", ["response-cache", "prefix-sharing"])
     def test_the_audit_passes(self, proxy, kvfence_audit, probe):
         assert audit(kvfence_audit, proxy, probe) == 0
+
+
+def test_a_user_that_a_header_can_change_is_no_tenant(tmp_path):
+    mappings = [{"header_name": "x-tenant-id", "litellm_user_role": "internal_user"}]
+    with stack(tmp_path, "alone", user_header_mappings=mappings) as proxy:
+        assert post(proxy, USER, ROUTES[0])[:2] == (403, [])
+        assert post(proxy, A, ROUTES[0])[:2] == (200, [salt_of("team-a")])
 
 
 class TestWithout:
