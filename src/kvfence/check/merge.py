@@ -133,14 +133,18 @@ def _one_process(nodes: Sequence[Node]) -> bool:
     )
 
 
+def _one_model(nodes: Sequence[Node]) -> bool:
+    """A log names a model by its weights, and a live node by the name that it serves."""
+    weights = {flag(node, "model_path") for node in nodes}
+    return len(set(map(model_of, nodes)) - {None}) <= 1 or (len(weights) == 1 and all(weights))
+
+
 def _where_unique(nodes: list[Node], key: Callable[[Node], tuple[object, ...]]) -> list[Node]:
     """Join the nodes that share a whole key, if no two of them have a source of one kind."""
     merged = []
     for values, group in grouped(nodes, key).items():
         origins = [origin for node in group for origin in node.origins]
-        alike = (
-            _agree(group) and _one_process(group) and len(set(map(model_of, group)) - {None}) <= 1
-        )
+        alike = _agree(group) and _one_process(group) and _one_model(group)
         one = alike and None not in values and len(origins) == len(set(origins))
         merged += [joined(group)] if one else group
     return merged
