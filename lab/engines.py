@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import litellm, llamacpp, lmcache, sglang, vllm
+from lab import envoy, litellm, llamacpp, lmcache, sglang, vllm
 from lab.deployment import Deployment
 from lab.errors import LabError
 
@@ -32,6 +32,7 @@ ENGINES = {
     "llamacpp": Engine("llama.cpp", (), llamacpp.install, (llamacpp.single,)),
     "litellm": Engine("LiteLLM", (), litellm.install, ()),  # a proxy, started only from Python
     "lmcache": Engine("LMCache", (), lmcache.install, ()),  # a tier for vLLM, likewise
+    "envoy": Engine("Envoy", (), envoy.install, ()),  # a proxy, which its recipe starts
 }
 
 

@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+RECIPES = sorted(ROOT.glob("docs/recipes/*.md"))
 MARKDOWN = MarkdownIt().enable("table")
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.docs.pages import PAGES, ROOT, blocks, commands, name
+from tests.docs.pages import PAGES, RECIPES, ROOT, blocks, commands, name
 from tests.docs.rules import fill_placeholders, is_skipped
 from tests.docs.setups import PYTHON, SETUPS, captures
 from tests.docs.shell import PATIENCE, RefusedError, Shell
@@ -64,11 +64,17 @@ def sh(*lines):
     return "\n".join(["```sh", *lines, "```"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in RECIPES], ids=name)
 def test_the_page_can_be_followed(shell, page):
     for set_up in SETUPS.get(name(page), []):
         set_up(shell)
     follow(shell, page.read_text(encoding="utf-8"), PYTHON.get(name(page), ("", "")))
+
+
+@pytest.mark.parametrize("page", RECIPES, ids=name)
+def test_a_recipe_is_left_to_a_test_on_real_programs(page):
+    tests = (ROOT / "tests/engines/recipes").glob("test_*.py")
+    assert any(f'"{page.name}"' in test.read_text(encoding="utf-8") for test in tests)
 
 
 def test_the_readme_shows_a_finding_as_it_is_printed(shell):

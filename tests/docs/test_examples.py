@@ -14,7 +14,7 @@ from kvfence.gateway import config
 from kvfence.guard.public.declarations import read_declarations
 from kvfence.report import saved
 from lab import cli, engines
-from tests.docs.pages import PAGES, ROOT, blocks, commands, name
+from tests.docs.pages import PAGES, RECIPES, ROOT, blocks, commands, name
 from tests.docs.rules import is_skipped
 
 LOADERS = {
@@ -27,6 +27,7 @@ LOADERS = {
     ("docs/guides/guard.md", "json"): read_declarations,
     ("docs/guides/check.md", "toml"): read_catalogue,
     ("docs/guides/reports.md", "toml"): lambda path: read_waivers(path, RULES),
+    **{(name(page), "toml"): config.load for page in RECIPES},
 }
 BLOCKS = [
     (name(page), *each) for page in PAGES for each in blocks(page.read_text(encoding="utf-8"))
