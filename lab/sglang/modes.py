@@ -38,12 +38,13 @@ CHAIN = (
 )
 # Left alone, SGLang wants a NUMA node for each rank.
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-LATENT = ("tiny-glm5", "tiny-mla")
+LATENT = ("tiny-glm5", "tiny-glm5-copy", "tiny-mla")
 
 FAMILIES = {
     "tiny-glm5": Mode(
         (SEEDED, AMX, "--dtype=bfloat16"), shims=("seeded_weights", "latent", "sparse_index")
     ),
+    "tiny-glm5-copy": Mode((AMX, "--dtype=bfloat16"), shims=("latent", "sparse_index")),
     "tiny-mla": Mode((SEEDED, AMX), shims=("seeded_weights", "latent")),
     "tiny-gpt-oss": Mode((SEEDED, AMX), shims=("seeded_weights",)),
     "tiny-gemma3": Mode((SEEDED, AMX), shims=("seeded_weights",)),

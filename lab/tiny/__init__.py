@@ -1,6 +1,6 @@
-"""Tiny models with seeded weights, written here with no download.
+"""Tiny models, written here with no download.
 
-Their replies mean nothing, but depend on the KV cache, which an engine's dummy weights do not.
+Their replies depend on the KV cache, which those from an engine's dummy weights do not.
 """
 
 import hashlib
@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from lab.cache import cached
-from lab.tiny import tokenizer, weights
+from lab.tiny import weights
 from lab.tiny.families import DRAFTS, FAMILIES
 
 __all__ = ["FAMILIES", "build"]
@@ -19,10 +19,11 @@ def build(name: str) -> Path:
     family = (FAMILIES | DRAFTS)[name]
 
     def write(folder: Path) -> None:
-        for file, content in {"config.json": family.config, **tokenizer.files()}.items():
+        for file, content in {"config.json": family.config, **family.tokenizer.files()}.items():
             (folder / file).write_text(json.dumps(content, indent=1))
         if family.tensors:
-            weights.write(folder / "model.safetensors", family.tensors(family.config))
+            shapes, values = family.tensors(family.config), family.values(family.config)
+            weights.write(folder / "model.safetensors", shapes, values)
 
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return cached(name, [hashlib.sha256(source).hexdigest(), tokenizer.TOKENS], write)
+    return cached(name, [hashlib.sha256(source).hexdigest(), family.tokenizer.tokens], write)

@@ -22,7 +22,19 @@ def gemma3(config: Config) -> Shapes:
 
 
 def deepseek(config: Config) -> Shapes:
-    """A dense layer and one with experts. It has no MTP head."""
+    """It has no MTP head."""
+    return _model(config, _latent_layers(config))
+
+
+def glm5(config: Config) -> Shapes:
+    """It has an MTP head. It has no indexer, which the lab never runs."""
+    hidden, layers = config["hidden_size"], _latent_layers(config)
+    head = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    return _model(config, [*layers, layers[-1] | head | {"eh_proj.weight": (hidden, 2 * hidden)}])
+
+
+def _latent_layers(config: Config) -> list[Shapes]:
+    """A dense layer and one with experts."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     query, latent = config["q_lora_rank"], config["kv_lora_rank"]
     plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
@@ -43,7 +55,7 @@ def deepseek(config: Config) -> Shapes:
     }
     for name in ("shared_experts", *(f"experts.{index}" for index in range(count))):
         experts |= _mlp(config, f"mlp.{name}", "moe_intermediate_size")
-    return _model(config, [attention | _mlp(config, "mlp"), attention | experts])
+    return [attention | _mlp(config, "mlp"), attention | experts]
 
 
 def nemotron_h(config: Config) -> Shapes:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lab.tiny import checkpoints
+from lab.tiny import checkpoints, copying, weights
 from lab.tiny.checkpoints import Config, Shapes
-from lab.tiny.tokenizer import END, START, TOKENS
+from lab.tiny.tokenizer import FOR_THE_LOAD, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Family:
     """Its modules in `sglang.srt.models`, any draft's included. A forked start loads no others."""
     tensors: Callable[[Config], Shapes] | None = None
     """The names and shapes in its checkpoint. Without one, only SGLang can serve it."""
+    values: Callable[[Config], weights.Values] = lambda _config: weights.seeded
+    tokenizer: Tokenizer = FOR_THE_LOAD
 
 
 COMMON = {
-    "vocab_size": len(TOKENS),
-    "bos_token_id": TOKENS.index(START),
-    "eos_token_id": TOKENS.index(END),
+    **FOR_THE_LOAD.config(),
     "num_hidden_layers": 2,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -88,6 +88,12 @@ MAMBA = {
     "conv_kernel": 4,
     "chunk_size": 32,
 }
+COPYING = {
+    **copying.TOKENIZER.config(),
+    "hidden_size": copying.HIDDEN,
+    "intermediate_size": 64,
+    "num_attention_heads": copying.HEADS,
+}
 
 FAMILIES = {
     "tiny-llama": Family(
@@ -146,6 +152,35 @@ FAMILIES = {
         _config("NemotronHForCausalLM", "nemotron_h", GROUPED_HEADS, MAMBA),
         (),
         checkpoints.nemotron_h,
+    ),
+    "tiny-llama-copy": Family(
+        _config(
+            "LlamaForCausalLM",
+            "llama",
+            COPYING,
+            num_key_value_heads=1,
+            head_dim=128,
+            rope_theta=1e20,
+        ),
+        ("llama",),
+        checkpoints.llama,
+        copying.llama,
+        copying.TOKENIZER,
+    ),
+    "tiny-glm5-copy": Family(
+        _config(
+            "GlmMoeDsaForCausalLM",
+            "glm_moe_dsa",
+            LATENT,
+            SPARSE_INDEX,
+            COPYING,
+            q_lora_rank=copying.HIDDEN,
+            qk_nope_head_dim=copying.MATCHED,
+        ),
+        ("glm4_moe",),
+        checkpoints.glm5,
+        copying.latent,
+        copying.TOKENIZER,
     ),
 }
 # Not served alone.
