@@ -34,7 +34,11 @@ def test_the_callers_flags_come_after_a_modes(tmp_path):
     [
         ("1.0.1", {"modes": ["quick"]}, "unknown mode 'quick': choose mtp"),
         ("1.0.1", {"modes": "mtp"}, "a sequence of names"),
-        ("1.0.1", {"modes": ["mtp"]}, "mtp needs the model tiny-glm5 or tiny-mla"),
+        (
+            "1.0.1",
+            {"modes": ["mtp"]},
+            "mtp needs the model tiny-glm5 or tiny-glm5-copy or tiny-mla",
+        ),
         ("0.5.23", {"modes": ["ngram"]}, "ngram only on SGLang 1.0.1"),
         ("0.5.19", {"model": "tiny-glm5"}, "tiny-glm5 only on SGLang 1.0.1"),
     ],
