@@ -59,6 +59,7 @@ def connector(name):
             (id, vllm(version=number, **connector(name)), vllm(version=number))
             for id, number, name in [
                 ("2026-144769", "0.35.0", "MoRIIOConnector"),
+                ("2026-144769", "0.36.0", "MoRIIOConnector"),
                 ("2026-116176", "0.23.0", "P2pNcclConnector"),
                 ("2026-105756", "0.29.0", "LMCacheMPConnector"),
                 ("2025-47277", "0.8.4", "PyNcclConnector"),
@@ -119,6 +120,11 @@ def test_the_report_gives_the_catalogues_date(check):
     assert str(built_in().date) in finding(check("0.26.0"))["remedy"]
 
 
+def test_the_catalogue_ends_at_vllm_0_36_0(check):
+    verdicts = [finding(check(release))["verdict"] for release in ("0.36.0", "0.36.1")]
+    assert verdicts == ["pass", "inconclusive"]
+
+
 def test_a_catalogue_of_version_1():
     assert read_catalogue(SAMPLE).advisories[-1].releases == (
         "vllm from 0.34.0 before 0.36.0 with --pipeline-parallel-size above 1"
@@ -126,11 +132,11 @@ def test_a_catalogue_of_version_1():
 
 
 def test_a_newer_catalogue_adds_advisories_and_releases(check):
-    newer = dated("2999-01-01")
+    newer = dated("2999-01-01", 'vllm = "0.36.0"', 'vllm = "0.37.0"')
     assert finding(check("0.35.0", newer, "-pp 2"))["evidence"]["advisories"] == ["EXAMPLE-1"]
     assert "CVE-2026-73558" in finding(check("0.26.0", newer))["summary"]
-    assert finding(check("0.37.0", newer))["verdict"] == "inconclusive"
-    result = check("0.36.0", newer, "-pp 2")
+    assert finding(check("0.38.0", newer))["verdict"] == "inconclusive"
+    result = check("0.37.0", newer, "-pp 2")
     assert finding(result)["verdict"] == "pass"
     assert result.json["target"]["advisories"]["date"] == "2999-01-01"
 
@@ -143,7 +149,9 @@ def test_only_a_newer_catalogue_restates_an_advisory_and_the_report_says_so(chec
     assert "CVE-2026-73558" not in found["evidence"]["advisories"]
     assert "restates CVE-2026-73558" in found["summary"]
     assert "CVE-2026-73558" in finding(check("0.26.0", older))["evidence"]["advisories"]
-    assert finding(check("0.36.0", older))["verdict"] == "inconclusive"
+    assert (
+        finding(check("0.37.0", older.replace('"0.36.0"', '"0.37.0"')))["verdict"] == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ def multi(*parts):
         ("pass", uncached(multi(NIXL, {"kv_connector": "MooncakeConnector"}))),
         ("pass", uncached("KVTransferConfig(kv_connector=None, kv_connector_module_path=None)")),
         ("pass", uncached(connector="nixl")),
+        ("pass", uncached({"kv_connector": "MooncakePullConnector"})),
+        ("pass", uncached(enable_extensible_kv_cache=True, cache_aware_admission_window=8)),
         ("pass", uncached(kv_cache_dtype="fp8", cpu_offload_gb="8", enable_acme_cache=False)),
         ("pass", uncached(env={"LMCACHE_SERVICE_HOST": "10.0.0.1", "ENABLE_LMCACHE": "0"})),
         ("pass", sglang(disable_radix_cache=True, hicache_ratio=2.0, context_history_size=4)),

@@ -12,7 +12,7 @@ from kvfence.check.rules.helpers.settings import Flag, known_version
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
 
-# From config/cache.py in 0.33.0 and 0.35.0. The start of the range was not checked.
+# From config/cache.py in 0.33.0, 0.35.0 and 0.36.0. The start of the range was not checked.
 HASH = Flag(Program.VLLM, "prefix_caching_hash_algo", default="sha256", since="0.11.0")
 _SAFE, _WEAK = ("sha256", "sha256_cbor"), ("xxhash", "xxhash_cbor", "builtin", "sha256_cbor_64bit")
 _FIX = "Set --prefix-caching-hash-algo sha256."
