@@ -39,7 +39,7 @@ GUARDED = {**STARTED, "more": {"events": [GUARD]}}
 def test_a_sound_deployment_exits_clean(whole):
     found = judge(whole)
     assert Report(tuple(found)).exit_status == 0
-    silent = {"capacity-drift", "litellm-header", "unread-input"}
+    silent = {"capacity-drift", "litellm-cache", "litellm-header", "unread-input"}
     assert {finding.id for finding in found} == set(RULES) - silent
 
 

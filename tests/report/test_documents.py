@@ -130,6 +130,11 @@ def test_the_statement_says_only_what_was_shown():
     assert text.count("FILL IN: what is being done") == 1
 
 
+def test_a_rule_on_litellm_counts_where_it_gave_a_result():
+    runs = [run(*passed("response-cache")), run(found("litellm-cache", FAIL), command="check")]
+    assert "A shared reply cache: fail" in draft("statement", runs)
+
+
 def test_a_measurement_stands_under_its_question():
     _, first, second, *_ = draft("questionnaire", [run(found("prefix-sharing", FAIL))]).split("## ")
     assert "Measured: **fail**" in first

@@ -18,6 +18,7 @@ class Explanation:
     threats: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
     clauses: tuple[str, ...] = ()
+    optional: bool = False  # about a program that not all run, so no result is no gap
     order: int = 1000  # its place in a list of its kind
 
     def __post_init__(self) -> None:

@@ -42,7 +42,10 @@ _OTHER_FORMATS = (
     {"panels", "schemaVersion"},
     {"lockfileVersion"},
 )
-_WORDS = ("sglang", "vllm", "smg", "kvfence", "dynamo", "llm-d", "prefill", "parallel", "caching")
+_WORDS = (
+    *("sglang", "vllm", "smg", "kvfence", "dynamo", "llm-d", "prefill", "parallel", "caching"),
+    *("litellm_", "general_settings"),
+)
 _KEYS = (
     *("kind", "op", "image", "command", "args", "services", "containers", "model", "model.path"),
     *("model_loading_config", "engine_kwargs"),

@@ -224,6 +224,23 @@ class Node:
         return [*self.earlier_runs, self]
 
 
+@dataclass
+class LiteLLMConfig:
+    """The settings of one LiteLLM proxy. A switch is None if off, and holds None if unknown."""
+
+    at: Position
+    callbacks: dict[str, Position] = field(default_factory=dict)  # kvfence's that are in force
+    named: Position | None = None  # where it first names one, in force or not
+    doubt: tuple[str, Position] | None = None  # why LiteLLM may run with other settings
+    sends_identity: Fact[bool | None] | None = None
+    forwards: Fact[bool | None] | None = None  # its callers' headers
+    fixed_headers: dict[str, Position] = field(default_factory=dict)  # by lower-case name
+    caches: Fact[bool | None] | None = None
+    semantic: Fact[bool | None] | None = None
+    addresses: list[Fact[str]] = field(default_factory=list, repr=False)
+    hosted_only: bool = False  # no model is seen to be the operator's own
+
+
 @dataclass(frozen=True)
 class UnreadInput:
     """Part of an input that may describe a node, and could not be read. It forbids a clean exit."""
@@ -231,6 +248,7 @@ class UnreadInput:
     at: Position
     problem: str
     remedy: str
+    may_be_log: bool = False  # and so may hide a past leak
 
 
 @dataclass
@@ -245,14 +263,18 @@ class Reading:
     supporting: bool = False
     # Programs that no rule judges, but through which requests may reach a node.
     others: list[Node] = field(default_factory=list)
+    litellm: list[LiteLLMConfig] = field(default_factory=list)
 
-    def mark_unread(self, at: Position, problem: str, remedy: str) -> "Reading":
-        self.unread.append(UnreadInput(at, problem, remedy))
+    def mark_unread(
+        self, at: Position, problem: str, remedy: str, *, may_be_log: bool = False
+    ) -> "Reading":
+        self.unread.append(UnreadInput(at, problem, remedy, may_be_log))
         return self
 
     def absorb(self, part: "Reading") -> None:
         self.nodes += part.nodes
         self.others += part.others
+        self.litellm += part.litellm
         self.unread += part.unread
         self.secrets |= part.secrets
         self.supporting |= part.supporting

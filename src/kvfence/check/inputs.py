@@ -4,7 +4,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
@@ -14,14 +14,23 @@ from kvfence.check.facts import Position, Reading, UnreadInput
 from kvfence.check.pasted import describes_a_node, misleading, unwrapped
 from kvfence.check.sources.env_dump import assigned_names, read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
+from kvfence.check.sources.litellm import has_settings
 from kvfence.check.sources.log import looks_like_log, read_log
+from kvfence.check.sources.log.prose import is_saved_log
 from kvfence.check.sources.manifest import read_manifests
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
+from kvfence.check.sources.source import STDIN
 from kvfence.check.sources.words import Files
 from kvfence.check.streams import BLOCK_BYTES, InputBlocks, as_stream
-from kvfence.check.walk import STDIN, files_in, is_build_file, is_named_like_a_node
+from kvfence.check.walk import (
+    files_in,
+    is_build_file,
+    is_named_like_a_log,
+    is_named_like_a_node,
+    is_prose,
+)
 from kvfence.errors import InputError
 
 MAX_DOCUMENT_BYTES = 64 * 2**20  # a log may be of any size
@@ -46,9 +55,13 @@ def read_inputs(
     reader, own = _Reader(), {os.path.realpath(path) for path in leave_out}
     # A folder that is named is no lost input, though a link to it is not followed.
     seen = own | {os.path.realpath(t) for t in targets if os.path.isdir(t)}  # noqa: PTH112
+    given = set(map(os.path.realpath, targets))
     for number, (name, named) in enumerate(files_in(targets), 1):
         identity = name if name == STDIN else os.path.realpath(name)
-        if identity not in seen:
+        if not named and is_prose(name):
+            if identity not in given and identity not in own:
+                reader.read_page(name)
+        elif identity not in seen:
             seen.add(identity)
             status(f"Reading file {number:,}")
             reader.read(name, named)
@@ -63,6 +76,7 @@ class _Reader:
         self._readings: dict[str, Reading] = {}
         self._manifests: list[tuple[str, str]] = []
         self._expected: dict[str, str] = {}  # files that ought to describe something, and why not
+        self._searched: set[str] = set()  # text in which no node's log was found
         self._included: set[str] = set()
         self._misleading: dict[str, UnreadInput | None] = {}
         self._incidental: set[str] = set()  # YAML by its looks, with no sign of a deployment
@@ -74,6 +88,8 @@ class _Reader:
             with nullcontext(sys.stdin.buffer) if name == STDIN else Path(name).open("rb") as raw:
                 blocks = InputBlocks(name, raw)
                 text = self._log_or_text(name, iter(blocks))
+            if text is not None and not blocks.damage:
+                self._searched.add(name)
             if blocks.damage:
                 self._mark_unread(name, f"{name}: {blocks.damage}.", "Copy the file again.")
             if expected:
@@ -83,7 +99,10 @@ class _Reader:
                 mentions = bool(_MENTIONS.search(text.lower()))
                 expected |= mentions
                 self._misleading[name] = misleading(name, text)
-                self._read_text(name, text, mentions)
+                try:
+                    self._read_text(name, text, mentions)
+                finally:
+                    self._report_leftovers(name, text)
         except IsADirectoryError:
             self._mark_unread(
                 name, f"{name} links to a folder elsewhere.", "Name it too, or leave it out."
@@ -98,6 +117,20 @@ class _Reader:
                 raise
             if expected:
                 self._mark_unread(name, f"{error}.", "Mend the file, or leave it out.")
+
+    def read_page(self, name: str) -> None:
+        """Prose holds examples, so it is not read. One that is really a log is reported."""
+        with suppress(OSError, InputError), Path(name).open("rb") as raw:
+            self._report_saved_log(name, InputBlocks(name, raw))
+
+    def _report_saved_log(self, name: str, blocks: Iterable[bytes]) -> None:
+        if is_saved_log(blocks, named_like_one=is_named_like_a_node(name)):
+            self._readings.setdefault(name, Reading()).mark_unread(
+                Position(name),
+                f"{name} holds an engine's log, but is a page of text or markup.",
+                "Save the log as plain text, with a name that ends in .log, or leave it out.",
+                may_be_log=True,
+            )
 
     def finish(self) -> tuple[Reading, list[str]]:
         for name, reading in read_manifests(self._manifests, self._neighbours).items():
@@ -124,7 +157,9 @@ class _Reader:
         """Read a log as it streams by. Anything else comes back as text, or None if binary."""
         head = _up_to(BLOCK_BYTES, blocks)
         has_schemas = b"openAPIV3Schema:" in head
-        if has_schemas or not read_log(name, io.BytesIO(head)).nodes:
+        start = Reading() if has_schemas else read_log(name, io.BytesIO(head))
+        if not start.nodes:
+            self._take(name, start)
             if b"\0" in head.rstrip(b"\0") and not re.match(rb"\w+=", head):
                 text = head.decode(errors="replace")
                 if may_matter(text) if _is_yaml(name) else describes_a_node(text):
@@ -136,8 +171,9 @@ class _Reader:
             head = _up_to(MAX_DOCUMENT_BYTES + 1, blocks)
         large = len(head) > MAX_DOCUMENT_BYTES
         reading = read_log(name, as_stream(chain([head], blocks)))
+        if reading.nodes or not start.unread:
+            self._readings[name] = reading
         if reading.nodes:
-            self._take(name, reading)
             return None
         if large:
             raise InputError(f"{name} is over {MAX_DOCUMENT_BYTES >> 20} MiB, and no engine's log")
@@ -164,6 +200,17 @@ class _Reader:
             elif describes_a_node(text) or (mentions and _is_spoilt_dump(name, text)):
                 self._expected[name] = _UNKNOWN_FORM
 
+    def _report_leftovers(self, name: str, text: str) -> None:
+        """Report what a file that is no manifest holds, and no source has read."""
+        if self._manifests and self._manifests[-1][0] == name:
+            return
+        reading = self._readings[name]
+        if not (reading.nodes or reading.unread):
+            self._report_saved_log(name, [text.encode()])
+        if has_settings(text):
+            problem = f"{name} has LiteLLM's settings, in a form that kvfence cannot read."
+            self._mark_unread(name, problem, "Give LiteLLM's config.yaml as a file of its own.")
+
     def _read_settings(self, name: str, text: str, mentions: bool) -> bool:
         if "[[upstream]]" in text and self._take(name, read_gateway_config(name, text)):
             return True
@@ -188,7 +235,8 @@ class _Reader:
         return bool(reading.nodes or reading.unread)
 
     def _mark_unread(self, name: str, problem: str, remedy: str) -> None:
-        self._readings[name].mark_unread(Position(name), problem, remedy)
+        is_log = is_named_like_a_log(name) and name not in self._searched
+        self._readings[name].mark_unread(Position(name), problem, remedy, may_be_log=is_log)
 
     def _neighbours(self, name: str) -> Files:
         """An input may name files in its own folder or below, and no others."""

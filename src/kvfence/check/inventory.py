@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvfence.catalog.advisories import Catalogue, built_in
-from kvfence.check.facts import Node, UnreadInput
+from kvfence.check.facts import LiteLLMConfig, Node, UnreadInput
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Inventory:
     # The operator's word that a proxy of theirs gives every request its tenant's cache_salt.
     salted: bool = False
     catalogue: Catalogue = field(default_factory=built_in)
+    litellm: list[LiteLLMConfig] = field(default_factory=list)
 
     @property
     def nodes(self) -> list[Node]:

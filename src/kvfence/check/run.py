@@ -87,7 +87,8 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
     inventory = merge(reading.nodes, versions, options.salted, reading.others)
     inventory.unread += reading.unread
     inventory.catalogue = catalogue
-    if not inventory.nodes:
+    inventory.litellm = reading.litellm
+    if not inventory.nodes and not inventory.litellm:
         why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
     findings = [*judge(inventory), *capacity_drift(inventory, options.baseline)]

@@ -5,21 +5,23 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kvfence.check.sources.source import STDIN
 from kvfence.check.sources.words import vocabulary
 from kvfence.errors import InputError
 
-STDIN = "<stdin>"
-
 # In a folder, prose and code hold examples of commands, not the deployment's own.
+_PROSE = vocabulary(".md .mdx .rst .adoc .tex .html")
 _NOT_INPUT = vocabulary(
-    ".md .mdx .rst .adoc .tex .html .css .scss .sarif .patch .diff .lock .sum .mod "
+    ".css .scss .sarif .patch .diff .lock .sum .mod "
     ".py .pyi .pyc .ipynb .go .rs .js .mjs .jsx .ts .tsx .java .kt .scala .rb .proto .sql "
     ".c .cc .cpp .cu .cuh .h .hpp .o .a .so .whl .jar "
     ".png .jpg .jpeg .gif .webp .ico .svg .drawio .excalidraw .pdf .mp3 .mp4 .wav .ttf "
     ".woff .woff2 .npy .npz .pt .pth .pkl .joblib .onnx .safetensors .gguf .parquet"
 )
+_EXPORTS = (".pdf", ".parquet")  # reported if named like a log
 _NOT_ENTERED = {"node_modules", "__pycache__", "site-packages"}
-_LOG = re.compile(r"\.log\b|server.?info|(?<![a-z])logs?\b.*\.(?:zip|tar|tgz)\b", re.I)
+_LOG = re.compile(r"\.log\b|(?<![a-z])logs?(?:\b.*\.(?:zip|tar|tgz)|\.(?:pdf|parquet))\b", re.I)
+_REPLY = re.compile(r"server.?info", re.I)
 _BUILD = re.compile(r"makefile|dockerfile|containerfile|\.(?:mk|cmake|bzl|hcl)\Z", re.I)
 _ROLE = re.compile(r"(?:prefill|decode)(?!r?[a-z])", re.I)
 _SAVED_METRICS = re.compile(r"metrics[^.]*(?:\.(?:txt|prom|out))?(?:\.gz)?\Z", re.I)
@@ -27,7 +29,16 @@ _SAVED_METRICS = re.compile(r"metrics[^.]*(?:\.(?:txt|prom|out))?(?:\.gz)?\Z", r
 
 def is_named_like_a_node(name: str) -> bool:
     """Whether a file in a folder ought to describe a node, to judge by its name."""
-    return any(pattern.search(Path(name).name) for pattern in (_LOG, _ROLE, _SAVED_METRICS))
+    return any(p.search(Path(name).name) for p in (_LOG, _REPLY, _ROLE, _SAVED_METRICS))
+
+
+def is_named_like_a_log(name: str) -> bool:
+    return bool(_LOG.search(Path(name).name))
+
+
+def is_prose(name: str) -> bool:
+    """Whether a file in a folder matters only if it is a saved log."""
+    return Path(name).suffix.lower() in _PROSE
 
 
 def is_build_file(name: str) -> bool:
@@ -59,7 +70,9 @@ def _walk(root: str) -> Iterator[Path]:
         yield from (path for path in subfolders if not _is_walked(path.resolve(), inside))
         for path in (Path(folder, name) for name in sorted(names)):
             dangling = is_named_like_a_node(path.name) and not path.exists()
-            if path.suffix.lower() not in _NOT_INPUT and (dangling or path.is_file()):
+            suffix = path.suffix.lower()
+            exported = suffix in _EXPORTS and is_named_like_a_log(path.name)
+            if (exported or suffix not in _NOT_INPUT) and (dangling or path.is_file()):
                 yield path
 
 

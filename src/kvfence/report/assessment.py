@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvfence.audit.probes import PROBES
 from kvfence.audit.probes.probe import Phase
 from kvfence.findings import Finding, Verdict
+from kvfence.report.explanations import explanations
 from kvfence.report.saved import Run
 from kvfence.wire.messages import Route
 
@@ -50,7 +51,8 @@ def assess(runs: Sequence[Run], checks: Collection[str]) -> Assessment:
     found.sort(key=lambda pair: order.index(counted_verdict(pair[0]) or Verdict.SKIPPED))
     findings = tuple(finding for finding, _ in found)
     seen = {finding.id for finding in findings}
-    missing = tuple(check for check in checks if check not in seen)
+    optional = {id for id, entry in explanations().items() if entry.optional}
+    missing = tuple(check for check in checks if check not in seen and check not in optional)
     gaps = [f"No result from {', '.join(missing)}."] if missing else []
     alike = defaultdict(list)
     for check in checks:

@@ -39,12 +39,18 @@ class ExposureDetail(TypedDict, total=False):
 
 def check(inventory: Inventory) -> Iterator[Result]:
     exposed = []
+    unread = {item.at.file: item for item in reversed(inventory.unread) if item.may_be_log}
+    for file, item in reversed(unread.items()):
+        summary = "A log, or a part of one, was not read. It may show a rejected prompt."
+        place = Node(f"{file}:{item.at.line}", item.at, set())
+        yield Inconclusive(place, summary, item.remedy)
     for deployment in inventory.deployments:
         nodes = list(engines(Inventory([deployment]), Program.SGLANG))
         decodes = [node for node in nodes if role(node) in (Role.DECODE, None)]
         for node in (node for node in nodes if Origin.LOG in node.origins):
             stale, others = _read(node, decodes)
-            yield from others
+            partial = any(run.at.file in unread for run in node.runs)
+            yield from (r for r in others if not (partial and isinstance(r, Pass)))
             exposed += [(node, stale)] if stale else []
     yield from _failures(exposed)
 
@@ -211,7 +217,8 @@ RULE = Rule(
         Late writes are not logged, so a pass says nothing of those, nor of any time outside the
         log.
 
-        A rejection that cannot be read, or tied to one node, makes the rule inconclusive.
+        A rejection that cannot be read, or tied to one node, makes the rule inconclusive. So does
+        a log that was not read, such as one in base64, in an archive or saved as a page.
 
         Turning the guard on later does not clear a prompt. The logs of prefill and of every decode
         node must show that it was enforcing at that time, on a release on which it was tried. The

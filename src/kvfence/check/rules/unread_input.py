@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.litellm import subject
 from kvfence.check.rules.helpers.settings import GET_LOG
 from kvfence.check.rules.rule import Inconclusive, Result, Rule
 from kvfence.findings import Severity
@@ -22,7 +23,7 @@ def check(inventory: Inventory) -> Iterator[Result]:
     if not engines:
         summary = "The inputs show what stands in front of the engines, but no engine."
         remedy = "Add the engines' manifests, logs or URLs."
-        for node in inventory.nodes:
+        for node in (*inventory.nodes, *map(subject, inventory.litellm)):
             yield Inconclusive(node, summary, remedy)
 
 

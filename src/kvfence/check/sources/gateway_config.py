@@ -47,8 +47,12 @@ def read_gateway_config(name: str, text: str) -> Reading:
     if any(upstream.get("verify_salt") is False for upstream in upstreams):
         node.flags["skips_proof"] = Fact(True, where("verify_salt", "false"))
     proxy = config.get("trusted_proxy")
-    for key in ("group_header", "user_header", "tenant_header"):
-        if isinstance(proxy, dict) and str(proxy.get(key)).lower().startswith("x-litellm-"):
+    if isinstance(proxy, dict):
+        proxy.setdefault("tenant_header", "x-tenant-id")
+        keys = ("group_header", "user_header", "tenant_header")
+        trusted = {key: str(proxy[key]).lower() for key in keys if key in proxy}
+        node.flags["trusted_headers"] = Fact(list(trusted.values()), at)
+        for key in (key for key in trusted if trusted[key].startswith("x-litellm-")):
             node.flags["litellm_header"] = Fact(True, where(key))
     limits = [upstream.get("max_input_tokens") for upstream in upstreams]
     if all(limits):

@@ -12,6 +12,7 @@ from kvfence.check.sources.kubernetes.charts import render_charts
 from kvfence.check.sources.kubernetes.cluster import read_objects
 from kvfence.check.sources.kubernetes.kustomize import build
 from kvfence.check.sources.kubernetes.objects import unlisted
+from kvfence.check.sources.litellm import read_litellm
 from kvfence.check.sources.manifest_secrets import credentials
 from kvfence.check.sources.templates import load_template
 from kvfence.check.sources.words import Files, vocabulary
@@ -48,13 +49,14 @@ def _read_together(
 ) -> dict[str, Reading]:
     readings = {name: Reading() for name, _ in files}
     documents: dict[str, list[Tree]] = {}
+    parsed: dict[str, list[Tree]] = {}
     projects: dict[str, Tree] = {}
     templates = set()
     for name, text in files:
         trees, lost, is_template = load_template(name, text)
         readings[name].unread += [lost] if lost else []
         templates |= {name} if is_template else set()
-        documents[name] = []
+        documents[name], parsed[name] = [], trees
         for tree in trees:
             if may_matter(tree.text):
                 problem = "this document is one piece of text, with no keys and values"
@@ -69,6 +71,7 @@ def _read_together(
             documents[name].append(tree)
             if "kind" not in tree and not is_template:
                 readings[name].absorb(read_engine_config(name, tree))
+    read_litellm(parsed, templates, readings, neighbours)
     for name, project in _overridden(projects, readings).items():
         readings[name].absorb(read_compose(project, neighbours(name)))
     for objects in build(documents, readings):

@@ -9,6 +9,8 @@ from operator import add
 
 from kvfence.check.facts import Position
 
+STDIN = "<stdin>"
+
 
 @dataclass(eq=False, repr=False)
 class Source:

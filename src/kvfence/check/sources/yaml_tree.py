@@ -119,6 +119,18 @@ def load_json(source: Source, start: int, end: int) -> Tree:
     return builder.documents[0]
 
 
+def embedded(scalar: Tree) -> list[Tree]:
+    """The documents written within a string, placed on the outer file's lines."""
+    documents = load(scalar.source.name, scalar.text)
+    fact, outer = scalar.fact, scalar.source
+    trees = {id(t): t for d in documents for tree in d.walk() for t in (tree, tree.key or tree)}
+    for tree in trees.values():
+        at = narrow(fact, tree.start, max(tree.end, tree.start + 1))
+        tree.source, tree.start = outer, max(outer.offset(at.line, at.start), scalar.start)
+        tree.end = tree.start + at.end - at.start + len(at.rest)
+    return documents
+
+
 def narrow(scalar: Fact[str], start: int, end: int) -> Position:
     """Where `scalar.value[start:end]` stands in the file, however it was folded or escaped.
 

@@ -14,6 +14,7 @@ from kvfence.check.sources.kubernetes.objects import Cluster, Object
 from kvfence.check.sources.kubernetes.patch import merge, put
 from kvfence.check.sources.kubernetes.pod import Workload
 from kvfence.check.sources.kubernetes.search import Search
+from kvfence.check.sources.litellm import has_settings
 from kvfence.check.sources.manifest_secrets import decoded
 from kvfence.check.sources.signs import launches, mentions_engine, sign
 from kvfence.check.sources.source import Source
@@ -188,7 +189,7 @@ def _secret(item: Object, cluster: Cluster) -> Iterator[Workload]:
     """No line of a Secret is ever quoted, so an engine in one is not read."""
     name = item.tree.get("metadata", "name")
     values = (name.holding(value) for value in decoded(item.tree).values())
-    hidden = any(sign(value) or launches(value.text) for value in values)
+    hidden = any(launches(v.text) or (sign(v) and not has_settings(v.text)) for v in values)
     if hidden and item.tree not in cluster.used:
         problem = "this Secret holds an engine's command or arguments"
         unread = UnreadInput(name.at, problem, "Add the workload that uses it, or its pods.")

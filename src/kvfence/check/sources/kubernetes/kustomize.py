@@ -13,7 +13,7 @@ from kvfence.check.sources.kubernetes.patch import PatchError, apply, put, strat
 from kvfence.check.sources.kubernetes.targets import Resource, is_namesake, selects
 from kvfence.check.sources.kubernetes.transformers import label, rename, scale, set_image
 from kvfence.check.sources.words import vocabulary
-from kvfence.check.sources.yaml_tree import Tree, load, narrow
+from kvfence.check.sources.yaml_tree import Tree, embedded
 from kvfence.errors import InputError
 
 MAX_LAYERS = 30
@@ -261,15 +261,3 @@ def _generate(file: str, objects: list[Resource], kind: str, generator: Tree) ->
 
 def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
-
-
-def embedded(scalar: Tree) -> list[Tree]:
-    """The documents written within a string, placed on the outer file's lines."""
-    documents = load(scalar.source.name, scalar.text)
-    fact, outer = scalar.fact, scalar.source
-    trees = {id(t): t for d in documents for tree in d.walk() for t in (tree, tree.key or tree)}
-    for tree in trees.values():
-        at = narrow(fact, tree.start, max(tree.end, tree.start + 1))
-        tree.source, tree.start = outer, max(outer.offset(at.line, at.start), scalar.start)
-        tree.end = tree.start + at.end - at.start + len(at.rest)
-    return documents

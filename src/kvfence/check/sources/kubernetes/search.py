@@ -9,11 +9,11 @@ from kvfence.check.sources import signs
 from kvfence.check.sources.container import count, is_chore
 from kvfence.check.sources.kubernetes import helm, ray
 from kvfence.check.sources.kubernetes.builders import line, pod_of, variable, words
-from kvfence.check.sources.kubernetes.kustomize import embedded
 from kvfence.check.sources.kubernetes.pod import Workload
+from kvfence.check.sources.litellm import settings as litellm
 from kvfence.check.sources.templates import UNKNOWN
 from kvfence.check.sources.words import vocabulary
-from kvfence.check.sources.yaml_tree import Tree
+from kvfence.check.sources.yaml_tree import Tree, embedded
 from kvfence.errors import InputError
 
 LWS = "leaderworkerset.sigs.k8s.io/"
@@ -62,6 +62,8 @@ class Search:
             yield from self._list(tree)
         elif tree.text:
             yield from self._text(tree)
+        elif litellm.is_config(tree):  # its models name engines, but start none
+            yield from self._fields(tree, litellm.SECTIONS)
         elif _TELLING.isdisjoint(tree.fields):  # most of a large document
             yield from self._fields(tree, set())
         elif (found := self.known(tree)) is not None:

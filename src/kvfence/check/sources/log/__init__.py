@@ -33,6 +33,10 @@ _LOST = {
     ),
     "gzip": ("a gzip file was joined to this log", "Give each file apart, or use `zcat -f`."),
     "long": ("a JSON record is too long to read whole", "Export the log with a record a line."),
+    "encoded": (
+        "this record holds an engine's log in base64",
+        "Decode the records, as with jq's @base64d, and give the result.",
+    ),
 }
 
 
@@ -47,7 +51,8 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
         return reading
     if documents.is_document(head):
         blocks = documents.as_lines(name, blocks)
-    unwrapper = Unwrapper(any_prefix=not _SOURCE.search(head, 0, 1 << 12))
+    is_source = bool(_SOURCE.search(head, 0, 1 << 12))
+    unwrapper = Unwrapper(any_prefix=not is_source)
 
     def has_role(emitter: Emitter) -> bool:
         return emitter in logs and logs[emitter].has_role
@@ -62,8 +67,9 @@ def read_log(name: str, stream: BinaryIO) -> Reading:
         read_message(logs[line.emitter], message)
 
     reading.nodes += nodes_of(name, logs)
-    for why, number in unwrapper.lost.items() if reading.nodes else ():
-        reading.mark_unread(Position(name, number), *_LOST[why])
+    for why, number in unwrapper.lost.items():
+        if reading.nodes or (why == "encoded" and not is_source):
+            reading.mark_unread(Position(name, number), *_LOST[why], may_be_log=True)
     return reading
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from kvfence.check.sources.log import wrappers
 from kvfence.check.sources.log.emitters import Emitter, of_label
+from kvfence.check.sources.log.encoded import find_encoded
 from kvfence.check.sources.log.header import Line
 from kvfence.check.sources.log.wrappers import MAX_LINE, Unwrapper
 
@@ -76,6 +77,8 @@ class Scanner:
         for block in _blocks(map(_without_nuls, data)):
             if b"\x1f" in block and (at := block.find(_GZIP)) >= 0:
                 unwrapper.lost.setdefault("gzip", number + _count_lines(block[:at]))
+            if "encoded" not in unwrapper.lost and (found := find_encoded(block)) is not None:
+                unwrapper.lost["encoded"] = number + _count_lines(block[:found])
             if escapes is None:
                 escapes = b"\\u003d" in block  # as Google's tools write "="
             if escapes:
