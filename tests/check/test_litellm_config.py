@@ -186,6 +186,7 @@ def test_layouts(judged, layout, line):
         (config_map("include: [b.yaml]\n" + BOUND), "inconclusive"),
         (config_map(BOUND + "  - broken\n"), "inconclusive"),
         (config_map(FORWARD), "fail:7"),
+        (config_map(BOUND, **{"g.yaml": "guardrails: [{litellm_params: {mode: a}}]"}), "pass"),
         (values(BOUND) + "proxyConfigMap: {create: false}", "inconclusive"),
     ],
 )

@@ -126,7 +126,9 @@ def _written(strings: Mapping[str, Tree], depth: int) -> Iterator[Merged]:
     for key, string in strings.items():
         found = [merged for tree in parsed[key] for merged in _configs(tree, find, key, depth + 1)]
         yield from found
-        if not found and has_settings(string.text):
+        # Guardrails have litellm_params too, and may stand in a file of their own.
+        is_fragment = any("guardrails" in tree for tree in parsed[key])
+        if not found and not is_fragment and has_settings(string.text):
             empty = replace(string.holding({}), key=None)
             yield Merged(empty, [empty], (_UNPARSED, place(string, "")))
 
