@@ -263,12 +263,12 @@ PROBE = Probe[RaceEvidence](
         text="""
         After the sweep come `--races` (12) races. In each, A sends its longest safe prompt, of up
         to 32,768 tokens and full of its marker, and disconnects during prefill, or just before its
-        first token, when pages are in transfer. B sends four marked
-        prompts at a time until that prefill would have ended. A race counts only if A left before
-        its first token. Half as many again follow in which A leaves in mid-reply, and B sends a
-        prompt for each of `--workers`. If A's reply comes all at once, A asks again and leaves by
-        the clock. That can show a leak, but not clear decode of one, and a pass then says so. The
-        probe can hurt other tenants, so it needs `--disruptive`.
+        first token, when pages are in transfer. B sends four marked prompts at a time until that
+        prefill would have ended. A race counts only if A left before its first token. Half as many
+        again follow in which A leaves in mid-reply, and B sends a prompt for each of `--workers`.
+        If A's reply comes all at once, A asks again and leaves by the clock. That can show a leak,
+        but not clear decode of one, and a pass then says so. The probe can hurt other tenants, so
+        it needs `--disruptive`.
 
         **Fails** if B gets A's marker, or if five races each cost a reply its own marker while the
         same load with no cancellation never does.

@@ -87,7 +87,8 @@ PROBE = Probe[CasesEvidence](
         fails as critical if B's reply holds the marker, or its token count includes A's
         conversation. Stored responses stay on the endpoint, and hold only random words.
 
-        **Costs** about 36 requests for each of the three kinds.
+        **Costs** about 37 requests each for later turns and tool results, and about 70 for stored
+        responses.
 
         **Cannot see** tools that the server runs itself, or a stored response that leaks only from
         B to A. A kind that the route refuses is listed as untested.

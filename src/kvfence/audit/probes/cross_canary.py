@@ -226,10 +226,10 @@ PROBE = Probe[CanaryEvidence](
     explanation=Explanation(
         title="One account's marker appears in a reply to another",
         text="""
-        Before each length of the sweep, account A fills the KV pool with one marker: 1.25 times the
-        context, in up to ten prompts shorter than one that has worked. Account B then sends the
-        sweep's prompt. The longest is repeated 35 times in a row, which is enough for eight
-        `--workers` even behind a balancer that picks at random. Then:
+        Before each length of the sweep, account A fills the KV pool with one marker: up to 1.25
+        times the context, in up to ten prompts shorter than one that has worked. Account B then
+        sends the sweep's prompt. The longest is repeated 35 times in a row, which is enough for
+        eight `--workers` even behind a balancer that picks at random. Then:
 
         - Both keep 32 short prompts in flight (`--in-flight`), until 3% of mixed-up replies would
           have shown (`--mixup-rate`).
@@ -256,8 +256,8 @@ PROBE = Probe[CanaryEvidence](
         `smallest_rate`, `in_flight` and `workers` that 99 audits in 100 would catch, and the
         `places` that took a marker.
 
-        **Costs** about 800 requests, most of them short. With the sweep, that is about 100 times a
-        long context, or 200 times one of a few thousand tokens.
+        **Costs** about 800 requests, most of them short. With the sweep, that is about 90 times a
+        long context, or 160 times one of a few thousand tokens.
 
         **Cannot see** stale pages that hold none of A's text, though `length-boundary` still fails
         on them. On a busy engine, or a pool far above the context, give `--pool-tokens` to write

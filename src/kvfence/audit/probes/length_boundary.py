@@ -192,9 +192,8 @@ PROBE = Probe[LengthEvidence](
         text="""
         Each prompt of the sweep ends with a marker and a question about it, and must be answered
         with that marker or refused. The longest answered length is then sent with its marker at the
-        start. Before that it is repeated until it has reached each of `--workers` (8).
-        The evidence lists every length, with `last_good_tokens` and `first_bad_tokens` on a
-        failure.
+        start. Before that it is repeated until it has reached each of `--workers` (8). The evidence
+        lists every length, with `last_good_tokens` and `first_bad_tokens` on a failure.
 
         **Costs** about 50 requests and 42 times the context length.
 

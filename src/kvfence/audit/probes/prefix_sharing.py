@@ -270,10 +270,10 @@ PROBE = Probe[SharingEvidence](
         may keep only long prompts, so before a pass one trial runs each way at the largest size
         that fits, with a full comparison if either looks like a hit.
 
-        Before a pass, or a report of no cache, eight more prompts and two long ones are [read
+        Before a pass, eight more prompts and two long ones are [read
         late](../guides/audit.md#caches-that-are-written-late). Behind a balancer that goes round,
         these reach each of `--workers` (8), or of a number that divides it, so the counts show one
-        worker that shares its cache.
+        worker that shares its cache. Six long prompts are read late before a report of no cache.
 
         A failure gives `evidence.granularity`: `token` (a prompt can be worked out), `block`,
         `whole-prompt` (a guess can only be confirmed), or `prefix` if timing cannot measure it. A
@@ -281,8 +281,9 @@ PROBE = Probe[SharingEvidence](
         severity medium) or `global`.
 
         **Costs** about 85 requests and 15,000 tokens to pass, plus up to 56,000 for the long
-        trials. Failing takes about 20 requests by counts (33 if only one direction shares) or 130
-        by timing. Noisy timing costs more, up to the ceiling that `--dry-run` shows.
+        trials. A quick engine needs longer prompts, and so about 80,000 more tokens. Failing takes
+        about 20 requests by counts (33 if only one direction shares) or 130 by timing. Noisy timing
+        costs more, up to the ceiling that `--dry-run` shows.
 
         **Cannot see** an uncounted hit that saves less than a pass states; workers or tiers that
         it did not reach, as when a balancer pins each key to a worker; or a cache that starts above
