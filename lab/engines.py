@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import envoy, litellm, llamacpp, lmcache, sglang, vllm
+from lab import dynamo, envoy, litellm, llamacpp, lmcache, sglang, vllm
 from lab.deployment import Deployment
 from lab.errors import LabError
 
@@ -30,6 +30,7 @@ ENGINES = {
     ),
     "vllm": Engine("vLLM", vllm.VERSIONS, vllm.install_with_extras, (vllm.single, vllm.pair)),
     "llamacpp": Engine("llama.cpp", (), llamacpp.install, (llamacpp.single,)),
+    "dynamo": Engine("Dynamo", (), dynamo.install, (dynamo.single, dynamo.pair)),
     "litellm": Engine("LiteLLM", (), litellm.install, ()),  # a proxy, started only from Python
     "lmcache": Engine("LMCache", (), lmcache.install, ()),  # a tier for vLLM, likewise
     "envoy": Engine("Envoy", (), envoy.install, ()),  # a proxy, which its recipe starts

@@ -97,7 +97,7 @@ def pair(
             ("decode", "kv_consumer", decode, decode_channel, decode_flags),
         ):
             argv = launcher.command(port, {**nixl, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(channel)})
-            loading[port] = supervisor.start(name, [*argv, _transfer(role), *flags, *own])
+            loading[port] = supervisor.start(name, [*argv, transfer(role), *flags, *own])
         for port, node in loading.items():
             wait_http(supervisor, node, port, "/health", timeout)
         wait_http(supervisor, supervisor.start("router", router), front, "/health", timeout)
@@ -127,6 +127,6 @@ def _prepare(
     return Launcher(version, venv, served, fork, context, cache_report, variables, triton)
 
 
-def _transfer(role: str) -> str:
+def transfer(role: str) -> str:
     config = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     return f"--kv-transfer-config={json.dumps(config)}"
