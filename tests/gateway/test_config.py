@@ -11,6 +11,7 @@ from kvfence.gateway import config, settings
 from kvfence.gateway.init import init
 from kvfence.gateway.tenants import Tenants
 from tests.gateway.certificates import certify
+from tests.gateway.test_admission import write_tokenizer
 
 SECRET = "hunter2-hunter2-hunter2"
 HASH = hashlib.sha256(b"key").hexdigest()
@@ -195,6 +196,27 @@ def test_init_leaves_nothing_after_a_mistake(tmp_path, names, limit):
     with pytest.raises(InputError):
         init(tmp_path / "g.toml", "http://127.0.0.1:1", names, limit, ())
     assert not list(tmp_path.iterdir())
+
+
+def test_init_takes_only_a_known_salt_header(tmp_path):
+    path = tmp_path / "g.toml"
+    with pytest.raises(InputError, match="salt_header"):
+        init(path, "http://127.0.0.1:1", ["a"], salt_header="authorization")
+    init(path, "http://127.0.0.1:1", ["a"], salt_header="x-tenant-id")
+    assert config.load(path).settings.upstream[0].salt_header == "x-tenant-id"
+
+
+def test_init_finds_the_tokenizer_from_where_it_is_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, folder = tmp_path / "etc/g.toml", Path("model")
+    path.parent.mkdir()
+    folder.mkdir()
+    with pytest.raises(InputError, match=r"tokenizer\.json"):
+        init(path, "http://127.0.0.1:1", ["a"], tokenizer=folder)
+    assert not list(path.parent.iterdir())
+    write_tokenizer(folder, "{{ messages }}")
+    init(path, "http://127.0.0.1:1", ["a"], tokenizer=folder)
+    assert config.load(path).settings.upstream[0].tokenizer == str(tmp_path / "model")
 
 
 def test_one_tenants_own_upstream_may_score_with_no_marker(load):

@@ -56,6 +56,19 @@ async def test_a_server_that_is_no_engine_gets_general_advice():
     assert "unknown" in said
     assert "salt_header" in said
     assert "should open" not in said
+    assert "Dynamo" not in said
+
+
+async def test_dynamos_front_end_gets_its_own_advice():
+    async def metrics(_):
+        return web.Response(text='dynamo_frontend_model_ready{model="m"} 1\n')
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    async with Server(app) as server:
+        said = " ".join(await asyncio.to_thread(forecast, str(server.make_url(""))))
+    assert all(word in said for word in ("max_input_tokens", "tokenizer", "x-tenant-id"))
+    assert "sglang" not in said.lower()
 
 
 def test_init_asks_nothing_of_the_default_address(kvfence, tmp_path, monkeypatch):  # noqa: F811

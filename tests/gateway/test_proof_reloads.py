@@ -40,9 +40,10 @@ async def test_a_reload_proves_again_and_closes_nothing(tmp_path, change):
         assert {entry["kind"] for entry in proved.result()} <= {"opened", "held"}
 
 
-async def test_a_change_of_isolation_is_closed_until_it_is_proved(tmp_path):
+@pytest.mark.parametrize("setting", ['isolation = "marker"', 'salt_header = "x-tenant-id"'])
+async def test_a_change_of_isolation_is_closed_until_it_is_proved(tmp_path, setting):
     async with rig.gateway(tmp_path, ({}, UPSTREAM)) as g:
-        await g.reload(lambda text: text.replace("1500", '1500\nisolation = "marker"'))
+        await g.reload(lambda text: text.replace("1500", f"1500\n{setting}"))
         assert not g.worker.pipeline.snapshot.fleet.backends[0].prover.any_open
 
 

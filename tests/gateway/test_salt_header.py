@@ -11,7 +11,8 @@ from kvfence.wire.messages import Route
 from tests.gateway import rig
 from tests.gateway.rig import CHAT, SECRET
 
-PROVED = ({}, 'routes = ["chat"]\nmax_input_tokens = 1500')
+PROVED = 'routes = ["chat"]\nmax_input_tokens = 1500'
+DYNAMOS = "x-tenant-id"
 
 
 @pytest.fixture
@@ -20,12 +21,20 @@ def gateway(tmp_path, monkeypatch):
     return partial(rig.gateway, tmp_path)
 
 
-async def test_the_proof_and_tenants_send_the_bodys_salt_and_never_the_callers(gateway, tmp_path):
-    async with gateway(PROVED) as g:
+@pytest.mark.parametrize(
+    ("setting", "header", "other"),
+    [("", SALT_HEADER, DYNAMOS), (f'salt_header = "{DYNAMOS}"', DYNAMOS, SALT_HEADER)],
+)
+async def test_the_proof_and_tenants_send_the_bodys_salt_and_never_the_callers(
+    gateway, tmp_path, setting, header, other
+):
+    chosen = {header: "chosen", other: "chosen"}
+    async with gateway(({}, f"{PROVED}\n{setting}")) as g:
         proofs = len(g.seen[0])
         for fields in ({}, {"cache_salt": "narrower"}, {"tenant": "globex"}):
-            assert (await g.ask(CHAT, headers={SALT_HEADER: "chosen"}, **fields))[0] == 200
-        sent = [headers.getall(SALT_HEADER) for headers, _ in g.seen[0]]
+            assert (await g.ask(CHAT, headers=chosen, **fields))[0] == 200
+        assert not any(other in headers for headers, _ in g.seen[0])
+        sent = [headers.getall(header) for headers, _ in g.seen[0]]
         assert sent == [[body["cache_salt"]] for _, body in g.seen[0]]
         salts = {salt for (salt,) in sent[proofs:]}
         assert proofs

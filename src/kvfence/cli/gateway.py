@@ -52,13 +52,20 @@ def init(
     max_input_tokens: Annotated[
         int | None, Option(metavar="N", min=1, help="The longest prompt, if it cannot be learnt.")
     ] = None,
+    tokenizer: Annotated[
+        Path | None, Option(metavar="DIR", help="The model's tokenizer, if no server can count.")
+    ] = None,
+    salt_header: Annotated[
+        str | None, Option(metavar="NAME", help="x-tenant-id, if the upstream is Dynamo.")
+    ] = None,
 ) -> None:
     """Write a configuration and a secret, and print each tenant's new key."""
     from kvfence.gateway.forecast import forecast
     from kvfence.gateway.init import init as write
 
     path = config or context.obj
-    keys = write(path, upstream, tenant or ["tenant-a", "tenant-b"], max_input_tokens, node or [])
+    tenants = tenant or ["tenant-a", "tenant-b"]
+    keys = write(path, upstream, tenants, max_input_tokens, node or [], tokenizer, salt_header)
     for name, key in keys.items():
         typer.echo(f"{printable(name)}\t{key}")
     _say(f"wrote {path}. These keys are stored nowhere, so hand them out now.")

@@ -96,7 +96,7 @@ async def forward_auxiliary(
         relayed = await backend.pool.relay(
             request,
             request.path,
-            stamp.upstream_headers(bound, request.headers),
+            stamp.upstream_headers(bound, request.headers, backend.upstream.salt_header),
             bound.body,
             idle_seconds=settings.limits.upstream_idle_seconds,
             scope=scope,

@@ -36,6 +36,11 @@ _UNASKED = [
     "each route opens once the gateway has proved that it keeps the salt.",
     f"behind sglang-router, chat and responses stay closed until you {_CHECK}.",
 ]
+_DYNAMO = [
+    "this is Dynamo's front end, which gives no safe limit and counts no tokens. "
+    "It needs max_input_tokens and tokenizer in [[upstream]].",
+    'completions and chat should open. Responses and messages need salt_header = "x-tenant-id".',
+]
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ def forecast(url: str | None, nodes: Sequence[str] = ()) -> list[str]:
     """Lines for the operator. With no URL, nothing is asked."""
     found = asyncio.run(_ask(url, nodes)) if url else None
     if found is None:
+        if url and asyncio.run(_is_dynamo(url)):
+            return [*_DYNAMO, _MEDIA]
         unknown = ["no engine described itself, so its routes are unknown."] if url else []
         return [*unknown, *_UNASKED, _MEDIA]
     by_cause: dict[str | None, list[str]] = {}
@@ -83,6 +90,16 @@ def _why_closed(route: Route, found: Found) -> str | None:
     if route is Route.MESSAGES and any(n.version and n.version < since for n in found.nodes):
         return f"SGLang before {since} ignores the salt there. Upgrade, or {_CHECK}"
     return None
+
+
+async def _is_dynamo(url: str) -> bool:
+    pool = HttpPool(url)
+    try:
+        return b"dynamo_frontend_" in (await pool.fetch("GET", "/metrics", timeout=_SECONDS)).body
+    except UpstreamError:
+        return False
+    finally:
+        pool.retire()
 
 
 async def _ask(url: str, given: Sequence[str]) -> Found | None:

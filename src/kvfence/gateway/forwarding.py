@@ -166,7 +166,7 @@ async def _choose(
         return backend.pool.relay(
             request,
             route.path,
-            stamp.upstream_headers(bound, request.headers),
+            stamp.upstream_headers(bound, request.headers, backend.upstream.salt_header),
             body,
             idle_seconds=settings.limits.upstream_idle_seconds,
             scope=scope,

@@ -30,6 +30,10 @@ url = {url}
 # key_env = "ENGINE_API_KEY"  # the variable that holds the engine's own key
 # The longest prompt that every node can hold. Left out, it is learnt from the engine.
 {limit}
+# A folder with the model's tokenizer.json and chat template, if no server can count tokens.
+{tokenizer}
+# The header that repeats the salt. Dynamo needs this one.
+{salt_header}
 # Images and other media can be refused until this gives the most tokens that one can take.
 # media_tokens = 4096
 # The hosts that a media URL may name. "*" is any public one.
@@ -53,12 +57,18 @@ def init(
     tenants: Sequence[str],
     max_input_tokens: int | None = None,
     nodes: Sequence[str] = (),
+    tokenizer: Path | None = None,
+    salt_header: str | None = None,
 ) -> dict[str, str]:
     """Write `path` and a secret beside it, or neither. Return each tenant's key, stored nowhere."""
     # Checked first, so that a URL's password never reaches the disk.
     parse_url("the upstream's URL", upstream_url)
     for node in nodes:
         parse_url("a node's URL", node)
+    if tokenizer:
+        from kvfence.gateway.admission.local import LocalCounter
+
+        LocalCounter(str(tokenizer))
     if not tenants:
         raise InputError("name at least one tenant")
     if path.name in ("", "..") or path.suffix == ".secret":
@@ -71,6 +81,13 @@ def init(
         limit="# max_input_tokens = 8192"
         if max_input_tokens is None
         else f"max_input_tokens = {max_input_tokens}",
+        # The file reads a relative path from its own folder, which need not be this one.
+        tokenizer=f"tokenizer = {_quoted(str(tokenizer.absolute()))}"
+        if tokenizer
+        else '# tokenizer = "/models/NAME"',
+        salt_header=f"salt_header = {_quoted(salt_header)}"
+        if salt_header
+        else '# salt_header = "x-tenant-id"',
         nodes=f"nodes = [{', '.join(map(_quoted, nodes))}]"
         if nodes
         else '# nodes = ["http://prefill:30000", "http://decode:30000"]',

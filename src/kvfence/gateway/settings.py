@@ -12,6 +12,8 @@ VERSION = 1
 Positive = Annotated[int, Meta(ge=1, le=2**40)]
 Seconds = Annotated[float, Meta(gt=0, le=10**7)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
+# Dynamo drops the body's salt on some routes, and takes the second on all.
+SaltHeader = Literal["x-request-id-kvfence", "x-tenant-id"]
 
 
 class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,6 +58,7 @@ class Upstream(_Section, frozen=True, kw_only=True):
     media_hosts: tuple[Name, ...] = ("*",)  # that a media URL may name; "*" is any public one
     media_ids: bool | None = None  # None: unless the upstream is known to take none
     isolation: Literal["salt", "marker"] = "salt"
+    salt_header: SaltHeader = "x-request-id-kvfence"  # which repeats the body's salt
     verify_salt: bool = True
     proof_seconds: Seconds = 600
     watch_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1  # 0: do not look for a new engine

@@ -54,7 +54,8 @@ class Prover(RouteTable):
     ) -> None:
         super().__init__(upstream, admission)
         # The settings that bear on a proof. A proxy may choose the engine by the key.
-        subject = upstream.url.rstrip("/"), key, upstream.isolation, upstream.verify_salt
+        salting = upstream.isolation, upstream.salt_header, upstream.verify_salt
+        subject = upstream.url.rstrip("/"), key, *salting
         self.subject = sha256(repr(subject).encode()).hexdigest()
         self.on_event = on_event
         self.on_update: Callable[[], None] = lambda: None

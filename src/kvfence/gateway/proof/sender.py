@@ -85,7 +85,8 @@ class ProofSender:
         route = spec.route
         bound = self._bind(spec, fields, salt)
         await self.admission.admit(bound)
-        headers = stamp.upstream_headers(bound, {"anthropic-version": ANTHROPIC_VERSION})
+        given = {"anthropic-version": ANTHROPIC_VERSION}
+        headers = stamp.upstream_headers(bound, given, self.upstream.salt_header)
         fetched, seconds = await self.turn.timed(
             self.pool.fetch(
                 "POST", route.path, bound.body, headers=headers, timeout=TIMEOUT_SECONDS

@@ -59,7 +59,8 @@ def why_closed(result: SaltResult, marker: bool) -> str:
     if result is SaltResult.LEAK:
         return (
             "one salt's prompt hit another's cache, so the upstream loses the salt on this route;"
-            " on SGLang turn on the guard's `salt_header`, or else use another route or router,"
+            " on SGLang turn on the guard's `salt_header`, for Dynamo set"
+            ' `salt_header = "x-tenant-id"` here, or else use another route or router,'
             ' or set `isolation = "marker"` for this upstream'
         )
     if result is SaltResult.SUSPECT:

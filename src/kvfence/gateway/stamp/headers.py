@@ -10,12 +10,14 @@ from kvfence.gateway.tracing import trace_headers
 SALT_HEADER = "x-request-id-kvfence"
 
 
-def upstream_headers(bound: Bound, headers: Mapping[str, str]) -> list[tuple[str, str]]:
+def upstream_headers(
+    bound: Bound, headers: Mapping[str, str], salt_header: str = SALT_HEADER
+) -> list[tuple[str, str]]:
     """The caller's headers that may pass, and the salt again, for a router that drops the body's.
 
     The proof's requests must get theirs here too, or it would test another path than tenants take.
     """
     passed = forwarded_headers(bound.route, headers) + trace_headers(headers)
     if bound.salt:
-        passed.append((SALT_HEADER, bound.salt))
+        passed.append((salt_header, bound.salt))
     return passed
