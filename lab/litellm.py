@@ -42,6 +42,11 @@ def _callback_needs() -> Path:
     return add_on("litellm-msgspec", ["msgspec==0.23.0"], "python -m lab install litellm")
 
 
+def environment() -> dict[str, str]:
+    """The variables with which LiteLLM downloads nothing, and finds this checkout's kvfence."""
+    return {"PYTHONPATH": f"{_SOURCE}:{_callback_needs()}", **_SETTINGS}
+
+
 @contextmanager
 def proxy(
     upstream: str, model: str, *, keys: Sequence[str], cache: bool, logs: Path
@@ -70,12 +75,13 @@ def configured(
     namespace.require_isolation()
     auth = {"custom_auth": "lab_keys.check", "master_key": "sk-lab-master"}
     settings = {**settings, "general_settings": {**settings.get("general_settings", {}), **auth}}
-    paths = {"PATH": os.environ["PATH"], "PYTHONPATH": f"{_SOURCE}:{_callback_needs()}"}
     (logs / "lab_keys.py").write_text(_AUTH % dict(owners))
     (logs / "litellm.yaml").write_text(json.dumps(settings))
     (port,) = loopback.free_ports(1)
     argv = [program, "--config", str(logs / "litellm.yaml"), "--host", loopback.HOST]
-    with Supervisor(logs, {**paths, **_SETTINGS, **(env or {})}) as supervisor:
+    with Supervisor(
+        logs, {"PATH": os.environ["PATH"], **environment(), **(env or {})}
+    ) as supervisor:
         node = supervisor.start("litellm", [*argv, "--port", str(port)])
         supervisor.wait(node, lambda: loopback.answers(port, "/health/liveliness"), 300)
         yield loopback.url(port)

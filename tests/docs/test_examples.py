@@ -23,7 +23,6 @@ LOADERS = {
     ("docs/reference/providers.md", "toml"): lambda path: load_accounts(config=path),
     ("docs/reference/gateway-settings.md", "toml"): config.load,
     ("docs/guides/gateway.md", "toml"): config.load,
-    ("docs/guides/litellm.md", "toml"): config.load,
     ("docs/guides/guard.md", "json"): read_declarations,
     ("docs/guides/check.md", "toml"): read_catalogue,
     ("docs/guides/reports.md", "toml"): lambda path: read_waivers(path, RULES),

@@ -1,15 +1,12 @@
 """`response-cache` and `scope-bypass` against proxies in front of an endpoint."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
-import aiohttp
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer as Server
 
 from kvfence import sim
 from lab import litellm, sglang
+from tests.engines.forwarding import forwarding
 from tests.engines.setups import running
 
 pytestmark = pytest.mark.engine
@@ -33,24 +30,14 @@ async def test_litellm_in_front_of_the_sound_simulator(kvfence_audit, tmp_path, 
     assert (status, finding["evidence"]["match"]) == ((1, "exact") if cache else (0, None))
 
 
-@asynccontextmanager
-async def salting_proxy(upstream, trusts_caller):
+def salting_proxy(upstream, trusts_caller):
     """Gives each key a salt of its own, unless it trusts the one that the caller sent."""
 
-    async def forward(request):
-        body = None
-        if request.method == "POST":
-            body = await request.json()
-            if not (trusts_caller and body.get("cache_salt")):
-                body["cache_salt"] = request.headers["Authorization"]
-        async with session.request(request.method, upstream + request.path, json=body) as reply:
-            content = await reply.read()
-            return web.Response(body=content, status=reply.status, content_type=reply.content_type)
+    def salt(body, headers):
+        if not (trusts_caller and body.get("cache_salt")):
+            body["cache_salt"] = headers["Authorization"]
 
-    app = web.Application()
-    app.router.add_route("*", "/v1/{path:.*}", forward)
-    async with aiohttp.ClientSession() as session, Server(app) as server:
-        yield f"http://{server.host}:{server.port}"
+    return forwarding(upstream, salt)
 
 
 class TestSglangBehindASaltingProxy:

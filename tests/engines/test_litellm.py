@@ -1,84 +1,48 @@
-"""The guide's files on real LiteLLM, with the simulator behind it."""
+"""The callbacks on real LiteLLM, with the recipe's files and the simulator behind it."""
 
 import asyncio
 import json
 import secrets
-import socket
 import threading
-import tomllib
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
-from tempfile import TemporaryFile
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-import aiohttp
 import pytest
 import yaml
-from aiohttp import web
-from aiohttp.test_utils import TestServer as Server
 
 from kvfence import sim
-from kvfence.demo.gateway import _until_ready
-from kvfence.gateway import config
-from kvfence.gateway.access_log import AccessLog
-from kvfence.gateway.worker import Worker
 from kvfence.salt import derive_salt
 from lab import litellm
 from tests.docs.pages import ROOT, blocks
+from tests.engines.forwarding import forwarding
+from tests.gateway.rig import SECRET
+from tests.gateway.running import gateway_process
 
 pytestmark = pytest.mark.engine
 
-SECRET = "a-secret-for-these-tests-only"
 A, B, USER, NOBODY = (f"sk-lab-key-of-{name}" for name in ("a", "b", "user", "nobody"))
 OWNERS = {A: {"team_id": "team-a"}, B: {"team_id": "team-b"}, USER: {"user_id": "ada"}, NOBODY: {}}
 HEADER_ONLY = "x-litellm-user_api_key_team_id"
 MODEL = "kvfence-simulator"
 ROUTES = ["chat/completions", "completions", "responses", "messages", "embeddings"]
-GUIDE = list(blocks((ROOT / "docs/guides/litellm.md").read_text()))
+RECIPE = list(blocks((ROOT / "docs/recipes/litellm.md").read_text()))
 
 
 def sample(language):
-    return next(text for kind, text in GUIDE if kind == language)
+    return next(text for kind, text in RECIPE if kind == language)
 
 
 def salt_of(tenant):
     return derive_salt(SECRET.encode(), "cache", tenant, "tenant", "", "")
 
 
-@asynccontextmanager
-async def recording(upstream, seen):
-    async def forward(request):
-        body = await request.json() if request.can_read_body else None
-        seen.append(body or {})
-        async with session.request(request.method, upstream + request.path, json=body) as reply:
-            content = await reply.read()
-            return web.Response(body=content, status=reply.status, content_type=reply.content_type)
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", forward)
-    async with aiohttp.ClientSession() as session, Server(app) as server:
-        yield f"http://{server.host}:{server.port}"
-
-
-@asynccontextmanager
-async def gateway(upstream, folder, header):
-    text = sample("toml")
-    text = text.replace(tomllib.loads(text)["upstream"][0]["url"], upstream)
+def gateway(upstream, folder, header):
+    text = sample("toml").replace("http://127.0.0.1:30000", upstream).replace(":8080", ":0")
     path = folder / "kvfence.toml"
     path.write_text(text.replace("x-tenant-id", header))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KVFENCE_SECRET", SECRET)
-        settings = config.load(path)
-    with (
-        TemporaryFile() as sink,
-        closing(AccessLog(sink.fileno())) as log,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
-        worker = Worker(path, settings, log)
-        async with worker.serving(listener):
-            await _until_ready(worker, 60)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    return gateway_process(path, seconds=60)
 
 
 @contextmanager
@@ -98,9 +62,9 @@ def stack(folder, callback, *, header=None, **general):
         threading.Thread(target=loop.run_forever, daemon=True).start()
         exits.callback(loop.call_soon_threadsafe, loop.stop)
         simulator = enter(sim.running(sim.SimConfig(salt_dropped_on=frozenset())))
-        url = enter(recording(simulator.url, seen))
+        url = enter(forwarding(simulator.url, lambda body, _: seen.append(body)))
         if header:
-            url = enter(gateway(url, folder, header))
+            _, url = exits.enter_context(gateway(url, folder, header))
         settings = yaml.safe_load(sample("yaml"))
         params = settings["model_list"][0]["litellm_params"] | {"api_base": f"{url}/v1"}
         settings["model_list"] = [
@@ -110,8 +74,6 @@ def stack(folder, callback, *, header=None, **general):
         settings["litellm_settings"] |= {
             "callbacks": [f"kvfence.litellm.{callback}"] if callback else [],
             "add_user_information_to_llm_headers": header == HEADER_ONLY,
-            "cache": True,
-            "cache_params": {"type": "local"},
         }
         settings["general_settings"] = {"forward_client_headers_to_llm_api": True, **general}
         proxy = litellm.configured(settings, OWNERS, folder, {"KVFENCE_SECRET": SECRET})

@@ -13,6 +13,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sysconfig
 from typing import NamedTuple
@@ -98,12 +99,15 @@ class Recipe:
         return done.stdout
 
     def start(self, start, port, ready, *, name=None):
-        """Start a server, and wait for 200 from its path `ready`. Its log is `PORT.log`."""
+        """Start a server, and wait for 200 from its path `ready`. Its log is `PORT.log`.
+
+        With no such path, it is ready once it listens.
+        """
         line = self.command(start).removesuffix("&")
         self._check_addresses(line)
         argv = ["bash", "-c", f"cd {shlex.quote(str(self.folder))} && {line}"]
         node = self._supervisor.start(name or str(port), argv)
-        self._supervisor.wait(node, lambda: loopback.answers(self.ports[port], ready), PATIENCE)
+        self._supervisor.wait(node, lambda: _is_ready(self.ports[port], ready), PATIENCE)
         return node
 
     def audit(self, *flags, start="kvfence audit", url=None):
@@ -134,6 +138,13 @@ class Recipe:
         found = {url for url in re.findall(r"https?://[\w.:-]+", text) if url[-8:] != ".example"}
         strangers = found - {self.url(port) for port in self.ports}
         assert not strangers, f"no server of this test is at {strangers}"
+
+
+def _is_ready(port, path):
+    if path:
+        return loopback.answers(port, path)
+    with socket.socket() as probe:
+        return probe.connect_ex((loopback.HOST, port)) == 0
 
 
 def assert_chat_is_served(url, key, model):
