@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Which real-engine tests to run, as a pytest -k expression, and the engines that they need.
 CASES ?=
-ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0 0.36.0 llamacpp litellm lmcache envoy dynamo
+ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0 0.36.0 llamacpp litellm lmcache envoy dynamo smg
 # The guard's tensor code runs in these engines' own Pythons, since torch is no dependency of ours.
 GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
 # Engines of the matrix, such as sglang-1.0.1. Empty runs all.

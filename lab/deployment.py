@@ -10,7 +10,7 @@ from lab.errors import LabError
 @dataclass(frozen=True)
 class Deployment:
     url: str
-    """Where clients send requests: the router, or the only node."""
+    """Where clients send requests: the router, or without one the last node."""
     nodes: dict[str, str]
     """Each engine node's own URL, by role."""
     logs: Path

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab import dynamo, envoy, litellm, llamacpp, lmcache, sglang, vllm
+from lab import dynamo, envoy, litellm, llamacpp, lmcache, sglang, smg, vllm
 from lab.deployment import Deployment
 from lab.errors import LabError
 
@@ -33,6 +33,7 @@ ENGINES = {
     "dynamo": Engine("Dynamo", (), dynamo.install, (dynamo.single, dynamo.pair)),
     "litellm": Engine("LiteLLM", (), litellm.install, ()),  # a proxy, started only from Python
     "lmcache": Engine("LMCache", (), lmcache.install, ()),  # a tier for vLLM, likewise
+    "smg": Engine("smg", (), smg.install, ()),  # a router for SGLang, likewise
     "envoy": Engine("Envoy", (), envoy.install, ()),  # a proxy, which its recipe starts
 }
 

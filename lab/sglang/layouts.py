@@ -112,6 +112,7 @@ def pair(
     prefill_pool: int = 512,
     decode_pool: int = 2048,
     second_prefill: bool = False,
+    with_router: bool = True,
     flags: Sequence[str] = (),
     prefill_flags: Sequence[str] = (),
     decode_flags: Sequence[str] = (),
@@ -142,7 +143,7 @@ def pair(
             argv += [*flags, *prefill_flags]
             router += ["--prefill", url(port), str(bootstrap)]
         nodes[name] = port, [*argv, f"--disaggregation-bootstrap-port={bootstrap}"]
-    yield from _run(nodes, (front, router), launcher, logs, timeout)
+    yield from _run(nodes, (front, router) if with_router else None, launcher, logs, timeout)
 
 
 def _run(

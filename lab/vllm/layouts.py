@@ -68,6 +68,7 @@ def pair(
     fork: bool = False,
     context: int = 2048,
     cache_report: bool = True,
+    with_router: bool = True,
     flags: Sequence[str] = (),
     prefill_flags: Sequence[str] = (),
     decode_flags: Sequence[str] = (),
@@ -100,9 +101,10 @@ def pair(
             loading[port] = supervisor.start(name, [*argv, transfer(role), *flags, *own])
         for port, node in loading.items():
             wait_http(supervisor, node, port, "/health", timeout)
-        wait_http(supervisor, supervisor.start("router", router), front, "/health", timeout)
+        if with_router:
+            wait_http(supervisor, supervisor.start("router", router), front, "/health", timeout)
         yield Deployment(
-            url(front),
+            url(front if with_router else decode),
             {"prefill": url(prefill), "decode": url(decode)},
             folder,
             launcher.model.name,
