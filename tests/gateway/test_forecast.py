@@ -11,13 +11,14 @@ from kvfence.gateway.forecast import forecast
 from tests.cli.conftest import kvfence  # noqa: F401
 
 
-def mock(version="1.0.1", routed=True, check=0):
+def mock(version="1.0.1", routed=True, check=0, owner="local", more=()):
     pages = {
         "/server_info": {
             "version": version,
             "max_req_input_len": 500,
             "disaggregation_mode": "null",
         },
+        "/v1/models": {"data": [{"id": "m", "owned_by": owner}]},
         "/metrics": f'kvfence_guard_check{{check="salt_header"}} {check}\n',
         **({"/workers": {"workers": []}} if routed else {}),
     }
@@ -29,7 +30,7 @@ def mock(version="1.0.1", routed=True, check=0):
     app = web.Application()
     app.add_routes([web.get(path, get) for path in pages])
     served = ["completions", "chat/completions", "responses", *(() if routed else ["messages"])]
-    app.add_routes([web.post(f"/v1/{path}", get) for path in served])
+    app.add_routes([web.post(f"/v1/{path}", get) for path in (*served, *more)])
     return Server(app)
 
 
@@ -38,6 +39,8 @@ def mock(version="1.0.1", routed=True, check=0):
     [
         ({}, "completions", True),
         ({"check": 1}, "completions, chat, responses", False),
+        ({"owner": "self_hosted", "more": ["messages"]}, "completions, chat, messages", False),
+        ({"owner": "self_hosted", "check": 1}, "completions, chat", False),
         ({"routed": False}, "completions, chat, responses, messages", False),
         ({"routed": False, "version": "0.5.23"}, "completions, chat, responses", True),
     ],
@@ -48,6 +51,17 @@ async def test_it_names_the_routes_and_what_opens_the_rest(upstream, opening, ne
     assert first.endswith(f": {opening}.")
     assert ("salt_header" in "".join(rest)) is needs_check
     assert "media_tokens" in rest[-1]
+
+
+@pytest.mark.parametrize("on_node", [True, False])
+async def test_a_routers_route_opens_only_if_a_node_has_it(on_node):
+    async with (
+        mock(check=1, more=["messages"]) as router,
+        mock(check=1, more=["messages"] * on_node) as node,
+    ):
+        url, nodes = str(router.make_url("")), [str(node.make_url(""))]
+        first, *_ = await asyncio.to_thread(forecast, url, nodes)
+    assert ("messages" in first) is on_node
 
 
 async def test_a_server_that_is_no_engine_gets_general_advice():

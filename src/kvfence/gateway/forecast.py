@@ -30,6 +30,7 @@ _CHECK = (
     "install kvfence on every SGLang node and start it with KVFENCE_GUARD=enforce and "
     "KVFENCE_GUARD_CHECKS=salt_header (KVFENCE_GUARD_SALT_HEADER=1 if it is already guarded)"
 )
+_SMG_OWNER = "self_hosted"  # of each model that smg lists
 _MARKER = 'set isolation = "marker"'
 _MEDIA = "images and other media can be refused until you set media_tokens in [[upstream]]."
 _UNASKED = [
@@ -47,8 +48,10 @@ _DYNAMO = [
 class Found:
     nodes: list[NodeInfo]
     routed: bool
+    smg: bool
     takes_header: bool  # every node does
     absent: frozenset[Route]
+    absent_on_nodes: frozenset[Route]  # a router answers for routes that its nodes lack
 
 
 def forecast(url: str | None, nodes: Sequence[str] = ()) -> list[str]:
@@ -71,8 +74,12 @@ def forecast(url: str | None, nodes: Sequence[str] = ()) -> list[str]:
 
 def _why_closed(route: Route, found: Found) -> str | None:
     names = {node.engine for node in found.nodes}
+    if route in found.absent_on_nodes:
+        return "the engine has no such route"
     if route in found.absent:
         return "the upstream has no such route" + ", but its nodes may" * found.routed
+    if route is Route.RESPONSES and found.smg:
+        return "smg refuses a request with a salt there"
     if "llamacpp" in names:
         return f"llama.cpp has no salt. To open them, {_MARKER}"
     if "sglang" not in names:
@@ -84,7 +91,7 @@ def _why_closed(route: Route, found: Found) -> str | None:
         return "a router does not serve it for a prefill and decode pair"
     if found.takes_header:
         return None
-    if found.routed and route in (Route.CHAT, Route.RESPONSES):
+    if found.routed and not found.smg and route in (Route.CHAT, Route.RESPONSES):
         return f"if the router is sglang-router, it drops the salt. To get past it, {_CHECK}"
     since = Version(engines.since("messages-salt"))
     if route is Route.MESSAGES and any(n.version and n.version < since for n in found.nodes):
@@ -118,16 +125,27 @@ async def _ask(url: str, given: Sequence[str]) -> Found | None:
 
 
 async def _describe(front: HttpPool, pools: list[HttpPool], *, routed: bool) -> Found | None:
-    async def get(pool: HttpPool, path: str) -> tuple[int, bytes]:
-        reply = await pool.fetch("GET", path, timeout=_SECONDS)
-        return reply.status, reply.body
-
     nodes = [await read_node(pool, await read_models(pool) or {}) for pool in pools]
     if not all(nodes):
         return None
-    takes_header = all([_GAUGE in (await get(pool, "/metrics"))[1] for pool in pools])
-    # A route that is there answers a GET with 405.
-    absent = [route for route in _ROUTES if (await get(front, route.path))[0] == 404]
-    if Route.COMPLETIONS in absent and Route.CHAT in absent:
-        absent = []  # this server does not tell the two apart
-    return Found(list(filter(None, nodes)), routed, takes_header, frozenset(absent))
+    metrics = [await pool.fetch("GET", "/metrics", timeout=_SECONDS) for pool in pools]
+    takes_header = all(_GAUGE in reply.body for reply in metrics)
+    listed = await read_models(front) or {}
+    smg = routed and any(model.get("owned_by") == _SMG_OWNER for model in listed.values())
+    on_nodes = [await _absent(pool) for pool in pools if pool is not front] or [frozenset()]
+    return Found(
+        list(filter(None, nodes)),
+        routed,
+        smg,
+        takes_header,
+        await _absent(front),
+        frozenset.intersection(*on_nodes),
+    )
+
+
+async def _absent(pool: HttpPool) -> frozenset[Route]:
+    """The routes that a server lacks. One that is there answers a GET with 405."""
+    replies = {route: await pool.fetch("GET", route.path, timeout=_SECONDS) for route in _ROUTES}
+    absent = frozenset(route for route, reply in replies.items() if reply.status == 404)
+    # A server that seems to lack both does not tell 404 from 405.
+    return frozenset() if {Route.COMPLETIONS, Route.CHAT} <= absent else absent
