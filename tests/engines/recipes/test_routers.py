@@ -20,7 +20,7 @@ AUDITED = ["--route=chat", "--probe=prefix-sharing"]
 TURN = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
     "completions": {"prompt": "Hi", "max_tokens": 1},
-    "responses": {"input": "Hi", "max_output_tokens": 16},
+    "responses": {"input": "Hi", "max_output_tokens": 16, "stream": False},
     "messages": {"messages": TURN, "max_tokens": 1},
 }
 
@@ -107,6 +107,9 @@ def test_the_audit_passes_at_the_gateway_and_fails_at_the_router(stack, tmp_path
             for route, body in REQUESTS.items()
         }
         assert {route for route, status in statuses.items() if status == 200} == routes, statuses
+        if stack == "sglang_router-workers":  # it turns an absent `stream` into a null
+            unstated = {"model": MODEL, "input": "Hi", "max_output_tokens": 16}
+            assert call(f"{recipe.url(ROUTER)}/v1/responses", unstated)[0] == 400
 
         assert recipe.audit(*AUDITED).status == 0
         # A node's guard stays on, but its one check acts only on a header that the gateway sends.
