@@ -176,10 +176,9 @@ class TestGuardedPair:
 
     def test_a_request_with_no_salt_is_refused(self, engine):
         reply = call(f"{engine.url}/v1/chat/completions", new_request())
-        print(reply)
-        assert reply.status == 400, reply
+        assert (reply.status, reply.json["message"]) == (400, "Invalid request")
         counter = 'kvfence_guard_rejections_total{reason="no_salt"}'
         until(lambda: figure(engine.nodes["prefill"], counter), "the refusal to be counted", 10)
 
-    def test_every_probe_passes(self, recipe):
+    def test_the_audit_passes(self, recipe):
         assert recipe.audit(*AUDITED, start=AT_THE_GATEWAY).status == 0
