@@ -33,6 +33,25 @@ def test_init_writes_a_configuration_that_works(kvfence, serve, path):  # noqa: 
         assert [call(url + COMPLETIONS, BODY, k)[0] for k in (key, key[:-1])] == [200, 401]
 
 
+def test_init_takes_a_header_in_any_case(kvfence, path):  # noqa: F811
+    assert kvfence("gateway", "init", "--config", path, "--salt-header=X-Tenant-ID").status == 0
+    assert '\nsalt_header = "x-tenant-id"' in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "said"),
+    [
+        ("--salt-header", "x-team", "x-request-id-kvfence or x-tenant-id, not 'x-team'"),
+        ("--salt-header", "", "x-request-id-kvfence or x-tenant-id, not ''"),
+        ("--tokenizer", "./nope", "--tokenizer nope: "),
+    ],
+)
+def test_init_names_a_wrong_flag(kvfence, path, flag, value, said):  # noqa: F811
+    result = kvfence("gateway", "init", "--config", path, flag, value)
+    assert (result.status, said in result.err, path.name in result.err) == (2, True, False)
+    assert not list(path.parent.glob("kvfence.*"))
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sighup_reloads_and_sigterm_lets_a_stream_end(serve, path, workers):  # noqa: F811
     upstream = serve(keys={}, decode_seconds_per_token=0.01)

@@ -7,10 +7,11 @@ import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_args
 
 from kvfence.errors import InputError
 from kvfence.gateway import config
-from kvfence.gateway.settings import VERSION
+from kvfence.gateway.settings import VERSION, SaltHeader
 from kvfence.gateway.urls import parse_url
 
 _HEAD = """\
@@ -68,7 +69,14 @@ def init(
     if tokenizer:
         from kvfence.gateway.admission.local import LocalCounter
 
-        LocalCounter(str(tokenizer))
+        try:
+            LocalCounter(str(tokenizer))
+        except InputError as error:
+            raise InputError(f"--tokenizer {tokenizer}: {error}") from None
+    if salt_header is not None:
+        if salt_header.lower() not in (choices := get_args(SaltHeader)):
+            raise InputError(f"--salt-header must be {' or '.join(choices)}, not {salt_header!r}")
+        salt_header = salt_header.lower()
     if not tenants:
         raise InputError("name at least one tenant")
     if path.name in ("", "..") or path.suffix == ".secret":
