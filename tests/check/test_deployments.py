@@ -197,7 +197,7 @@ def test_a_gateway_does_not_clear_a_namesake_in_another_folder(check):
 
 @pytest.mark.parametrize(("port", "cleared"), [(8000, 1), (8001, 1), (9000, 0)])
 def test_a_gateway_on_loopback_goes_by_port(check, port, cleared):
-    script = "vllm serve m &\nvllm serve m --port 8001\n"
+    script = "vllm serve m --host 127.0.0.1 &\nvllm serve m --host 127.0.0.1 --port 8001\n"
     report = check({"run.sh": script, "g.toml": gateway(f"http://127.0.0.1:{port}")})
     passed = [f for f in report.findings if f.id == CACHE and not f.is_open]
     assert sum(len(f.names) for f in passed) == cleared

@@ -191,6 +191,8 @@ class Node:
     model: Fact[str] | None = None
     device: Fact[str] | None = None  # cuda, cpu, …
     published: Fact[str] | None = None  # how it is reached from outside its host or cluster
+    # Outside any container: where it may listen beyond loopback, for callers with no key.
+    open_port: Position | None = None
     placement: Placement | None = None
     exposure: Exposure | None = None
     is_unknown: bool = False  # one of `Reading.others`
@@ -238,6 +240,7 @@ class LiteLLMConfig:
     caches: Fact[bool | None] | None = None
     semantic: Fact[bool | None] | None = None
     addresses: list[Fact[str]] = field(default_factory=list, repr=False)
+    written_keys: list[Fact[str]] = field(default_factory=list)  # the settings' names
     hosted_only: bool = False  # no model is seen to be the operator's own
 
 

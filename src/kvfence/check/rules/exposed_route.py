@@ -7,7 +7,7 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Doubt, Exposure, Node, Origin, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.nodes import NO_ENGINE
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, unknown_network
 from kvfence.check.rules.helpers.settings import Setting, has, known_version, setting, switch
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -51,7 +51,10 @@ def check(inventory: Inventory) -> Iterator[Result]:
         for node in deployment.engines:
             if node.program:
                 fronted = bool(deployment.gateways) and not (node.published or node.exposure)
-                yield _dev_mode(node) or _judge(node, fronted)
+                result = _dev_mode(node) or _judge(node, fronted)
+                if isinstance(result, Pass):
+                    result = unknown_network(deployment, node) or result
+                yield result
 
 
 def _dev_mode(node: Node) -> Result | None:
@@ -182,7 +185,9 @@ RULE = Rule(
 
         Services, Ingresses, routes, published ports and routers are followed to the engine. A
         public path through an unknown proxy, or one that the inputs do not resolve, is
-        inconclusive. An engine to which no public path leads is taken to be private.
+        inconclusive. So is an engine or router that a script starts outside a container, and that
+        may take callers with no key beyond loopback: a script does not show what the network lets
+        in. Any other engine to which no public path leads is taken to be private.
         """,
         remedy="Let only a gateway or proxy with an allow-list of routes reach the engine.",
         controls=("I&S-06",),

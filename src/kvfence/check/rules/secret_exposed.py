@@ -7,6 +7,7 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Position, Program
 from kvfence.check.inventory import Inventory
+from kvfence.check.rules.helpers.litellm import subject
 from kvfence.check.rules.helpers.settings import as_typed, has, setting
 from kvfence.check.rules.rule import Fail, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -20,6 +21,8 @@ _VARIABLES = (
     "KVFENCE_SECRET",
     "KVFENCE_GUARD_KEY",
 )
+_FROM_SECRET = "Rotate it, and take it from a Secret or a variable that the file only names."
+_FROM_ENVIRONMENT = "Rotate it, and write os.environ/NAME, or keep the configuration in a Secret."
 # A mask, a placeholder, or a reference that something else fills in.
 _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\}|")
 
@@ -32,13 +35,18 @@ def check(inventory: Inventory) -> Iterator[Result]:
     for node in inventory.nodes:
         found = [pair for run in node.runs for pair in _literals(run)]
         if found:
-            yield _failure(node, found)
+            yield _failure(node, found, _FROM_SECRET)
         elif node.flags or node.env or node.all_flags:
             untested: tuple[str, ...] = ()
             key = setting(node, "api_key")
             if _prints_keys(node) and key.at and key.unknown:
                 untested = ("its log and /server_info, where SGLang before 1.0.1 prints the key",)
             yield Pass(node, "No key is written out in the input.", untested=untested)
+    for config in inventory.litellm:
+        if written := [(key.value, key.at) for key in config.written_keys]:
+            yield _failure(subject(config), written, _FROM_ENVIRONMENT)
+        elif not config.doubt:
+            yield Pass(subject(config), "No key is written out in the input.")
 
 
 def _literals(node: Node) -> Iterator[tuple[str, Position]]:
@@ -58,9 +66,8 @@ def _prints_keys(node: Node) -> bool:
     return node.program is Program.SGLANG and not has(node, "redacted-keys")
 
 
-def _failure(node: Node, found: list[tuple[str, Position]]) -> Result:
+def _failure(node: Node, found: list[tuple[str, Position]], remedy: str) -> Result:
     names = list(dict.fromkeys(name for name, _ in found))
-    remedy = "Rotate it, and take it from a Secret or a variable that the file only names."
     if _prints_keys(node) and any(name.startswith("--") for name in names):
         remedy += (
             " Before 1.0.1 SGLang prints its keys in its log and in /server_info: upgrade, or "
@@ -81,6 +88,10 @@ RULE = Rule(
         The rule fails on a key that is written out in any input. Before 1.0.1, SGLang prints its
         keys in the `server_args` log line and returns them from `/server_info`. A reference to a
         Secret or a variable passes. The finding never shows the key.
+
+        In LiteLLM's configuration it reads `master_key`, each `api_key`, other keys, tokens and
+        passwords, `Authorization` headers and a URL's password. `os.environ/NAME`, a placeholder
+        such as `none`, and a configuration inside a Secret pass.
         """,
         remedy="Rotate the key, take it from a secret store, and restrict the logs that hold the "
         "old one.",

@@ -7,7 +7,7 @@ from kvfence.check.facts import Node, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.caches import any_cache
 from kvfence.check.rules.helpers.guard import requires_salt
-from kvfence.check.rules.helpers.nodes import NO_ENGINE, behind_gateway
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, behind_gateway, unknown_network
 from kvfence.check.rules.helpers.settings import Setting
 from kvfence.check.rules.rule import Fail, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -20,9 +20,10 @@ def check(inventory: Inventory) -> Iterator[Result]:
             if node.program is None:
                 continue
             cache = any_cache(node)
+            way_round = unknown_network(deployment, node) if fronted else None
             if cache.value is False:
                 yield Pass(node, "The prefix cache and every cache tier are off.")
-            elif fronted:
+            elif fronted and not way_round:
                 yield Pass(node, "A gateway gives each tenant a salt.")
             elif requires_salt(node):
                 summary = "The guard refuses a request that has no salt."
@@ -30,6 +31,8 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 yield Pass(node, summary, untested=untested)
             elif inventory.salted:
                 yield Pass(node, "By your word (--salted), each tenant has a salt.")
+            elif way_round:
+                yield way_round
             elif cache.unknown:
                 yield cache.inconclusive(node)
             else:
@@ -61,7 +64,8 @@ RULE = Rule(
         Tenants that share cached prefixes can tell from token counts or latency what another has
         sent. The rule passes if every cache and tier is off, or if each tenant has a `cache_salt`.
         It accepts three signs of that: a gateway that cannot be bypassed, a guard that requires
-        salts, or your own word (`--salted`).
+        salts, or your own word (`--salted`). A gateway is inconclusive if a script starts the
+        engine or its router beyond loopback, as under `exposed-route`.
 
         What the catalogue does not know may be a tier, and is inconclusive: a KV connector that is
         not known to only transfer, one loaded from a module path, a flag whose name suggests a

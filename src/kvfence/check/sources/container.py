@@ -95,6 +95,7 @@ def read_container(container: Container) -> Reading:
         node.all_env &= container.all_env
         node.device = node.device or (container.device if node.is_engine else None)
         node.published = node.published or _published(node, container)
+        node.open_port = None  # what the container publishes decides
         if node.is_engine and node.role is None:
             node.role = _role(node, container.hints)
     _place(container, reading)

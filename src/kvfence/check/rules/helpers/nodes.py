@@ -68,6 +68,24 @@ def behind_gateway(deployment: Deployment) -> bool:
     )
 
 
+def unknown_network(deployment: Deployment, engine: Node) -> Result | None:
+    """The verdict if a script opens the engine's port, or its router's, to an unseen network."""
+    opened = [node for node in (*deployment.routers, engine) if node.open_port]
+    if not opened:
+        return None
+    which = "The engine" if opened[0] is engine else "A router before the engine"
+    harm = "go round the gateway" if deployment.gateways else "use the engine"
+    summary = (
+        f"{which} may listen beyond loopback, and the input does not show what the network lets "
+        f"in. Whoever reaches it can {harm} with no key, and choose any tenant's salt."
+    )
+    remedy = (
+        "Give it --host 127.0.0.1 (--http-host for Dynamo's front end). If a firewall keeps "
+        "callers from its port, waive this."
+    )
+    return Inconclusive(engine, summary, remedy, [node.open_port for node in opened[:3]])
+
+
 def gateway_limit(deployment: Deployment) -> Fact[int] | None:
     """The longest prompt that gets through, if every way in is a gateway with a limit."""
     limits = [gateway.max_input_tokens for gateway in deployment.gateways]

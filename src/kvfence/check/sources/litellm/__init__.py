@@ -1,7 +1,7 @@
 """The configuration of LiteLLM's proxy, wherever it stands in a file.
 
 `includes` merges its files as LiteLLM does, and `settings` takes from the result what bears on
-tenants.
+tenants. `keys` finds the keys that are written out.
 """
 
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvfence.check.facts import LiteLLMConfig, Position, Reading
 from kvfence.check.sources.litellm.includes import File, Finder, Merged, beside, in_store, merge
+from kvfence.check.sources.litellm.keys import written_keys
 from kvfence.check.sources.litellm.settings import is_config, place, read_settings, secrets_of
 from kvfence.check.sources.manifest_secrets import decoded
 from kvfence.check.sources.signs import key_of
@@ -81,6 +82,9 @@ def _config(merged: Merged) -> LiteLLMConfig:
     config = read_settings(merged.tree, merged.parts)
     if merged.doubt:
         config.doubt = merged.doubt
+    if not merged.in_secret:
+        parts = filter(None, (merged.chart_values, *merged.parts))
+        config.written_keys = [key for part in parts for key in written_keys(part)]
     return config
 
 
@@ -92,7 +96,9 @@ def _configs(tree: Tree, find: Finder, name: str, depth: int) -> Iterator[Merged
             yield merged
             return
     if tree.get("kind").text in ("ConfigMap", "Secret"):
-        yield from _stored(tree, depth)
+        for merged in _stored(tree, depth):
+            merged.in_secret |= tree.get("kind").text == "Secret"
+            yield merged
         return
     if tree.text:
         yield from _written({"": tree}, depth)
@@ -103,6 +109,8 @@ def _configs(tree: Tree, find: Finder, name: str, depth: int) -> Iterator[Merged
             create = tree.get("proxyConfigMap", "create")
             if key == "proxy_config" and create.text.lower() in ("false", "no", "off"):
                 merged.doubt = _UNUSED, place(create, "create")
+            if key == "proxy_config":
+                merged.chart_values = tree.holding({"masterkey": tree.get("masterkey")})
             yield merged
 
 

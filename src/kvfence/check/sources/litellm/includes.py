@@ -33,6 +33,8 @@ class Merged:
     tree: Tree
     parts: list[Tree]
     doubt: tuple[str, Position] | None = None  # why LiteLLM may run with other settings
+    in_secret: bool = False
+    chart_values: Tree | None = None  # the chart's own key, which stands beside proxy_config
 
     @property
     def root(self) -> Tree:

@@ -74,6 +74,7 @@ def read_dockerfile(source: Source, files: Files) -> Reading:
     for node in reading.nodes:
         # Whoever runs the image can add arguments and variables.
         node.all_flags = node.all_env = False
+        node.open_port = None  # and chooses what to publish
         node.version = pins.get(str(node.program), node.version)
     return reading
 

@@ -16,6 +16,7 @@ from kvfence.check.sources.programs import (
     is_engine_image,
 )
 from kvfence.check.sources.shell.docker import is_loopback, read_docker_run
+from kvfence.check.sources.shell.listening import open_port
 from kvfence.check.sources.shell.overrides import doubt_overridable
 from kvfence.check.sources.shell.scope import Budget
 from kvfence.check.sources.words import (
@@ -131,7 +132,10 @@ def follow(words: Sequence[Word], env: Env, context: Context) -> Reading:
         ):
             end = at + found[1]
             defaults = dynamo_defaults(env) if texts[end - 1] == "dynamo.vllm" else []
-            return _node(found[0], [*defaults, *words[end:]], env, span(words[at:end]), context)
+            reading = _node(found[0], [*defaults, *words[end:]], env, span(words[at:end]), context)
+            for node in reading.nodes:
+                node.open_port = open_port(node, [base_name(w) for w in words[at:end]])
+            return reading
     # A launcher that is not known here, or a program whose name is in an unknown variable.
     telling = ("--model-path", "--disaggregation-mode", "--kv-transfer-config")
     hidden = not known(base_name(words[0])) and any(text.startswith(telling) for text in texts)
@@ -191,6 +195,8 @@ def _container(words: Sequence[Word], env: Env, context: Context) -> Reading:
         node.published = None if box.host_network else box.published
         if box.host_network and _listens_widely(node):
             node.published = Fact("the host's network", box.host_network.at)
+        if not box.host_network:
+            node.open_port = None
     return reading
 
 
