@@ -3,10 +3,13 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from lab.errors import LabError
 from lab.loopback import answers
+from lab.models import Model
 from lab.supervisor import Node, Supervisor
+from lab.venv import Venv
 
 START_SECONDS = 600.0
 
@@ -14,6 +17,20 @@ PROXIES = {"http_proxy", "https_proxy", "all_proxy"}
 
 # llama.cpp splits a key at commas, and vLLM reads a leading dash as the next option.
 KEY = re.compile(r"\w[\w.~+/=-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """What the nodes of one deployment have in common."""
+
+    version: str
+    venv: Venv
+    model: Model
+    fork: bool
+    context: int
+    cache_report: bool
+    env: Mapping[str, str]
+    """The variables that every process inherits."""
 
 
 def check(flags: Sequence[str], keys: Sequence[str] = (), **sizes: int) -> None:

@@ -44,7 +44,9 @@ FAMILIES = {
     "tiny-glm5": Mode(
         (SEEDED, AMX, "--dtype=bfloat16"), shims=("seeded_weights", "latent", "sparse_index")
     ),
-    "tiny-glm5-copy": Mode((AMX, "--dtype=bfloat16"), shims=("latent", "sparse_index")),
+    "tiny-glm5-copy": Mode(
+        (AMX, "--dtype=bfloat16"), shims=("latent", "sparse_index"), any_release=True
+    ),
     "tiny-mla": Mode((SEEDED, AMX), shims=("seeded_weights", "latent")),
     "tiny-gpt-oss": Mode((SEEDED, AMX), shims=("seeded_weights",)),
     "tiny-gemma3": Mode((SEEDED, AMX), shims=("seeded_weights",)),

@@ -1,16 +1,15 @@
 """The command that starts one SGLang node, with its model's and its modes' needs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lab import forking, plugins, tiny
+from lab.launch import NodeSettings
 from lab.loopback import HOST
-from lab.models import Model
 from lab.sglang import modes
 from lab.sglang.installer import install_nixl
-from lab.venv import Venv
 
 HERE = Path(__file__).parent
 CPU_PLUGIN = {"sglang.srt.plugins": {"lab_cpu": "lab_cpu:install"}}
@@ -32,17 +31,8 @@ ON_A_CPU = (
 
 
 @dataclass(frozen=True)
-class Launcher:
-    """What the nodes of one deployment have in common."""
-
-    version: str
-    venv: Venv
-    model: Model
-    fork: bool
-    context: int
-    cache_report: bool
-    env: Mapping[str, str]
-    """The variables that every process inherits. They override a mode's."""
+class Launcher(NodeSettings):
+    """Builds each node's command. The deployment's variables override a mode's."""
 
     def command(
         self, port: int, pool: int, role: Sequence[str], chosen: Sequence[modes.Mode]
@@ -80,12 +70,13 @@ class Launcher:
             # Otherwise SGLang imports each of its two hundred models, to learn their names.
             modules = {path.stem for path in self.venv.site.glob("sglang/srt/models/*.py")}
             for name, family in tiny.FAMILIES.items():
-                if self.version == modes.SHIMMED_VERSION or name not in modes.FAMILIES:
+                needs_kernels = name in modes.FAMILIES and name != self.model.name
+                if self.version == modes.SHIMMED_VERSION or not needs_kernels:
                     modules -= {*family.sglang_modules}
             env.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(modules)))
         return forking.launcher(self.venv.python, env, PRELOADED)
 
     def _kernels(self) -> list[Path]:
-        if self.version != modes.SHIMMED_VERSION:
+        if self.version != modes.SHIMMED_VERSION and self.model.name not in modes.FAMILIES:
             return []
         return [plugins.distribution("sgl_kernel", HERE / "kernels", {})]

@@ -34,6 +34,8 @@ TOKENIZER = Tokenizer([*(f" {word}" for word in (*_WORDS, '"')), *_UNSPACED], PL
 # The residual stream holds a constant, then codes: this token's, the four before, and the answer's.
 _CONSTANT, _OWN, _ANSWER = 0, 0, HEADS + 1
 _ROTATING_PAIRS = 16
+# An engine's stand-in for no token. It has no code, or a reply that starts with it repeats it.
+_PADDING = 0
 # Large enough that a head attends to one token, and that sampling is all but greedy.
 _BY_POSITION, _BY_CODE, _LOGIT = 24.0, 120.0, 100.0
 _FADE = 0.7  # what a token counts for in a match, against the one after it
@@ -95,7 +97,8 @@ def _layers(
     undo_scale = math.sqrt(width)
     value = {(at, _slot(_OWN) + at): 1.0 for at in range(CODE)}
 
-    query, output = {}, {}
+    query: Entries = {}
+    output: Entries = {}
     for head in range(HEADS):
         for index, pair in enumerate(pairs):
             angle = -(head + 1) * config["rope_theta"] ** (-2 * index / rotary)
@@ -123,9 +126,11 @@ def _values(tensors: Mapping[str, Entries]) -> weights.Values:
     embedding: Entries = {}
     head: Entries = {}
     for index, token in enumerate(TOKENIZER.tokens):
+        embedding[index, _CONSTANT] = 1.0
+        if index == _PADDING:
+            continue
         chance = random.Random(token)
         code = [chance.gauss(0, 1) for _ in range(CODE)]
-        embedding[index, _CONSTANT] = 1.0
         for at, part in enumerate(code):
             embedding[index, _slot(_OWN) + at] = part / math.hypot(*code)
             head[index, _slot(_ANSWER) + at] = part / math.hypot(*code) * _LOGIT

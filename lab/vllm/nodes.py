@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab import forking, plugins
+from lab.launch import NodeSettings
 from lab.loopback import HOST
-from lab.models import Model
-from lab.venv import Venv
 
 ON_A_CPU = (
     "--dtype=float32",
@@ -31,17 +30,9 @@ SHIMS = {("0.33.0", "tiny-nemotron-h"): "mamba"}
 
 
 @dataclass(frozen=True)
-class Launcher:
-    """What the nodes of one deployment have in common."""
+class Launcher(NodeSettings):
+    """Builds each node's command. Its `own` variables override the deployment's."""
 
-    version: str
-    venv: Venv
-    model: Model
-    fork: bool
-    context: int
-    cache_report: bool
-    env: Mapping[str, str]
-    """The variables that every process inherits. A node's `own` override them."""
     triton: Path | None
     """A folder that holds Triton. With it, vLLM takes the V2 model runner."""
 

@@ -1,15 +1,18 @@
 import pytest
 
-from lab import models, tiny
+from lab import llamacpp, models, tiny
 
-needs_training = pytest.mark.skipif(
-    models.default() in tiny.FAMILIES,
-    reason=f"it needs a trained model, and {models.VARIABLE} names a tiny one",
+TINY = models.default() in tiny.FAMILIES
+needs_copying = pytest.mark.skipif(
+    TINY and not models.default().endswith("-copy"),
+    reason=f"it needs a model that repeats a marker, and {models.VARIABLE} names a seeded one",
 )
 
 
 def running(layout, *arguments, **settings):
     """A fixture that keeps one of the lab's layouts running for a class of tests."""
+    if TINY and layout is not llamacpp.single:
+        settings.setdefault("fork", True)
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -3,10 +3,10 @@
 import pytest
 
 from lab import models, sglang
-from tests.engines.setups import needs_training
+from tests.engines.setups import needs_copying
 from tests.engines.sglang_rig import rigged
 
-pytestmark = [pytest.mark.engine, needs_training]
+pytestmark = [pytest.mark.engine, needs_copying]
 
 FLAGS = ("--salted", "--disruptive", "--route", "completions", "--probe", "abort-race")
 FLAGS += ("--races", "4", "--workers", "1")

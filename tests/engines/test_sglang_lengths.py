@@ -3,9 +3,9 @@
 import pytest
 
 from lab import sglang
-from tests.engines.setups import needs_training, running
+from tests.engines.setups import needs_copying, running
 
-pytestmark = [pytest.mark.engine, needs_training]
+pytestmark = [pytest.mark.engine, needs_copying]
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FLAGS = ("--salted", "--probe", "cross-canary", "--probe", "length-boundary")

@@ -1,10 +1,13 @@
 import json
 import math
+import re
 import struct
 
 import pytest
 from tokenizers import Tokenizer
 
+from kvfence.audit import markers, prompts
+from kvfence.audit.markers import Marker
 from lab import tiny
 from lab.workload import WORDS
 
@@ -39,3 +42,12 @@ def test_the_tokenizer_keeps_any_text_and_counts_the_loads_words(name):
     text = "".join(map(chr, range(0x800))) + "語🙂"
     assert tokenizer.decode(tokenizer.encode(text).ids) == text
     assert len(tokenizer.encode(" a " + " ".join(WORDS)).ids) == 1 + len(WORDS)
+
+
+def test_a_copying_model_has_a_token_for_each_word_of_an_audits_prompt():
+    """It matches on four tokens, so a word in several would make it lose its place."""
+    tokenizer = Tokenizer.from_file(str(tiny.build("tiny-llama-copy") / "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    marker = Marker(" ".join([*markers.WORDS, *markers.FILLER_WORDS]), "A", "tail")
+    prompt = prompts.ask(marker, marker, prompts.FILLER_CYCLE)
+    assert len(tokenizer.encode(prompt).ids) == len(re.findall(r"\w+|[^\w ]", prompt))

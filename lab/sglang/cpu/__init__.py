@@ -5,7 +5,6 @@ transfers stay the engine's own. LAB_SHIMS names what a model or a mode needs be
 """
 
 import os
-from importlib.metadata import version
 
 from . import layers, platform, weights
 
@@ -21,8 +20,7 @@ SHIMS = {
 
 
 def install() -> None:
-    if not version("sglang").startswith("0."):  # the lab has AMX kernels only from 1.0 on
-        platform.keep_amx_backend()
+    platform.keep_amx_backend()
     platform.interpret_triton()
     for name in os.environ["LAB_SHIMS"].split():
         SHIMS[name]()

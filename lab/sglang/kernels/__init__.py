@@ -6,6 +6,7 @@ call sites and never compared with the real ones. Any other kernel raises if it 
 
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -17,6 +18,15 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     for module in (attention, copies, delta_rule, speculation)
     for name in module.__all__
 }
+
+
+def _without_scales(kernel: Callable[..., Any], at: int) -> Callable[..., Any]:
+    return lambda *args: kernel(*args[:at], 1.0, 1.0, *args[at:])
+
+
+if version("sglang") == "0.5.19":  # it passes no scales for keys and values
+    for _name, _at in ("extend_attention_cpu", 6), ("decode_attention_cpu", 3):
+        _KERNELS[_name] = _without_scales(_KERNELS[_name], _at)
 
 # SGLang reaches a kernel as an operator, or by importing it from here or from a submodule.
 for _name, _kernel in _KERNELS.items():
