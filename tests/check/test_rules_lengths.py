@@ -175,3 +175,28 @@ def test_a_limit_that_a_guard_may_have_lowered_is_not_taken_for_the_pool():
     more = {"counters": {"kvfence_guard_active{mode=enforce}": fact(1.0)}, "all_env": False}
     node = sglang("decode", pool=2048, context=2048, limit=1537, more=more)
     assert worst("decode-reserve", node).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("role", "pool", "page_size", "limit", "room"),
+    [
+        ("prefill", 2048, 64, None, 1920),
+        ("single", 2112, 64, None, 1984),
+        ("prefill", 1024, 64, 1017, 896),
+        ("prefill", 1024, 64, 896, None),
+        ("prefill", 2176, 64, None, None),
+        ("prefill", 2048, 1, None, None),
+        ("decode", 2048, 64, None, None),
+    ],
+)
+def test_prefill_keeps_a_page_spare(role, pool, page_size, limit, room):
+    node = sglang(role, pool=pool, context=2048, page_size=page_size)
+    [found] = findings(POOL, node, *([gateway(limit)] if limit else []))
+    assert (found.verdict, found.evidence.get("admits")) == ("fail" if room else "pass", room)
+    assert not room or found.severity == "medium"
+
+
+def test_the_fix_leaves_prefill_its_spare_page():
+    [found] = findings(POOL, sglang("prefill", "0.5.19", pool=1024, context=2048, page_size=64))
+    assert "--context-length to 903 " in found.remedy
+    assert "max_input_tokens to 896." in found.remedy

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from kvfence.guard.errors import Reason
-from lab import models, sglang
+from lab import models, plugins, sglang
 from tests.engines import sglang_trials as trials
 from tests.engines.calls import call
-from tests.engines.setups import needs_training
+from tests.engines.setups import needs_copying
 from tests.engines.sglang_rig import TINY, assert_refused, rigged
 
 pytestmark = pytest.mark.engine
@@ -40,7 +40,7 @@ class Admission:
         assert complete(8) == 200
 
 
-@needs_training
+@needs_copying
 class Audited:
     rig = rigged(sglang.pair, guard="enforce", model=models.default(), **SMALL_PREFILL)
 
@@ -102,3 +102,23 @@ class TestSealAlone19(SealAlone):
 
 class TestSealAloneTruncated23(SealAlone):
     rig = no_admission("0.5.23", "--allow-auto-truncate")
+
+
+@pytest.mark.parametrize("guard", ["enforce", None])
+def test_prefill_keeps_a_page_spare(guard):
+    """GLM-5's pages hold 64 tokens. A pool of 1,024 accepts 1,017, and never schedules 1,000."""
+    sizes = {"prefill_pool": 1024, "decode_pool": 4096}
+    model, env = "tiny-glm5-copy", plugins.environment(guard)
+    with sglang.pair("0.5.19", model=model, fork=True, env=env, **sizes) as pair:
+
+        def complete(tokens):
+            body = {"model": model, "prompt": " a" * tokens, "max_tokens": 1}
+            return call(f"{pair.url}/v1/completions", body, timeout=15).status
+
+        assert complete(896) == 200
+        assert call(f"{pair.nodes['prefill']}/flush_cache", {}).status == 200
+        if guard:
+            assert [complete(tokens) for tokens in (897, 1000, 8)] == [400, 400, 200]
+        else:
+            with pytest.raises(TimeoutError):
+                complete(1000)

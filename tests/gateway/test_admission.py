@@ -49,10 +49,10 @@ def listing(owner, *more):
     return {"/v1/models": {"data": [base, *more]}}
 
 
-def sglang(mode, first_refused, version="0.5.19", pool=8192, ranks=()):
+def sglang(mode, first_refused, version="0.5.19", pool=8192, ranks=(), **flags):
     info = {"disaggregation_mode": mode, "max_req_input_len": first_refused, "version": version}
     info["internal_states"] = [{"memory_usage": {"token_capacity": size}} for size in ranks]
-    return listing("sglang") | {"/server_info": info | {"max_total_num_tokens": pool}}
+    return listing("sglang") | {"/server_info": info | {"max_total_num_tokens": pool, **flags}}
 
 
 @pytest.fixture
@@ -121,6 +121,9 @@ VLLM = listing("vllm") | {"/version": {"version": "0.33.0"}, "/metrics": "vllm:c
         (sglang("null", 506, "1.0.1"), 506),
         (sglang("null", 506, "unknown"), 505),
         (listing("sglang") | {"/get_server_info": sglang("null", 506)["/server_info"]}, 505),
+        (sglang("null", 506, pool=512, page_size=1), 505),
+        (sglang("null", 506, pool=512, page_size=64), 384),
+        (sglang("null", 2042, pool=1536, page_size=64, dcp_size=2), 2041),
         (VLLM, 2047),
         (listing("llamacpp") | {"/props": {"default_generation_settings": {"n_ctx": 99}}}, 98),
         (sglang("prefill", 506), None),
@@ -142,6 +145,8 @@ async def test_a_url_gives_a_limit_only_if_it_is_one_whole_engine(mock, learn, r
     ("nodes", "configured", "limit"),
     [
         ([sglang("prefill", 506), sglang("decode", 2042)], None, 505),
+        ([sglang("prefill", 1018, pool=1024, page_size=64), sglang("decode", 2042)], None, 896),
+        ([sglang("prefill", 2042, page_size=64), sglang("decode", 2042)], None, 2041),
         ([sglang("prefill", 506), sglang("decode", 2042)], 400, 400),
         ([sglang("prefill", 506), sglang("decode", 2042)], 900, 505),
         ([sglang("prefill", 2042), sglang("decode", 2042, pool=2048)], None, 1536),

@@ -43,5 +43,18 @@ def room_on_sglang_decode(pool: int, reserved: int | None, page_size: int | None
     return max(0, room - room % (page_size or 1))
 
 
+def room_on_sglang_prefill(pool: int, page_size: int) -> int:
+    """The longest prompt that prefill can schedule: whole pages, with one and 3 tokens to spare.
+
+    From 1.0.1 it refuses a longer one. Before, that waits at the head of the queue for ever.
+    """
+    return max(0, (pool - page_size - 3) // page_size * page_size)
+
+
+def whole_pool(pool: int, dcp_size: int, version: Version | None) -> int:
+    """SGLang's pool is reported for one context-parallel rank, until a release multiplies it."""
+    return pool if _has("pool-counts-dcp", version) else pool * dcp_size
+
+
 def _has(feature: str, version: Version | None) -> bool:
     return version is not None and engines().feature[feature].covers(version)

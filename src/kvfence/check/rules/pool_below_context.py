@@ -10,7 +10,12 @@ from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.guard_coverage import admits_for_both
 from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, engines, gateway_limit, role
-from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.helpers.pool import (
+    context_length,
+    effective_pool,
+    longest_prompt,
+    room_in_pages,
+)
 from kvfence.check.rules.helpers.settings import GET_LOG, has, label
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule, Skipped
 from kvfence.findings import Severity
@@ -52,6 +57,8 @@ def check(inventory: Inventory) -> Iterator[Result]:
                 short[role(node), label(node)].append((node, capacity))
             elif node.program:
                 result = _not_short(node, demand)
+                if isinstance(result, Pass):
+                    result = _short_of_a_page(node, demand) or result
                 if role(node) in PAIR and lacking and not isinstance(result, Inconclusive):
                     result = _alone(result, any((node.program, r) in everywhere for r in lacking))
                 yield _with_sizes(result)
@@ -133,13 +140,37 @@ def _not_short(node: Node, demand: _Demand) -> Result:
     return Pass(node, summary)
 
 
+def _short_of_a_page(node: Node, demand: _Demand) -> Fail | None:
+    """A pool that holds the longest prompt, but not the spare page that prefill wants beside it."""
+    pool, context = effective_pool(node), context_length(node)
+    if demand.guarded or not context or not pool.tokens:
+        return None
+    accepted = longest_prompt(node, min(pool.tokens, context.value))
+    sent = min(accepted, demand.limit.value) if demand.limit else accepted
+    room = room_in_pages(node, pool.tokens)
+    if room is None or room >= sent:
+        return None
+    return Fail(
+        node,
+        f"The node accepts {sent:,} tokens, but keeps a page of its pool spare and has room for "
+        f"{room:,}. A longer prompt can hang. Nothing leaks.",
+        f"Enlarge the pool by two pages, or set a gateway's max_input_tokens to {room}.",
+        [pool.at],
+        Severity.MEDIUM,
+        evidence=PoolEvidence(admits=room, clients_may_send=sent),
+    )
+
+
 def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result:
     sent = min(filter(None, (demand.context, demand.limit)), key=lambda fact: fact.value)
     admitted, part = longest_prompt(node, capacity), role(node)
     flag = "--max-model-len" if node.program is Program.VLLM else "--context-length"
+    own = context_length(node)
+    room = room_in_pages(node, capacity) if not own or capacity < own.value else None
+    spare = max(0, admitted - room) if room is not None else 0
     remedy = (
-        f"Set {flag} to {capacity} on every node, or make room for {sent.value} tokens on this "
-        f"one, or set a gateway's max_input_tokens to {admitted}."
+        f"Set {flag} to {capacity - spare} on every node, or make room for {sent.value} tokens "
+        f"on this one, or set a gateway's max_input_tokens to {admitted - spare}."
     )
     if part is Role.SINGLE:
         severity, effect = Severity.LOW, "A single node refuses a longer prompt; nothing leaks."
@@ -191,6 +222,9 @@ RULE = Rule(
         releases hang (high). A single node only refuses the prompt (low). A prefill context below
         decode's is the same fault. vLLM refuses to start with a small pool, so it fails only where
         the two roles differ in length.
+
+        SGLang prefills in whole pages and keeps one spare. So with pages of many tokens, as
+        GLM-5's of 64, the longest prompts hang in a pool that only just holds them (medium).
 
         The pool's size is read from `max_req_input_len`, or else from the log or metrics, counting
         decode context parallelism once. `--max-total-tokens` is only an upper bound: it can show a

@@ -125,18 +125,21 @@ def _sglang(info: Json, models: dict[str, Json]) -> NodeInfo | None:
         return None
     role = NodeRole.SINGLE if mode == "null" else NodeRole(mode)
     capacity, version = limits.sglang_capacity(reported), _version(info)
+    dcp_size, page = count(info.get("dcp_size")) or 1, count(info.get("page_size"))
     if pool := count(info.get("max_total_num_tokens")):
         ranks = states if isinstance(states := info.get("internal_states"), list) else []
         pools = (count(dig(rank, "memory_usage", "token_capacity")) for rank in ranks)
         first, pool = pool, min([pool, *filter(None, pools)])
-        dcp_size = count(info.get("dcp_size")) or 1
         capacity = limits.smallest_rank_capacity(capacity, first, pool, dcp_size)
     limit = limits.longest_prompt("sglang", capacity, version)
     if role is NodeRole.DECODE:
         if not pool:
             return None
-        reserved, page = count(info.get("num_reserved_decode_tokens")), count(info.get("page_size"))
+        reserved = count(info.get("num_reserved_decode_tokens"))
         limit = min(limit, limits.room_on_sglang_decode(pool, reserved, page))
+    elif pool and page and role is not NodeRole.BOTH:
+        whole = limits.whole_pool(pool, dcp_size, version)
+        limit = min(limit, limits.room_on_sglang_prefill(whole, page))
     return NodeInfo(
         "sglang", role, limit, models, version, limits.total_on_sglang(capacity, version)
     )

@@ -35,7 +35,10 @@ def longest_prompt(node: Node) -> int | None:
     limit = by_engine = int(require(scheduler, "max_req_input_len") - PAST_LIMIT)
     if node.role == "prefill":
         queue = scheduler.disagg_prefill_bootstrap_queue
-        limit = min(limit, getattr(queue, "max_input_len", queue.max_total_num_tokens))
+        slots, page = queue.max_total_num_tokens, int(scheduler.page_size)
+        # Before 1.0, a prompt that leaves less than this to spare blocks the queue for ever.
+        room = (slots - page - 3) // page * page
+        limit = min(limit, room, getattr(queue, "max_input_len", room))
     if node.role == "decode":
         limit = min(limit, room_for_prompt(node, 0))
     if limit < 1:

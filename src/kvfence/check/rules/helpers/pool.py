@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from kvfence.catalog import limits
-from kvfence.check.facts import Fact, Node, Position, Program, Unresolved
+from kvfence.check.facts import Fact, Node, Position, Program, Role, Unresolved
+from kvfence.check.rules.helpers.nodes import role
 from kvfence.check.rules.helpers.settings import has, number, version
 
 # Speculative and diffusion decoding take a few more tokens off that limit.
@@ -52,6 +53,14 @@ def longest_prompt(node: Node, capacity: int) -> int:
     """The longest that the node accepts, where `capacity` is min(pool, context)."""
     engine = "vllm" if node.program is Program.VLLM else "sglang"
     return limits.longest_prompt(engine, capacity, version(node))
+
+
+def room_in_pages(node: Node, pool: int) -> int | None:
+    """The longest prompt that a node which prefills can schedule, if its page size is known."""
+    page = _count(node, "page_size")
+    if node.program is not Program.SGLANG or role(node) is Role.DECODE or not page:
+        return None
+    return limits.room_on_sglang_prefill(pool, page.value)
 
 
 def _reported(node: Node) -> PoolBounds:
