@@ -7,7 +7,7 @@ CASES ?=
 ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0 0.36.0 llamacpp litellm lmcache envoy dynamo smg
 # The guard's tensor code runs in these engines' own Pythons, since torch is no dependency of ours.
 GUARD_ENGINES ?= sglang 0.5.19 0.5.23 1.0.1 vllm 0.33.0
-# Engines of the matrix, such as sglang-1.0.1. Empty runs all.
+# Engines of the matrix, such as glm5-1.0.1. Empty runs all.
 ONLY ?=
 GUARD_PYTEST := $(VENV)/guard-pytest
 CLIENT_TOOLS := $(abspath $(VENV))/client-tools
@@ -59,7 +59,6 @@ verify: $(VENV)/.installed-dev
 	$(BIN)/kvfence verify
 
 demo-sglang: $(VENV)/.installed
-	$(BIN)/python -m lab fetch
 	$(BIN)/python -m lab install sglang 0.5.19
 	$(BIN)/python -m lab isolated -- $(BIN)/python -m demos.sglang
 
@@ -69,7 +68,6 @@ test-engines: $(VENV)/.installed-dev
 	$(BIN)/python -m lab isolated -- $(BIN)/pytest -v -s -rsfE -m engine -k "$(CASES)" tests/engines
 
 matrix: $(VENV)/.installed
-	$(BIN)/python -m lab fetch
 	$(BIN)/python -m lab install $(GUARD_ENGINES)
 	$(BIN)/python -m lab isolated -- $(BIN)/python -m benchmarks.matrix --write docs/reference/results.md \
 	  $(addprefix --only=,$(ONLY))

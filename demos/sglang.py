@@ -3,60 +3,92 @@
 import asyncio
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kvfence.audit.accounts import load_accounts
+from kvfence.audit.options import AuditOptions
 from kvfence.check.run import CheckOptions, run_check
 from kvfence.cli.demo import present
 from kvfence.demo.gateway import gateway_before
-from kvfence.demo.stages import CAUSE, CURE, LEAK, ROUTES, DemoStage, audit
+from kvfence.demo.stages import CAUSE, CURE, LEAK, PROBES, DemoStage, audited
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Report
 from kvfence.report.saved import Run
+from kvfence.wire.account import Account
+from kvfence.wire.endpoint import Endpoint
+from kvfence.wire.messages import Route
 from lab import LabError, plugins, sglang
 from lab.deployment import Deployment
 
-VERSION = "0.5.19"
+VERSION, MODEL = "0.5.19", "tiny-glm5-copy"
+ROUTES = (Route.CHAT,)
 OUTPUT = Path("kvfence-demo.html")
 READY_SECONDS = 600.0
 
 
 def leak(pair: Deployment) -> DemoStage:
+    report = asyncio.run(_audit(pair.url, load_accounts(salted=True), PROBES))
     return LEAK(
-        f"SGLang {VERSION} runs as a prefill and decode pair behind its router. It takes prompts "
-        "of up to 2,048 tokens, but its prefill pool holds 512.",
-        Run("Before: audit of SGLang", asyncio.run(audit(pair.url, load_accounts(salted=True)))),
+        f"SGLang {VERSION} serves chat from a prefill and decode pair behind its router. It takes "
+        "prompts of up to 2,048 tokens, but its prefill pool holds 1,024. The model has GLM-5's "
+        "architecture, with two layers and weights that are set to copy text.",
+        Run("Before: audit of SGLang", report),
     )
 
 
 def cause(pair: Deployment) -> DemoStage:
-    return CAUSE(
-        "check reads each node's /server_info and metrics, and sends no prompt.",
-        Run(
-            "Before: check of SGLang",
-            run_check(CheckOptions(list(pair.nodes.values()), salted=True)),
-        ),
+    targets = [*pair.nodes.values(), str(pair.logs / "prefill.log")]
+    stage = CAUSE(
+        "check reads each node's /server_info and metrics, and prefill's log. It sends no prompt.",
+        Run("Before: check of SGLang", run_check(CheckOptions(targets, salted=True))),
+    )
+    return replace(
+        stage,
+        claim=f"{stage.claim}, and the log names the exposed requests",
+        ids=(*stage.ids, "past-exposure"),
     )
 
 
 def cure(pair: Deployment) -> DemoStage:
-    return CURE(
-        "The same release restarts with the same pools, and with KVFENCE_GUARD=enforce. The "
-        "gateway learns the limit from the nodes and proves that its salts arrive.",
-        Run("After: audit of SGLang, with gateway and guard", asyncio.run(_behind_gateway(pair))),
+    # A router that loses the salt would make chat share its cache, so that is audited too.
+    probes = (*PROBES, "prefix-sharing")
+    stage = CURE(
+        "The same release restarts with the same pools, and with the guard. The gateway learns "
+        "the limit from the nodes. The router loses a chat's salt, so the guard takes it from "
+        "the gateway's header, and the gateway proves that it arrives. Chat stays open.",
+        Run(
+            "After: audit of SGLang, with gateway and guard",
+            asyncio.run(_behind_gateway(pair, probes)),
+        ),
     )
+    return replace(stage, claim="chat passes three probes behind the gateway", ids=probes)
 
 
-async def _behind_gateway(pair: Deployment) -> Report:
+async def _behind_gateway(pair: Deployment, probes: tuple[str, ...]) -> Report:
     nodes = list(pair.nodes.values())
     async with gateway_before(pair.url, ROUTES, nodes, READY_SECONDS) as (front, accounts):
-        return await audit(front, accounts)
+        return await _audit(front, accounts, probes)
+
+
+async def _audit(url: str, accounts: tuple[Account, ...], probes: tuple[str, ...]) -> Report:
+    salted = not any(account.key for account in accounts)
+    options = AuditOptions(
+        Endpoint.parse(url), accounts, probes=probes, routes=ROUTES, salted=salted, workers=1
+    )
+    # The fault is no rare one, and a CPU answers two requests a second.
+    return await audited(replace(options, in_flight=4, mixup_rate=0.5))
 
 
 def play(show: Callable[[DemoStage], None]) -> None:
-    for guard, stages in ((None, (leak, cause)), ("enforce", (cure,))):
-        print(f"Starting SGLang {VERSION}. This part takes a few minutes.", file=sys.stderr)
-        with sglang.pair(VERSION, env=plugins.environment(guard)) as pair:
+    start = partial(
+        sglang.pair, VERSION, model=MODEL, fork=True, prefill_pool=1024, decode_pool=4096
+    )
+    guarded = plugins.environment("enforce", require_salt=1, salt_header=1)
+    for env, stages in (({}, (leak, cause)), (guarded, (cure,))):
+        print(f"Starting SGLang {VERSION}. This part takes a minute or two.", file=sys.stderr)
+        with start(env=env) as pair:
             for stage in stages:
                 show(stage(pair))
 
