@@ -74,9 +74,10 @@ def _run(options: argparse.Namespace, command: list[str]) -> int:
     print(f"lab: starting {title} on {model.folder}; logs in {logs}", file=sys.stderr)
     with options.start(*version, **given) as deployment:
         print(f"lab: ready at {deployment.url}", file=sys.stderr)
+        nodes = {f"KVFENCE_LAB_{name.upper()}_URL": url for name, url in deployment.nodes.items()}
         return foreground.run(
             [word.replace("{url}", deployment.url) for word in command],
-            {**os.environ, "KVFENCE_LAB_URL": deployment.url},
+            {**os.environ, "KVFENCE_LAB_URL": deployment.url, **nodes},
         )
 
 
