@@ -15,8 +15,6 @@ SGLANG, VLLM = "1.0.1", "0.33.0"
 MODEL = "tiny-llama-copy"
 NODE = {"model": MODEL, "fork": True}
 GATEWAY, ROUTER, FIRST, SECOND, BOOTSTRAP = 8080, 30000, 30001, 30002, 8998
-# On a CPU the whole audit of one route of a pair takes several minutes.
-AUDITED = ["--route=chat", "--probe=prefix-sharing"]
 TURN = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
     "completions": {"prompt": "Hi", "max_tokens": 1},
@@ -111,8 +109,8 @@ def test_the_audit_passes_at_the_gateway_and_fails_at_the_router(stack, tmp_path
             unstated = {"model": MODEL, "input": "Hi", "max_output_tokens": 16}
             assert call(f"{recipe.url(ROUTER)}/v1/responses", unstated)[0] == 400
 
-        assert recipe.audit(*AUDITED).status == 0
+        assert recipe.audit().status == 0
         # A node's guard stays on, but its one check acts only on a header that the gateway sends.
-        control = recipe.audit(*AUDITED, url=recipe.url(ROUTER))
+        control = recipe.audit("--probe=prefix-sharing", url=recipe.url(ROUTER))
         assert control.status == 1
         assert "prefix-sharing" in control.failed
