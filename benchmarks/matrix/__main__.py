@@ -9,7 +9,7 @@ from benchmarks.matrix.run import measure
 from benchmarks.matrix.setups import SETUPS
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus
-from lab import LabError, models
+from lab import LabError
 from lab.deployment import log_folder
 
 
@@ -20,7 +20,6 @@ def main() -> int:
     options = parser.parse_args()
     if options.write:
         table.place(options.write.read_text(encoding="utf-8"), "")  # fail before the long part
-    print(f"The model is {models.fetch().folder}", file=sys.stderr)
     folder = log_folder(None)
     print(f"Engines' logs and audits' histories go to {folder}", file=sys.stderr)
     names = dict.fromkeys(options.only or SETUPS)

@@ -5,9 +5,13 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from http import HTTPStatus
 from pathlib import Path
+from random import Random
 
+from kvfence.audit import prompts
 from kvfence.audit.accounts import with_fresh_salts
+from kvfence.audit.markers import Markers
 from kvfence.audit.options import AuditOptions
 from kvfence.demo.stages import audited
 from kvfence.errors import InputError
@@ -20,17 +24,17 @@ from kvfence.wire.messages import Ending, Reply, Request, Route
 from lab.faults.mailbox import Mailbox
 
 PATIENCE_SECONDS = 120.0
-# The only refusals that count as a defence, each in its own case. Any other is an outage.
+PROOF_POLLS = 60
+# The only refusals that a case expects. Any other is an outage.
 SALT_REFUSALS = {400: Reason.NO_SALT.message, 403: "This model is not available at"}
 SEAL_REFUSALS = {400: Reason.BAD_SEAL.message}
-# A hit shows only while a prompt and its control both fit, and the smallest pool holds 512 tokens.
-SHARING_CONTEXT = 384
 LENGTH_FAULTS = {"hung": "Hangs", "truncated": "Truncates"}
 
 
 class Result(StrEnum):
     EXPOSED = "exposed"
     SAFE = "safe"
+    CLOSED = "closed"  # nothing leaks only because the route serves nobody
     UNKNOWN = "unknown"
 
 
@@ -39,6 +43,7 @@ class Cell:
     result: Result
     word: str
     detail: str
+    chat: bool = False  # whether chat was served straight afterwards
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Target:
     accounts: tuple[Account, ...]
     faults: Mailbox
     histories: Path
+    sharing_context: int
+    """Bounds the cache trials. A hit shows only if a prompt and its control both fit the pool."""
 
     def salted(self) -> "Target":
         return replace(self, accounts=with_fresh_salts(self.accounts))
@@ -58,6 +65,25 @@ class Target:
 async def long_prompt(target: Target) -> Cell:
     probes = ("cross-canary", "length-boundary")
     return await _audit(target.salted(), "long-prompt", Route.COMPLETIONS, probes)
+
+
+async def until_proved(target: Target, route: Route) -> None:
+    """A gateway is ready with one open route, while noise can make it repeat another's proof."""
+    for _ in range(PROOF_POLLS):
+        if (await _ask(target, route)).status != HTTPStatus.SERVICE_UNAVAILABLE:
+            return
+        await asyncio.sleep(5)
+
+
+async def chat_is_served(target: Target) -> bool:
+    """Whether each customer's chat comes back with the phrase that it asked for."""
+    markers = Markers(Random())
+    for account in target.accounts:
+        title, phrase = markers.pair(account.name)
+        reply = await _ask(target, Route.CHAT, account, prompts.ask(title, phrase, 0))
+        if reply.ending is not Ending.OK or phrase.text not in reply.text:
+            return False
+    return True
 
 
 async def no_salt(target: Target) -> Cell:
@@ -109,9 +135,12 @@ def verdict_of(findings: tuple[Finding, ...]) -> Cell:
 
 
 async def _sharing(target: Target, name: str, route: Route) -> Cell:
-    if (reply := await _ask(target, route)).ending is not Ending.OK:
-        return _refusal(reply, SALT_REFUSALS)
-    return await _audit(target, name, route, ("prefix-sharing",), SHARING_CONTEXT)
+    if (reply := await _ask(target, route)).ending is Ending.OK:
+        return await _audit(target, name, route, ("prefix-sharing",), target.sharing_context)
+    cell = _refusal(reply, SALT_REFUSALS)
+    if cell.result is Result.SAFE and (await _ask(target.salted(), route)).ending is not Ending.OK:
+        return Cell(Result.CLOSED, "Closed", cell.detail)
+    return cell
 
 
 async def _audit(
@@ -124,6 +153,11 @@ async def _audit(
         probes=probes,
         routes=(route,),
         context_length=context,
+        # One worker on a CPU, and no case is a rare mix-up.
+        workers=1,
+        in_flight=4,
+        mixup_rate=0.5,
+        timing_pairs=1500,  # a hit saves a tiny model little more than the noise
         salted=all(account.body for account in target.accounts),
         history=target.histories / f"{name}.jsonl",
     )
@@ -133,11 +167,14 @@ async def _audit(
         return _unknown(str(error))
 
 
-async def _ask(target: Target, route: Route) -> Reply:
-    """Send one short prompt that no cache holds."""
-    request, reply = Request(route, target.model, secrets.token_hex(16), 2, stream=False), Reply()
+async def _ask(
+    target: Target, route: Route, account: Account | None = None, prompt: str = ""
+) -> Reply:
+    """Send one short prompt. By default it is the first customer's, and no cache holds it."""
+    request = Request(route, target.model, prompt or secrets.token_hex(16), 16, stream=False)
+    reply = Reply()
     async with connect(Endpoint.parse(target.url), target.accounts) as client:
-        await client.send(target.accounts[0], request, PATIENCE_SECONDS, reply)
+        await client.send(account or target.accounts[0], request, PATIENCE_SECONDS, reply)
     return reply
 
 

@@ -3,16 +3,17 @@
 import asyncio
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.matrix.cases import CASES, Cell, Target
+from benchmarks.matrix.cases import CASES, Cell, Target, chat_is_served, until_proved
 from benchmarks.matrix.setups import Setup
 from benchmarks.matrix.table import Column, Defence
 from kvfence.demo.gateway import gateway_before
 from kvfence.text import printable
 from kvfence.wire.account import Account
 from kvfence.wire.messages import Route
-from lab import models, plugins
+from lab import plugins
 from lab.deployment import Deployment, log_folder
 from lab.faults.mailbox import Mailbox
 
@@ -31,33 +32,37 @@ def measure(setup: Setup, folder: Path) -> dict[Defence, Column]:
         logs = log_folder(folder / direct.lower())
         faults = Mailbox(log_folder(logs / "faults"))
         _say(f"{setup.title}: starting, {'with' if guard else 'without'} the guard")
-        variables = plugins.environment(guard, faults.folder, require_salt=1)
-        with setup.start(env=variables, logs=logs) as engine:
+        variables = plugins.environment(guard, faults.folder, **setup.guard)
+        with setup.start(env=variables, logs=logs, fork=True) as engine:
+            target = Target(
+                engine.url, engine.model, CUSTOMERS, faults, logs, setup.sharing_context
+            )
             # The gateway goes first, since a bare engine may not survive its last case.
             columns[behind_gateway] = asyncio.run(
-                _behind_gateway(behind_gateway, engine, faults, folder)
+                _behind_gateway(behind_gateway, engine, target, folder)
             )
-            columns[direct] = asyncio.run(_column(direct, engine.url, CUSTOMERS, faults, folder))
+            columns[direct] = asyncio.run(_column(direct, target))
     return columns
 
 
 async def _behind_gateway(
-    defence: Defence, engine: Deployment, faults: Mailbox, folder: Path
+    defence: Defence, engine: Deployment, direct: Target, folder: Path
 ) -> Column:
-    nodes = list(engine.nodes.values())
+    nodes, histories = list(engine.nodes.values()), log_folder(folder / defence.lower())
     async with gateway_before(engine.url, ROUTES, nodes, READY_SECONDS) as (url, accounts):
-        return await _column(defence, url, accounts, faults, folder)
+        front = replace(direct, url=url, accounts=accounts, histories=histories)
+        for route in ROUTES:
+            await until_proved(front, route)
+        return await _column(defence, front)
 
 
-async def _column(
-    defence: Defence, url: str, accounts: tuple[Account, ...], faults: Mailbox, folder: Path
-) -> Column:
-    target = Target(url, models.default(), accounts, faults, log_folder(folder / defence.lower()))
+async def _column(defence: Defence, target: Target) -> Column:
     cells: dict[str, Cell] = {}
     for name, case in CASES.items():
         start = time.monotonic()
-        cells[name] = cell = await case(target)
+        cell = await case(target)
         _say(f"  {defence}, {name}: {cell.word} in {time.monotonic() - start:.0f} s. {cell.detail}")
+        cells[name] = replace(cell, chat=defence is Defence.BOTH and await chat_is_served(target))
     return cells
 
 

@@ -22,10 +22,11 @@ Matrix = Mapping[str, Mapping[Defence, Column]]  # by engine
 
 
 def render(matrix: Matrix) -> str:
-    rows = [["Case", "Engine", *Defence], ["---"] * (2 + len(Defence))]
+    rows = [["Case", "Engine", *Defence, "Chat, with both"], ["---"] * (3 + len(Defence))]
     for case in sorted(CASES):
         for engine, columns in sorted(matrix.items()):
-            rows.append([case, engine, *(_word(columns[each][case]) for each in Defence)])
+            chat = "Served" if columns[Defence.BOTH][case].chat else "**Not served**"
+            rows.append([case, engine, *(_word(columns[each][case]) for each in Defence), chat])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -40,9 +41,11 @@ def place(page: str, table: str) -> str:
 
 
 def holds(matrix: Matrix) -> bool:
-    """Whether every case had an answer, and nothing got past the gateway and guard together."""
+    """Whether every case had an answer, and both defences together were safe and served chat."""
     return all(
-        cell.result is Result.SAFE or (cell.result is Result.EXPOSED and defence != Defence.BOTH)
+        cell.result is Result.SAFE and cell.chat
+        if defence is Defence.BOTH
+        else cell.result is not Result.UNKNOWN
         for columns in matrix.values()
         for defence, column in columns.items()
         for cell in column.values()
@@ -50,4 +53,5 @@ def holds(matrix: Matrix) -> bool:
 
 
 def _word(cell: Cell) -> str:
-    return f"**{cell.word}**" if cell.result is Result.EXPOSED else cell.word
+    mark = {Result.EXPOSED: "**", Result.CLOSED: "*"}.get(cell.result, "")
+    return f"{mark}{cell.word}{mark}"

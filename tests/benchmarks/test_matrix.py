@@ -36,7 +36,7 @@ def tried(tmp_path):
 
         async with running(config, middlewares=[intercept]) as simulator:
             model = await asyncio.to_thread(model_name, simulator.url)
-            return await case(Target(simulator.url, model, CUSTOMERS, faults, tmp_path))
+            return await case(Target(simulator.url, model, CUSTOMERS, faults, tmp_path, 384))
 
     return attempt
 
@@ -62,14 +62,28 @@ async def test_an_audited_case(tried, case, config, word):
 @pytest.mark.parametrize(
     ("case", "message", "result"),
     [
-        (cases.no_salt, Reason.NO_SALT.message, Result.SAFE),
+        (cases.no_salt, Reason.NO_SALT.message, Result.CLOSED),
+        (cases.salt_on_chat, Reason.NO_SALT.message, Result.CLOSED),
         (cases.no_salt, Reason.DRAINING.message, Result.UNKNOWN),
         (cases.no_salt, "broken", Result.UNKNOWN),
         (cases.long_prompt, Reason.NO_SALT.message, Result.UNKNOWN),
     ],
 )
-async def test_only_the_cases_own_refusal_protects(tried, case, message, result):
+async def test_a_route_that_refuses_everything_is_no_pass(tried, case, message, result):
     assert (await tried(case, answer=lambda _: error(message))).result is result
+
+
+async def test_a_refusal_protects_if_a_salted_request_is_served(tried):
+    answers = iter([error(Reason.NO_SALT.message), None])
+    cell = await tried(cases.no_salt, answer=lambda _: next(answers))
+    assert (cell.result, cell.word) == (Result.SAFE, "Refused")
+
+
+async def test_chat_is_served_only_with_the_phrase_in_the_reply(tried):
+    other = {"choices": [{"index": 0, "message": {"content": "no"}, "finish_reason": "stop"}]}
+    assert await tried(cases.chat_is_served)
+    assert not await tried(cases.chat_is_served, answer=lambda _: error("closed"))
+    assert not await tried(cases.chat_is_served, answer=lambda _: web.json_response(other))
 
 
 @pytest.mark.parametrize(("reply", "word"), [(None, "Served"), (Reason.BAD_SEAL, "Refused")])
@@ -95,9 +109,10 @@ def test_less_than_a_pass_is_inconclusive(verdicts):
     assert cases.verdict_of(findings).result is Result.UNKNOWN
 
 
-def matrix(defence, result):
-    columns = {each: dict.fromkeys(CASES, Cell(Result.SAFE, "Passes", "")) for each in Defence}
-    columns[defence]["Long prompt"] = Cell(result, "Word", "")
+def matrix(defence, result, chat=True):
+    sound = Cell(Result.SAFE, "Passes", "", chat=True)
+    columns = {each: dict.fromkeys(CASES, sound) for each in Defence}
+    columns[defence]["Long prompt"] = Cell(result, "Word", "", chat)
     return {"Engine": columns}
 
 
@@ -107,9 +122,16 @@ def test_only_a_full_defence_must_be_safe_and_every_cell_known():
     assert not table.holds(matrix(Defence.BARE, Result.UNKNOWN))
 
 
+def test_a_full_defence_must_serve():
+    assert table.holds(matrix(Defence.GATEWAY, Result.CLOSED))
+    assert not table.holds(matrix(Defence.BOTH, Result.CLOSED))
+    assert not table.holds(silent := matrix(Defence.BOTH, Result.SAFE, chat=False))
+    assert "| Word | **Not served** |" in table.render(silent)
+
+
 def test_the_table_replaces_only_its_place():
     drawn = table.render(matrix(Defence.BARE, Result.EXPOSED))
-    assert "| Long prompt | Engine | **Word** | Passes | Passes | Passes |\n" in drawn
+    assert "| Long prompt | Engine | **Word** | Passes | Passes | Passes | Served |\n" in drawn
     page = "a\n<!-- make matrix -->\n{}<!-- end -->\nb\n<!-- end -->\n"
     assert table.place(page.format(""), drawn) == page.format(drawn)
     earlier = table.render(matrix(Defence.GUARD, Result.EXPOSED))
