@@ -19,7 +19,7 @@ def shells():
         yield opening, list(iter(lambda: next(typed), ("exit", 0)))
 
 
-@pytest.mark.parametrize(("opening", "typed"), shells(), ids=["leaking", "protected"])
+@pytest.mark.parametrize(("opening", "typed"), [*shells()], ids=["leaking", "protected"])
 def test_each_command_exits_as_the_page_says(opening, typed, tmp_path):
     # The page's port is free: the lab's network holds only what a test has started.
     statuses = tmp_path / "statuses"
