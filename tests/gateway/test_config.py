@@ -200,7 +200,7 @@ def test_init_leaves_nothing_after_a_mistake(tmp_path, names, limit):
 
 def test_init_takes_only_a_known_salt_header(tmp_path):
     path = tmp_path / "g.toml"
-    with pytest.raises(InputError, match="salt_header"):
+    with pytest.raises(InputError, match="--salt-header must be"):
         init(path, "http://127.0.0.1:1", ["a"], salt_header="authorization")
     init(path, "http://127.0.0.1:1", ["a"], salt_header="x-tenant-id")
     assert config.load(path).settings.upstream[0].salt_header == "x-tenant-id"
