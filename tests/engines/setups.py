@@ -3,6 +3,9 @@ import pytest
 from lab import llamacpp, models, tiny
 
 TINY = models.default() in tiny.FAMILIES
+needs_training = pytest.mark.skipif(
+    TINY, reason=f"its pools are sized for a trained model, and {models.VARIABLE} names a tiny one"
+)
 needs_copying = pytest.mark.skipif(
     TINY and not models.default().endswith("-copy"),
     reason=f"it needs a model that repeats a marker, and {models.VARIABLE} names a seeded one",

@@ -3,10 +3,10 @@
 import pytest
 
 from lab import models, sglang
-from tests.engines.setups import needs_copying
+from tests.engines.setups import needs_training
 from tests.engines.sglang_rig import rigged
 
-pytestmark = [pytest.mark.engine, needs_copying]
+pytestmark = [pytest.mark.engine, needs_training]
 
 FLAGS = ("--salted", "--disruptive", "--route", "completions", "--probe", "abort-race")
 FLAGS += ("--races", "4", "--workers", "1")

@@ -10,7 +10,7 @@ import pytest
 
 from lab import models, sglang, vllm
 from tests.engines import calls
-from tests.engines.setups import needs_copying, running
+from tests.engines.setups import needs_training, running
 from tests.gateway.rig import CHAT, COMPLETIONS, KEYS, UNPROVEN, configuration
 from tests.gateway.running import call, gateway_process
 
@@ -70,7 +70,7 @@ def assert_only_its_own_hits(url, send):
 class TestLeakingPair:
     pair = running(sglang.pair, "0.5.19", context=2048, prefill_pool=512, decode_pool=2048)
 
-    @needs_copying
+    @needs_training
     def test_the_gateway_stops_the_leak(self, pair, gateway, kvfence_audit):
         with gateway(pair.url, f"max_input_tokens = {LIMIT}") as url:
             assert chat(url, "Hello")[1]["error"]["code"] == "route_closed"
@@ -79,7 +79,7 @@ class TestLeakingPair:
             status, report = kvfence_audit(url, *TENANTS, env=ENV)
         assert (status, report["by"]["cross-canary", COMPLETIONS]["verdict"]) == (0, "pass")
 
-    @needs_copying
+    @needs_training
     def test_a_marker_opens_chat(self, pair, gateway, kvfence_audit):
         nodes = json.dumps(list(pair.nodes.values()))
         with gateway(pair.url, f'nodes = {nodes}\nisolation = "marker"\nroutes = ["chat"]') as url:
