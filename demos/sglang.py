@@ -8,16 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from kvfence.audit.accounts import load_accounts
-from kvfence.audit.options import AuditOptions
 from kvfence.check.run import CheckOptions, run_check
 from kvfence.cli.demo import present
 from kvfence.demo.gateway import gateway_before
-from kvfence.demo.stages import CAUSE, CURE, LEAK, PROBES, DemoStage, audited
+from kvfence.demo.stages import CAUSE, CURE, LEAK, PROBES, DemoStage, audit_options, audited
 from kvfence.errors import InputError
 from kvfence.findings import ExitStatus, Report
 from kvfence.report.saved import Run
 from kvfence.wire.account import Account
-from kvfence.wire.endpoint import Endpoint
 from kvfence.wire.messages import Route
 from lab import LabError, plugins, sglang
 from lab.deployment import Deployment
@@ -73,11 +71,8 @@ async def _behind_gateway(pair: Deployment, probes: tuple[str, ...]) -> Report:
 
 
 async def _audit(url: str, accounts: tuple[Account, ...], probes: tuple[str, ...]) -> Report:
-    salted = not any(account.key for account in accounts)
-    options = AuditOptions(
-        Endpoint.parse(url), accounts, probes=probes, routes=ROUTES, salted=salted, workers=1
-    )
-    # The fault is no rare one, and a CPU answers two requests a second.
+    options = replace(audit_options(url, accounts), probes=probes, routes=ROUTES, disruptive=False)
+    # A CPU answers two requests a second.
     return await audited(replace(options, in_flight=4, mixup_rate=0.5))
 
 

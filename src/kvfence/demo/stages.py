@@ -116,7 +116,11 @@ async def _cure(url: str) -> DemoStage:
 
 
 async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
-    options = AuditOptions(
+    return await audited(audit_options(url, accounts))
+
+
+def audit_options(url: str, accounts: tuple[Account, ...]) -> AuditOptions:
+    return AuditOptions(
         Endpoint.parse(url),
         accounts,
         probes=PROBES,
@@ -126,7 +130,6 @@ async def audit(url: str, accounts: tuple[Account, ...]) -> Report:
         workers=1,
         mixup_rate=0.2,  # the demo's fault is no rare one, and it has to be quick
     )
-    return await audited(options)
 
 
 async def audited(options: AuditOptions) -> Report:
