@@ -15,7 +15,7 @@ from kvfence.check.rules.helpers.nodes import (
     role_unknown,
     sglang_in,
 )
-from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_prompt
+from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_sent
 from kvfence.check.rules.helpers.settings import GET_LOG, number
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
@@ -50,8 +50,7 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
         return Inconclusive(node, "The pool or the context is unknown.", GET_LOG)
     if reserved.unknown:
         return reserved.inconclusive(node)
-    accepted = longest_prompt(node, min(context.value, pool.most or context.value))
-    sent = min(accepted, limit.value) if limit else accepted
+    sent = longest_sent(node, min(context.value, pool.most or context.value), limit)
 
     def room(tokens: int) -> int:
         return room_on_sglang_decode(tokens, reserved.value, page.value or 1)

@@ -14,6 +14,7 @@ from kvfence.check.rules.helpers.pool import (
     context_length,
     effective_pool,
     longest_prompt,
+    longest_sent,
     room_in_pages,
 )
 from kvfence.check.rules.helpers.settings import GET_LOG, has, label
@@ -145,8 +146,7 @@ def _short_of_a_page(node: Node, demand: _Demand) -> Fail | None:
     pool, context = effective_pool(node), context_length(node)
     if demand.guarded or not context or not pool.tokens:
         return None
-    accepted = longest_prompt(node, min(pool.tokens, context.value))
-    sent = min(accepted, demand.limit.value) if demand.limit else accepted
+    sent = longest_sent(node, min(pool.tokens, context.value), demand.limit)
     room = room_in_pages(node, pool.tokens)
     if room is None or room >= sent:
         return None

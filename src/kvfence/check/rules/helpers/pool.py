@@ -55,6 +55,12 @@ def longest_prompt(node: Node, capacity: int) -> int:
     return limits.longest_prompt(engine, capacity, version(node))
 
 
+def longest_sent(node: Node, capacity: int, limit: Fact[int] | None) -> int:
+    """The longest that the node accepts, and that a gateway with this `limit` lets through."""
+    accepted = longest_prompt(node, capacity)
+    return min(accepted, limit.value) if limit else accepted
+
+
 def room_in_pages(node: Node, pool: int) -> int | None:
     """The longest prompt that a node which prefills can schedule, if its page size is known."""
     page = _count(node, "page_size")
