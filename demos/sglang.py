@@ -27,12 +27,25 @@ READY_SECONDS = 600.0
 
 
 def leak(pair: Deployment) -> DemoStage:
-    report = asyncio.run(_audit(pair.url, load_accounts(salted=True), PROBES))
-    return LEAK(
+    accounts = load_accounts(salted=True)
+    stage = LEAK(
         f"SGLang {VERSION} serves chat from a prefill and decode pair behind its router. It takes "
         "prompts of up to 2,048 tokens, but its prefill pool holds 1,024. The model has GLM-5's "
         "architecture, with two layers and weights that are set to copy text.",
-        Run("Before: audit of SGLang", report),
+        Run("Before: audit of SGLang", asyncio.run(_audit(pair.url, accounts, PROBES))),
+    )
+    if stage.as_expected:
+        return stage
+    # That audit stops reading stale pages as soon as it can, and they may have been the reader's
+    # own. A disruptive `length-boundary` would go on to the lengths that block this prefill.
+    probes = ("cross-canary",)
+    report = asyncio.run(_audit(pair.url, accounts, probes, disruptive=True))
+    return replace(
+        stage,
+        ids=probes,
+        setting=f"{stage.setting} A first audit saw no text of the other account, so this one has "
+        "--disruptive, which refills the pages and reads them again.",
+        run=replace(stage.run, report=report),
     )
 
 
@@ -70,10 +83,12 @@ async def _behind_gateway(pair: Deployment, probes: tuple[str, ...]) -> Report:
         return await _audit(front, accounts, probes)
 
 
-async def _audit(url: str, accounts: tuple[Account, ...], probes: tuple[str, ...]) -> Report:
-    options = replace(audit_options(url, accounts), probes=probes, routes=ROUTES, disruptive=False)
+async def _audit(
+    url: str, accounts: tuple[Account, ...], probes: tuple[str, ...], disruptive: bool = False
+) -> Report:
+    options = replace(audit_options(url, accounts), probes=probes, routes=ROUTES)
     # A CPU answers two requests a second.
-    return await audited(replace(options, in_flight=4, mixup_rate=0.5))
+    return await audited(replace(options, disruptive=disruptive, in_flight=4, mixup_rate=0.5))
 
 
 def play(show: Callable[[DemoStage], None]) -> None:
