@@ -29,9 +29,9 @@ class Reply:
         return self.status == 400 and reason.message in self.text
 
 
-def call(url, body=None, timeout=PATIENCE, key=None):
+def call(url, body=None, timeout=PATIENCE, key=None, headers=None):
     data = None if body is None else json.dumps(body).encode()
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", **(headers or {})}
     headers |= {"Authorization": f"Bearer {key}"} if key else {}
     try:
         with _OPENER.open(urllib.request.Request(url, data, headers), timeout=timeout) as response:

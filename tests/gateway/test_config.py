@@ -10,8 +10,8 @@ from kvfence.errors import InputError
 from kvfence.gateway import config, settings
 from kvfence.gateway.init import init
 from kvfence.gateway.tenants import Tenants
+from tests.gateway.admission.examples import write_tokenizer
 from tests.gateway.certificates import certify
-from tests.gateway.test_admission import write_tokenizer
 
 SECRET = "hunter2-hunter2-hunter2"
 HASH = hashlib.sha256(b"key").hexdigest()

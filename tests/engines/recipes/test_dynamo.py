@@ -3,8 +3,6 @@
 import json
 import random
 import shlex
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,7 +10,7 @@ import pytest
 
 from lab import dynamo, loopback, models, plugins
 from lab.workload import WORDS
-from tests.engines.calls import PATIENCE, Reply, call, figure, until
+from tests.engines.calls import call, figure, until
 from tests.engines.recipes.rig import Recipe, assert_chat_is_served
 from tests.engines.setups import running
 
@@ -25,7 +23,6 @@ SERVING = {"model": MODEL, "fork": True, "context": CONTEXT}
 ROUTES = ("completions", "chat/completions", "responses", "messages")
 AUDITED = ["--route=chat", "--workers=1"]
 AT_THE_GATEWAY = "kvfence audit http"
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def new_request(route="chat/completions", words=300):
@@ -39,14 +36,7 @@ def new_request(route="chat/completions", words=300):
 
 
 def post(url, route, body, headers):
-    headers = {"Content-Type": "application/json", **headers}
-    request = urllib.request.Request(f"{url}/v1/{route}", json.dumps(body).encode(), headers)
-    try:
-        with _OPENER.open(request, timeout=PATIENCE) as reply:
-            return Reply(reply.status, reply.read().decode())
-    except urllib.error.HTTPError as error:
-        with error:
-            return Reply(error.code, error.read().decode())
+    return call(f"{url}/v1/{route}", body, headers=headers)
 
 
 def hit(reply):

@@ -4,9 +4,7 @@ import pytest
 
 from kvfence.gateway.refusal import Refusal
 from kvfence.wire.messages import Route
-from tests.gateway.test_admission import Bound, learn, mock, sglang, stack  # noqa: F401
-
-# ruff: noqa: F811
+from tests.gateway.admission.examples import Bound, sglang
 
 
 async def admits(admission, tokens, **fields):
