@@ -11,10 +11,13 @@ import typer
 from typer.testing import CliRunner
 
 from kvfence.check.facts import Program, Role
+from kvfence.check.run import CheckOptions, run_check
 from kvfence.check.sources.live import PATHS, read_urls
 from kvfence.cli.gate import gate
 from kvfence.errors import InputError
 from tests.check.captures import capture
+
+POOL = "pool-below-context"
 
 
 def models(owner, **more):
@@ -174,6 +177,38 @@ def test_unreachable_or_silent(own_socket):
 )
 def test_gate(serve, routes, flags, status):
     assert run_gate(serve(routes).url, *flags) == status
+
+
+def paged(role, pool, context, page):
+    info = json.loads(sglang(role)["/server_info"])
+    info |= {"max_total_num_tokens": pool, "max_req_input_len": min(pool, context) - 6}
+    info |= {"context_length": context, "page_size": page, "internal_states": []}
+    return {"/server_info": json.dumps(info), "/v1/models": models("sglang", max_model_len=context)}
+
+
+@pytest.mark.parametrize(
+    ("node", "status", "verdict"),
+    [
+        (("prefill", 1024, 1024, 64), 1, "fail"),
+        (("prefill", 1024, 904, 64), 1, "fail"),  # accepts 897 tokens
+        (("prefill", 1024, 903, 64), 0, "pass"),
+        (("prefill", 1152, 1024, 64), 0, "pass"),
+        (("prefill", 1024, 1024, 1), 0, "pass"),
+        (("decode", 1024, 1024, 64), 0, "pass"),
+        (("prefill", 1024, 1024, None), 3, "inconclusive"),
+        (("prefill", 2048, 1024, None), 0, "pass"),
+    ],
+)
+def test_gate_and_check_agree_on_the_spare_page(serve, node, status, verdict):
+    url = serve(paged(*node)).url
+    found = [f.verdict for f in run_check(CheckOptions([url])).findings if f.id == POOL]
+    assert (run_gate(url), found) == (status, [verdict])
+
+
+@pytest.mark.parametrize(("asked", "status"), [("1024", 0), ("2048", 1)])
+def test_gate_fails_a_prefill_whose_own_context_is_below_decodes(serve, asked, status):
+    url = serve(paged("prefill", 8192, 1024, 1)).url
+    assert run_gate(url, "--context-length", asked) == status
 
 
 def test_gate_waits(serve, monkeypatch):

@@ -3,7 +3,14 @@
 import time
 
 from kvfence.check.facts import Node, Reading
-from kvfence.check.rules.helpers.pool import context_length, effective_pool
+from kvfence.check.rules.helpers.nodes import PAIR, role
+from kvfence.check.rules.helpers.pool import (
+    context_length,
+    effective_pool,
+    has_spare_page,
+    longest_prompt,
+    room_in_pages,
+)
 from kvfence.check.sources.live import ASK_AGAIN, read_urls
 from kvfence.check.views import joined
 from kvfence.errors import OutageError
@@ -52,6 +59,22 @@ def _compare(node: Node, asked: int) -> Outcome | None:
             f"fail: the pool holds {pool.most:,} tokens, below the context of {needed:,}: "
             "lower the context length or enlarge the pool"
         )
-    if own and pool.least >= needed:
+    if not own or pool.least < needed:
+        return None
+    if role(node) in PAIR and own.value < needed:
+        return ExitStatus.FAILED, (
+            f"fail: the node's context of {own.value:,} tokens is below the {needed:,} that "
+            "clients may send: give both halves of the pair one context length"
+        )
+    sent = longest_prompt(node, own.value)
+    if spare := has_spare_page(node, sent):
         return ExitStatus.CLEAN, f"pass: the pool holds the context of {needed:,} tokens"
-    return None
+    if spare is None or not pool.most:
+        return ExitStatus.INCONCLUSIVE, (
+            "unknown: the pool may lack a spare page, and /server_info did not give both sizes"
+        )
+    return ExitStatus.FAILED, (
+        f"fail: the node accepts {sent:,} tokens, but keeps a page of its pool spare and has room "
+        f"for {room_in_pages(node, pool.most):,}: enlarge the pool by two pages or lower the "
+        "context length"
+    )

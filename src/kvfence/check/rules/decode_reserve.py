@@ -15,12 +15,15 @@ from kvfence.check.rules.helpers.nodes import (
     role_unknown,
     sglang_in,
 )
-from kvfence.check.rules.helpers.pool import context_length, effective_pool, longest_sent
+from kvfence.check.rules.helpers.pool import (
+    LARGEST_PAGE,
+    context_length,
+    effective_pool,
+    longest_sent,
+)
 from kvfence.check.rules.helpers.settings import GET_LOG, number
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity
-
-_LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
 
 
 class ReserveEvidence(TypedDict):
@@ -55,7 +58,7 @@ def _judge(node: Node, limit: Fact[int] | None) -> Result:
     def room(tokens: int) -> int:
         return room_on_sglang_decode(tokens, reserved.value, page.value or 1)
 
-    if room(pool.least) - (_LARGEST_PAGE if page.unknown else 0) >= sent:
+    if room(pool.least) - (LARGEST_PAGE if page.unknown else 0) >= sent:
         return Pass(node, "The pool holds the longest prompt and the reserve.")
     if pool.most is None or room(pool.most) >= sent:
         summary = "The input gives only bounds on the size of the pool or of its pages."

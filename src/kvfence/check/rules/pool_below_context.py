@@ -13,6 +13,7 @@ from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, engines, gateway_
 from kvfence.check.rules.helpers.pool import (
     context_length,
     effective_pool,
+    has_spare_page,
     longest_prompt,
     longest_sent,
     room_in_pages,
@@ -141,15 +142,19 @@ def _not_short(node: Node, demand: _Demand) -> Result:
     return Pass(node, summary)
 
 
-def _short_of_a_page(node: Node, demand: _Demand) -> Fail | None:
+def _short_of_a_page(node: Node, demand: _Demand) -> Result | None:
     """A pool that holds the longest prompt, but not the spare page that prefill wants beside it."""
     pool, context = effective_pool(node), context_length(node)
-    if demand.guarded or not context or not pool.tokens:
+    if demand.guarded or not context:
         return None
-    sent = longest_sent(node, min(pool.tokens, context.value), demand.limit)
-    room = room_in_pages(node, pool.tokens)
-    if room is None or room >= sent:
+    sent = longest_sent(node, context.value, demand.limit)
+    if spare := has_spare_page(node, sent):
         return None
+    if spare is None or not pool.most:
+        summary = "The pool may lack a spare page: its size or the page's is not known exactly."
+        remedy = "Add the reply to `curl http://NODE/server_info`."
+        return Inconclusive(node, summary, remedy, [pool.at])
+    room = room_in_pages(node, pool.most)
     return Fail(
         node,
         f"The node accepts {sent:,} tokens, but keeps a page of its pool spare and has room for "
@@ -166,8 +171,8 @@ def _failure(node: Node, capacity: int, at: Position, demand: _Demand) -> Result
     admitted, part = longest_prompt(node, capacity), role(node)
     flag = "--max-model-len" if node.program is Program.VLLM else "--context-length"
     own = context_length(node)
-    room = room_in_pages(node, capacity) if not own or capacity < own.value else None
-    spare = max(0, admitted - room) if room is not None else 0
+    room = room_in_pages(node, capacity) if not own or capacity < own.value else capacity
+    spare = max(0, admitted - room)
     remedy = (
         f"Set {flag} to {capacity - spare} on every node, or make room for {sent.value} tokens "
         f"on this one, or set a gateway's max_input_tokens to {admitted - spare}."
@@ -224,7 +229,8 @@ RULE = Rule(
         the two roles differ in length.
 
         SGLang prefills in whole pages and keeps one spare. So with pages of many tokens, as
-        GLM-5's of 64, the longest prompts hang in a pool that only just holds them (medium).
+        GLM-5's of 64, the longest prompts hang in a pool that only just holds them (medium). Such a
+        pool is inconclusive if the page size is not known.
 
         The pool's size is read from `max_req_input_len`, or else from the log or metrics, counting
         decode context parallelism once. `--max-total-tokens` is only an upper bound: it can show a

@@ -1,14 +1,16 @@
 """How long a prompt a node can hold."""
 
+import sys
 from dataclasses import dataclass
 
 from kvfence.catalog import limits
 from kvfence.check.facts import Fact, Node, Position, Program, Role, Unresolved
 from kvfence.check.rules.helpers.nodes import role
-from kvfence.check.rules.helpers.settings import has, number, version
+from kvfence.check.rules.helpers.settings import number, version
 
 # Speculative and diffusion decoding take a few more tokens off that limit.
 _RESERVING = ("speculative_algorithm", "dllm_algorithm")
+LARGEST_PAGE = 256  # allowed for where the size is unknown, as its default goes by back end
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,20 @@ def longest_sent(node: Node, capacity: int, limit: Fact[int] | None) -> int:
     return min(accepted, limit.value) if limit else accepted
 
 
-def room_in_pages(node: Node, pool: int) -> int | None:
-    """The longest prompt that a node which prefills can schedule, if its page size is known."""
+def room_in_pages(node: Node, pool: int, *, unknown_page: int = 1) -> int:
+    """The longest prompt that a node can schedule. One that prefills keeps a page spare."""
+    if node.program is not Program.SGLANG or role(node) is Role.DECODE:
+        return pool
     page = _count(node, "page_size")
-    if node.program is not Program.SGLANG or role(node) is Role.DECODE or not page:
-        return None
-    return limits.room_on_sglang_prefill(pool, page.value)
+    return limits.room_on_sglang_prefill(pool, page.value if page else unknown_page)
+
+
+def has_spare_page(node: Node, sent: int) -> bool | None:
+    """Whether a prompt of `sent` tokens leaves that page. None if the input cannot tell."""
+    pool = effective_pool(node)
+    if room_in_pages(node, pool.least, unknown_page=LARGEST_PAGE) >= sent:
+        return True
+    return False if pool.most and room_in_pages(node, pool.most) < sent else None
 
 
 def _reported(node: Node) -> PoolBounds:
@@ -76,15 +86,12 @@ def _reported(node: Node) -> PoolBounds:
         return PoolBounds()
     if node.program is Program.VLLM:
         return PoolBounds(size.value, size.value, size.at)
-    # The flag is for one rank. So is the reported figure, until a release multiplies it itself.
-    counted = has(node, "pool-counts-dcp") if running else False
-    if counted:
-        return PoolBounds(size.value, size.value, size.at)
-    ranks = _count(node, "dcp_size")
-    whole = size.value * (ranks.value if ranks else 1)
-    least = (size.value if counted is None else whole) if running else 0
-    unresolved = (fact := node.flags.get("dcp_size")) and isinstance(fact.value, Unresolved)
-    return PoolBounds(least, None if unresolved else whole, size.at)
+    release = version(node) if running else None  # in every release, the flag is for one rank
+    ranks = fact.value if (fact := _count(node, "dcp_size")) else 1
+    unresolved = (flag := node.flags.get("dcp_size")) and isinstance(flag.value, Unresolved)
+    least = limits.whole_pool(size.value, ranks if release else 1, release) if running else 0
+    most = limits.whole_pool(size.value, sys.maxsize if unresolved else ranks, release)
+    return PoolBounds(least, most if most < sys.maxsize else None, size.at)
 
 
 def _count(node: Node, flag: str) -> Fact[int] | None:
