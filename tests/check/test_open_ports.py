@@ -2,13 +2,16 @@
 
 import pytest
 
+from tests.check.test_command import log
 from tests.check.test_deployments import (
     CACHE,
+    POOL,
     ROUTE,
     check,  # noqa: F401 (a fixture)
     compose,
     container,
     gateway,
+    router,
     service,
     verdicts,
     workload,
@@ -88,3 +91,92 @@ IMAGE, OPEN = "vllm/vllm-openai:v0.33.0", "vllm serve org/m --host 0.0.0.0"
 )
 def test_a_container_that_publishes_nothing_is_private(judge, manifest):
     assert judge({"a.yaml": manifest, "g.toml": gateway("http://e:8000")}) == ["pass"] * 2
+
+
+CREDITING = {
+    POOL: "prefill",
+    "decode-reserve": "decode",
+    "salt-dropped": "prefill",
+    CACHE: "prefill",
+}
+LIMIT = "max_input_tokens = 1000\n"
+HALVES = ("prefill", "decode")
+
+
+def half(role, host="127.0.0.1"):
+    port = 30001 + HALVES.index(role)
+    return f"sglang serve org/model --disaggregation-mode {role} --host {host} --port {port}"
+
+
+def scripted(router_host="127.0.0.1", decode_host="127.0.0.1"):
+    script = f"""#!/bin/sh
+pip install sglang==0.5.23 sglang-router==0.3.2
+{half("prefill")} &
+{half("decode", decode_host)} &
+sglang-router --host {router_host} --port 8000 --pd-disaggregation \\
+  --prefill http://127.0.0.1:30001 --decode http://127.0.0.1:30002
+"""
+    return {"run.sh": script, "g.toml": LOCAL + LIMIT}
+
+
+ROUTED = "--pd-disaggregation --prefill http://prefill:30001 --decode http://decode:30002"
+ENGINE_IMAGE = "lmsysorg/sglang:v0.5.23"
+
+
+def in_cluster(more=""):
+    pods = (workload(r, "prod", container(ENGINE_IMAGE, half(r, "0.0.0.0"))) for r in HALVES)
+    text = "".join(pods) + router("r", ROUTED) + service("r", "r") + more
+    return {"a.yaml": text, "g.toml": gateway("http://r.prod.svc:8000") + LIMIT}
+
+
+def composed(**more):
+    services = {r: {"image": ENGINE_IMAGE, "command": half(r, "0.0.0.0")} for r in HALVES}
+    services["r"] = {"image": "lightseekorg/smg:1.13.0", "command": f"smg launch {ROUTED}"}
+    return {"a.yaml": compose(**services, **more), "g.toml": gateway("http://r:8000") + LIMIT}
+
+
+def litellm(port):
+    params = f"{{model: hosted_vllm/m, api_base: 'http://127.0.0.1:{port}/v1'}}"
+    return {"config.yaml": f"model_list:\n  - litellm_params: {params}\n"}
+
+
+@pytest.fixture
+def on_pair(request):
+    """The verdicts on a pair whose pools hold only what the gateway lets through."""
+
+    def run(files, pool=2048):
+        logs = {f"{role}.log": log(role, pool, 4096, page_size=1) for role in HALVES}
+        report = request.getfixturevalue("check")(files | logs)
+        return [dict(verdicts(report, rule))[node] for rule, node in CREDITING.items()]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        scripted(router_host="0.0.0.0"),
+        scripted(decode_host="0.0.0.0"),
+        scripted() | litellm(8000),
+        in_cluster(service("public", "a-pod-that-is-not-given", type="LoadBalancer")),
+        composed(front={"image": "nginx", "ports": ["80:80"]}),
+    ],
+)
+def test_no_rule_passes_on_a_gateway_that_callers_may_go_round(on_pair, files):
+    assert on_pair(files) == ["inconclusive"] * 4
+
+
+@pytest.mark.parametrize(
+    "files", [scripted(), scripted() | litellm(8080), in_cluster(), composed()]
+)
+def test_a_gateway_that_is_the_only_way_in_is_credited(on_pair, files):
+    assert on_pair(files) == ["pass"] * 4
+
+
+def test_a_published_router_cancels_the_gateway(on_pair):
+    assert on_pair(in_cluster(service("public", "r", type="NodePort"))) == ["fail"] * 4
+
+
+def test_an_open_port_leaves_a_verdict_that_needs_no_gateway(on_pair):
+    assert on_pair(scripted("0.0.0.0"), pool=8192)[:2] == ["pass"] * 2
+    assert on_pair(scripted("0.0.0.0"), pool=512)[:2] == ["fail"] * 2

@@ -6,11 +6,11 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.catalog.limits import room_on_sglang_decode
 from kvfence.check.facts import Fact, Node, Role
-from kvfence.check.inventory import Inventory
+from kvfence.check.inventory import Deployment, Inventory
+from kvfence.check.rules.helpers.gateways import crediting_gateways, gateway_limit
 from kvfence.check.rules.helpers.guard import admits, guarded, is_on
 from kvfence.check.rules.helpers.nodes import (
     NO_DECODE,
-    gateway_limit,
     role,
     role_unknown,
     sglang_in,
@@ -32,18 +32,21 @@ class ReserveEvidence(TypedDict):
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
-    for deployment in inventory.deployments:
-        limit = gateway_limit(deployment)
-        for node in sglang_in(Inventory([deployment]), Role.DECODE):
-            if role(node) is not Role.DECODE:
-                yield role_unknown(node)
-            elif admits(node):
-                yield Pass(node, "The guard refuses a prompt that leaves no room.")
-            elif guarded(node) and is_on(node, "admission") is None:
-                summary = "A guard enforces, and only its log line says whether it does admission."
-                yield Inconclusive(node, summary, GET_LOG)
-            else:
-                yield _judge(node, limit)
+    return crediting_gateways(inventory, _decodes)
+
+
+def _decodes(deployment: Deployment, fronted: bool) -> Iterator[Result]:
+    limit = gateway_limit(deployment, fronted)
+    for node in sglang_in(Inventory([deployment]), Role.DECODE):
+        if role(node) is not Role.DECODE:
+            yield role_unknown(node)
+        elif admits(node):
+            yield Pass(node, "The guard refuses a prompt that leaves no room.")
+        elif guarded(node) and is_on(node, "admission") is None:
+            summary = "A guard enforces, and only its log line says whether it does admission."
+            yield Inconclusive(node, summary, GET_LOG)
+        else:
+            yield _judge(node, limit)
 
 
 def _judge(node: Node, limit: Fact[int] | None) -> Result:
@@ -86,8 +89,8 @@ RULE = Rule(
         `--num-reserved-decode-tokens`, 512 by default. It accepts longer prompts anyway, so if the
         pool only just holds the context, the longest prompts hang. Nothing leaks.
 
-        Behind a gateway, the longest prompt is its `max_input_tokens`. The rule passes if decode's
-        guard has admission on, since the guard refuses such a prompt.
+        Behind a gateway that callers cannot go round, the longest prompt is its `max_input_tokens`.
+        The rule passes if decode's guard has admission on, since the guard refuses such a prompt.
         """,
         remedy="Make decode's pool larger than the context by the reserve, or lower the reserve.",
         controls=("I&S-02",),

@@ -7,7 +7,8 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Doubt, Exposure, Node, Origin, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.nodes import NO_ENGINE, unknown_network
+from kvfence.check.rules.helpers.gateways import unknown_network
+from kvfence.check.rules.helpers.nodes import NO_ENGINE
 from kvfence.check.rules.helpers.settings import Setting, has, known_version, setting, switch
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
 from kvfence.findings import Severity

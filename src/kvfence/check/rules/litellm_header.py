@@ -1,16 +1,20 @@
 """LiteLLM lets a request's body overwrite the headers that it forwards."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import LiteLLMConfig, Node, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.litellm import ADD_CALLBACK, RUNS_IT, doubted, subject
+from kvfence.check.rules.helpers.litellm import (
+    ADD_CALLBACK,
+    RUNS_IT,
+    direct_address,
+    doubted,
+    listed,
+    subject,
+)
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule, Skipped
-from kvfence.errors import InputError
 from kvfence.findings import Severity
-from kvfence.wire.endpoint import Endpoint
 
 _FORGED = "A caller can set that header in a request's body, and take another tenant's salt."
 _FIX = (
@@ -30,21 +34,17 @@ def check(inventory: Inventory) -> Iterator[Result]:
         if header := node.flags.get("litellm_header"):
             summary = "The gateway takes a caller's identity from a header that LiteLLM forwards."
             yield Fail(node, f"{summary} {_FORGED}", _FIX, [header.at])
-    trusted, upstreams = _listed(gateways, "trusted_headers"), _listed(gateways, "upstreams")
+    trusted = listed(gateways, "trusted_headers")
     for config in inventory.litellm:
         if doubt := doubted(config):
             yield doubt
         elif config.callbacks:
-            yield _bound(config, upstreams)
+            yield _bound(config, gateways)
         else:
             yield _unbound(config, trusted, salted=inventory.salted)
 
 
-def _listed(gateways: list[Node], flag: str) -> set[str]:
-    return {item for node in gateways if flag in node.flags for item in node.flags[flag].value}
-
-
-def _bound(config: LiteLLMConfig, upstreams: set[str]) -> Result:
+def _bound(config: LiteLLMConfig, gateways: list[Node]) -> Result:
     node, (name, *others) = subject(config), config.callbacks
     if others:
         summary = "LiteLLM has both of kvfence's callbacks, and each undoes the other's work."
@@ -52,14 +52,12 @@ def _bound(config: LiteLLMConfig, upstreams: set[str]) -> Result:
     summary = f"{name} takes each request's tenant from its key."
     if name.endswith("alone"):
         return Pass(node, summary, untested=(RUNS_IT, "that the salt reaches the engine"))
-    for address in config.addresses:
-        with suppress(InputError):
-            if str(Endpoint.parse(address.value)) in upstreams:
-                summary = (
-                    "A model's api_base is a gateway's upstream, so its requests may go round the "
-                    "gateway. kvfence.litellm.before_gateway adds no salt itself."
-                )
-                return Inconclusive(node, summary, "Point api_base at the gateway.", [address.at])
+    if at := direct_address(config, gateways):
+        summary = (
+            "A model's api_base is a gateway's upstream, so its requests may go round the "
+            "gateway. kvfence.litellm.before_gateway adds no salt itself."
+        )
+        return Inconclusive(node, summary, "Point api_base at the gateway.", [at])
     return Pass(node, summary, untested=(RUNS_IT, "that each api_base is the gateway"))
 
 

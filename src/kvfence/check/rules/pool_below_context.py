@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypedDict
 
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Fact, Node, Position, Program, Role
 from kvfence.check.inventory import Deployment, Inventory
+from kvfence.check.rules.helpers.gateways import crediting_gateways, gateway_limit
 from kvfence.check.rules.helpers.guard_coverage import admits_for_both
-from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, engines, gateway_limit, role
+from kvfence.check.rules.helpers.nodes import NO_ENGINE, PAIR, engines, role
 from kvfence.check.rules.helpers.pool import (
     context_length,
     effective_pool,
@@ -51,7 +53,13 @@ class _Demand:
 
 def check(inventory: Inventory) -> Iterator[Result]:
     everywhere = {(node.program, role(node)) for node in engines(inventory)}
-    for nodes, demand in (part for whole in inventory.deployments for part in _parts(whole)):
+    return crediting_gateways(inventory, partial(_judge, everywhere=everywhere))
+
+
+def _judge(
+    deployment: Deployment, fronted: bool, *, everywhere: set[tuple[Program | None, Role | None]]
+) -> Iterator[Result]:
+    for nodes, demand in _parts(deployment, gateway_limit(deployment, fronted)):
         short = defaultdict(list)
         lacking = set(PAIR) - set(map(role, nodes))
         for node in nodes:
@@ -81,11 +89,11 @@ def _alone(result: Result, other_half_given: bool) -> Result:
     return Inconclusive(result.node, summary, remedy)
 
 
-def _parts(deployment: Deployment) -> Iterator[tuple[list[Node], _Demand]]:
+def _parts(deployment: Deployment, limit: Fact[int] | None) -> Iterator[tuple[list[Node], _Demand]]:
     """A single node shares no request with a pair, so neither sets the other's context."""
     for single in (False, True):
         nodes = [node for node in deployment.engines if (role(node) is Role.SINGLE) is single]
-        yield nodes, _demand(nodes, gateway_limit(deployment))
+        yield nodes, _demand(nodes, limit)
 
 
 def _demand(nodes: list[Node], limit: Fact[int] | None) -> _Demand:
@@ -236,8 +244,9 @@ RULE = Rule(
         decode context parallelism once. `--max-total-tokens` is only an upper bound: it can show a
         failure, but never a pass.
 
-        Behind a gateway, its `max_input_tokens` counts in place of the context. From SGLang 1.0.1,
-        also give that gateway its `nodes`, since prefill counts `max_tokens` against its pool.
+        Behind a gateway that callers cannot go round, its `max_input_tokens` counts in place of
+        the context. From SGLang 1.0.1, also give that gateway its `nodes`, since prefill counts
+        `max_tokens` against its pool.
         """,
         remedy="Lower the context on every node, enlarge the pool, or bound prompts at a "
         "gateway. Compare again after any change of weights, quantisation, parallelism or "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypedDict
 
 from packaging.version import Version
@@ -9,10 +10,10 @@ from packaging.version import Version
 from kvfence.catalog import engines as catalog
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Program
-from kvfence.check.inventory import Inventory
+from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.rules.helpers.caches import any_cache, tiers
+from kvfence.check.rules.helpers.gateways import crediting_gateways
 from kvfence.check.rules.helpers.guard import enforces, requires_salt, takes_salt_header
-from kvfence.check.rules.helpers.nodes import behind_gateway
 from kvfence.check.rules.helpers.routers import behaviour, title
 from kvfence.check.rules.helpers.settings import as_typed, has, known_version, label, version
 from kvfence.check.rules.rule import Fail, Inconclusive, Pass, Result, Rule
@@ -31,29 +32,32 @@ class LostSaltEvidence(TypedDict):
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
-    for deployment in inventory.deployments:
-        caching = [n for n in deployment.engines if n.program and any_cache(n).value is not False]
-        if not caching:
-            continue
-        # Either of these refuses a route on which the salt does not arrive.
-        proved = not any("skips_proof" in gateway.flags for gateway in deployment.gateways)
-        enforced = (behind_gateway(deployment) and proved) or all(map(requires_salt, caching))
-        relied_on = enforced or inventory.salted or bool(deployment.gateways)
-        sender = () if behind_gateway(deployment) else (_HEADER,)
-        for node in caching:
-            faults = [*_tiers(node, relied_on), *(_engine(node, enforced) if relied_on else ())]
-            yield from faults
-            if relied_on and not faults:
-                summary = "The engine and its cache tiers keep the salt."
-                untested = () if enforced else (_NO_FIELD[node.program or Program.SGLANG],)
-                by_header = sender if takes_salt_header(node) else ()
-                yield Pass(node, summary, untested=(*untested, *by_header))
-        for router in deployment.routers:
-            if _forwards_header(router) and all(map(takes_salt_header, caching)):
-                summary = f"The guard takes the salt from a header, which {title(router)} forwards."
-                yield Pass(router, summary, untested=sender)
-            else:
-                yield from _router(router, relied_on, enforced)
+    return crediting_gateways(inventory, partial(_judge, salted=inventory.salted))
+
+
+def _judge(deployment: Deployment, fronted: bool, *, salted: bool) -> Iterator[Result]:
+    caching = [n for n in deployment.engines if n.program and any_cache(n).value is not False]
+    if not caching:
+        return
+    # Either of these refuses a route on which the salt does not arrive.
+    proved = not any("skips_proof" in gateway.flags for gateway in deployment.gateways)
+    enforced = (fronted and proved) or all(map(requires_salt, caching))
+    relied_on = enforced or salted or bool(deployment.gateways)
+    sender = () if fronted else (_HEADER,)
+    for node in caching:
+        faults = [*_tiers(node, relied_on), *(_engine(node, enforced) if relied_on else ())]
+        yield from faults
+        if relied_on and not faults:
+            summary = "The engine and its cache tiers keep the salt."
+            untested = () if enforced else (_NO_FIELD[node.program or Program.SGLANG],)
+            by_header = sender if takes_salt_header(node) else ()
+            yield Pass(node, summary, untested=(*untested, *by_header))
+    for router in deployment.routers:
+        if _forwards_header(router) and all(map(takes_salt_header, caching)):
+            summary = f"The guard takes the salt from a header, which {title(router)} forwards."
+            yield Pass(router, summary, untested=sender)
+        else:
+            yield from _router(router, relied_on, enforced)
 
 
 def _forwards_header(router: Node) -> bool:

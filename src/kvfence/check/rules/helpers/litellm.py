@@ -1,7 +1,11 @@
 """What the rules on LiteLLM's configuration share."""
 
-from kvfence.check.facts import LiteLLMConfig, Node
+from contextlib import suppress
+
+from kvfence.check.facts import LiteLLMConfig, Node, Position
 from kvfence.check.rules.rule import Inconclusive, Result
+from kvfence.errors import InputError
+from kvfence.wire.endpoint import Endpoint
 
 ADD_CALLBACK = (
     "Under litellm_settings, set `callbacks: [kvfence.litellm.before_gateway]`, or "
@@ -12,6 +16,20 @@ RUNS_IT = "that LiteLLM runs with this configuration"
 
 def subject(config: LiteLLMConfig) -> Node:
     return Node(f"{config.at.file}:{config.at.line}", config.at, set())
+
+
+def listed(gateways: list[Node], flag: str) -> set[str]:
+    return {item for node in gateways if flag in node.flags for item in node.flags[flag].value}
+
+
+def direct_address(config: LiteLLMConfig, gateways: list[Node]) -> Position | None:
+    """Where a model's address is one of the gateways' upstreams."""
+    upstreams = listed(gateways, "upstreams")
+    for address in config.addresses:
+        with suppress(InputError):
+            if str(Endpoint.parse(address.value)) in upstreams:
+                return address.at
+    return None
 
 
 def doubted(config: LiteLLMConfig) -> Result | None:
