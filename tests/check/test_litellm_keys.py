@@ -1,10 +1,11 @@
-"""`secret-exposed` on LiteLLM's configuration."""
+"""`secret-exposed` on LiteLLM's configuration and environment."""
 
 import base64
 import json
 
 import pytest
 
+from tests.check.test_deployments import compose, obj, workload
 from tests.check.test_litellm_config import KEY, MODELS, judged  # noqa: F401
 
 
@@ -56,3 +57,66 @@ def test_what_is_only_named_like_a_key_passes(keys):
 def test_only_a_secret_may_hold_keys(keys, kind, field, text, verdict):
     store = {"apiVersion": "v1", "kind": kind, "metadata": {"name": "c"}, field: {"c.yaml": text}}
     assert keys(json.dumps(store)) == [verdict]
+
+
+IMAGE, MASTER = "ghcr.io/berriai/litellm:main-stable", "LITELLM_MASTER_KEY"
+
+
+def pod(name, value, image=IMAGE):
+    variable = {"name": name} | ({"value": value} if isinstance(value, str) else value)
+    return {"a.yaml": workload("proxy", "prod", {"image": image, "env": [variable]})}
+
+
+def composed(**fields):
+    return {"a.yaml": compose(proxy={"image": IMAGE, **fields})}
+
+
+def script(line):
+    return {"run.sh": f"#!/bin/sh\n{line}\nlitellm --config config.yaml\n"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pod(MASTER, f"sk-{KEY}"),
+        pod(MASTER, KEY, "acme/own"),
+        pod("DATABASE_URL", f"postgresql://u:{KEY}@$(HOST)/x"),
+        {"a.yaml": obj("ConfigMap", "c", "prod", data={MASTER: "${M}", "OPENAI_API_KEY": KEY})},
+        {"values.yaml": f"envVars:\n  LITELLM_SALT_KEY: {KEY}"},
+        composed(environment={MASTER: KEY}),
+        composed(environment=[f"OPENAI_API_KEY={KEY}"]),
+        composed(environment=[f"{MASTER}=${{{MASTER}:-{KEY}}}"]),
+        composed(entrypoint=["sh", "-c", f"{MASTER}={KEY} litellm"]),
+        script(f"export {MASTER}='sk-{KEY}'"),
+        script(f'export {MASTER}="{KEY}"; vllm serve org/m'),
+        script(f"docker run -e ANTHROPIC_API_KEY={KEY} {IMAGE}"),
+        {"proxy.service": f'[Service]\nEnvironment="{MASTER}={KEY}"\nExecStart=/bin/litellm'},
+        {"Dockerfile": f"FROM {IMAGE}\nENV {MASTER}={KEY}"},
+    ],
+)
+def test_a_key_in_the_environment_fails_with_no_configuration(keys, files):
+    assert sum(verdict.startswith("fail") for verdict in keys(files)) == 1
+
+
+def test_the_finding_gives_the_variables_line(keys):
+    assert keys(script(f"set -e\nexport {MASTER}={KEY}")) == ["fail:3"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pod(MASTER, {"valueFrom": {"secretKeyRef": {"name": "s", "key": "master"}}}),
+        pod(MASTER, "sk-$(SUFFIX)"),
+        pod("OPENAI_API_KEY", "none"),
+        pod("POSTGRES_PASSWORD", KEY, "postgres"),
+        {"a.yaml": obj("Secret", "s", "prod", stringData={MASTER: KEY})},
+        {"a.yaml": obj("SealedSecret", "s", "prod", spec={"encryptedData": {MASTER: KEY}})},
+        composed(environment=[MASTER, "A_API_KEY=${A:?set it}", "MAX_TOKEN=4096"]),
+        composed(env_file=".env") | {".env": f"{MASTER}={KEY}"},
+        script(f"export {MASTER}=sk-$(openssl rand -hex 16)"),
+        script(f'export {MASTER}="$1"  # not {MASTER}=sk-1234'),
+        script(f"grep '^{MASTER}=' .env | sed 's/{MASTER}=.*//'"),
+    ],
+)
+def test_an_environment_that_only_names_its_keys_passes(keys, files):
+    assert keys(files | {"config.yaml": SAFE}) == ["pass"]

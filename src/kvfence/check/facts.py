@@ -267,6 +267,7 @@ class Reading:
     # Programs that no rule judges, but through which requests may reach a node.
     others: list[Node] = field(default_factory=list)
     litellm: list[LiteLLMConfig] = field(default_factory=list)
+    written_keys: list[Fact[str]] = field(default_factory=list)  # LiteLLM's variables, by name
 
     def mark_unread(
         self, at: Position, problem: str, remedy: str, *, may_be_log: bool = False
@@ -278,6 +279,7 @@ class Reading:
         self.nodes += part.nodes
         self.others += part.others
         self.litellm += part.litellm
+        self.written_keys += part.written_keys
         self.unread += part.unread
         self.secrets |= part.secrets
         self.supporting |= part.supporting

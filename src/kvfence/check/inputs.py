@@ -10,17 +10,19 @@ from itertools import chain
 from pathlib import Path
 
 from kvfence.check.bulk import may_matter, without_data, without_schemas
-from kvfence.check.facts import Position, Reading, UnreadInput
+from kvfence.check.facts import Origin, Position, Reading, UnreadInput
 from kvfence.check.pasted import describes_a_node, misleading, unwrapped
 from kvfence.check.sources.env_dump import assigned_names, read_env
 from kvfence.check.sources.gateway_config import read_gateway_config
 from kvfence.check.sources.litellm import has_settings
+from kvfence.check.sources.litellm.environment import keys_in_script
 from kvfence.check.sources.log import looks_like_log, read_log
 from kvfence.check.sources.log.prose import is_saved_log
 from kvfence.check.sources.manifest import read_manifests
 from kvfence.check.sources.metrics import read_metrics
 from kvfence.check.sources.server_info import read_reply
 from kvfence.check.sources.shell import read_script
+from kvfence.check.sources.shell.dockerfile import is_dockerfile
 from kvfence.check.sources.source import STDIN
 from kvfence.check.sources.words import Files
 from kvfence.check.streams import BLOCK_BYTES, InputBlocks, as_stream
@@ -148,7 +150,7 @@ class _Reader:
             elif why := self._expected.get(name):
                 remedy = "Give a log from its start-up on, a launch command or a manifest."
                 self._mark_unread(name, f"{name} {why}.", remedy)
-            else:
+            elif not reading.written_keys:
                 ignored.append(name)
             whole.absorb(reading)
         return whole, ignored
@@ -207,6 +209,8 @@ class _Reader:
         reading = self._readings[name]
         if not (reading.nodes or reading.unread):
             self._report_saved_log(name, [text.encode()])
+        if "litellm" in text.lower() and _is_script(name, text, reading):
+            reading.written_keys += keys_in_script(name, text)
         if has_settings(text):
             problem = f"{name} has LiteLLM's settings, in a form that kvfence cannot read."
             self._mark_unread(name, problem, "Give LiteLLM's config.yaml as a file of its own.")
@@ -261,6 +265,13 @@ def _is_joined(text: str) -> bool:
     first, _, rest = text.strip().partition("\n")
     hides = first.startswith("#!") or ("#" in first and not rest)
     return hides and describes_a_node(first.replace("#", " "))
+
+
+def _is_script(name: str, text: str, reading: Reading) -> bool:
+    """Whether it starts programs. A .env file or a dump of variables is where keys belong."""
+    launches = any(Origin.DECLARED in node.origins for node in reading.nodes)
+    shaped = text.startswith("#!") or "\nExecStart=" in text or is_dockerfile(text)
+    return launches or shaped or name.endswith(".sh")
 
 
 def _is_yaml(name: str) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvfence.catalog.advisories import Catalogue, built_in
-from kvfence.check.facts import LiteLLMConfig, Node, UnreadInput
+from kvfence.check.facts import Fact, LiteLLMConfig, Node, UnreadInput
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Inventory:
     salted: bool = False
     catalogue: Catalogue = field(default_factory=built_in)
     litellm: list[LiteLLMConfig] = field(default_factory=list)
+    written_keys: list[Fact[str]] = field(default_factory=list)  # LiteLLM's variables, by name
 
     @property
     def nodes(self) -> list[Node]:

@@ -87,8 +87,8 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
     inventory = merge(reading.nodes, versions, options.salted, reading.others)
     inventory.unread += reading.unread
     inventory.catalogue = catalogue
-    inventory.litellm = reading.litellm
-    if not inventory.nodes and not inventory.litellm:
+    inventory.litellm, inventory.written_keys = reading.litellm, reading.written_keys
+    if not (inventory.nodes or inventory.litellm or inventory.written_keys):
         why = " ".join(map(_told, inventory.unread[:3]))
         raise InputError(redactor.text(f"found no SGLang or vLLM node. {why}".strip()))
     findings = [*judge(inventory), *capacity_drift(inventory, options.baseline)]

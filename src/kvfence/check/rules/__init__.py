@@ -22,7 +22,7 @@ FLAGS = [
 
 def judge(inventory: Inventory, only: Iterable[str] = ()) -> list[Finding]:
     """The findings of every rule, or of those named in `only`."""
-    if not (inventory.nodes or inventory.unread or inventory.litellm):
+    if not (inventory.nodes or inventory.unread or inventory.litellm or inventory.written_keys):
         summary, remedy = "The inputs describe no node.", "Give an engine's manifest, log or URL."
         return [RULES["unread-input"].finding(Verdict.INCONCLUSIVE, WHOLE, summary, remedy)]
     return [finding for id in tuple(only) or RULES for finding in RULES[id].run(inventory)]

@@ -10,6 +10,7 @@ from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.litellm import subject
 from kvfence.check.rules.helpers.settings import as_typed, has, setting
 from kvfence.check.rules.rule import Fail, Pass, Result, Rule
+from kvfence.check.topology.grouping import grouped
 from kvfence.findings import Severity
 
 _FLAGS = ("api_key", "admin_api_key", "tenant_api_key", "hf_token", "ssl_keyfile_password")
@@ -47,6 +48,10 @@ def check(inventory: Inventory) -> Iterator[Result]:
             yield _failure(subject(config), written, _FROM_ENVIRONMENT)
         elif not config.doubt:
             yield Pass(subject(config), "No key is written out in the input.")
+    for keys in grouped(inventory.written_keys, lambda key: key.at.file).values():
+        at = keys[0].at
+        found = [(key.value, key.at) for key in keys]
+        yield _failure(Node(f"{at.file}:{at.line}", at, set()), found, _FROM_SECRET)
 
 
 def _literals(node: Node) -> Iterator[tuple[str, Position]]:
@@ -91,7 +96,8 @@ RULE = Rule(
 
         In LiteLLM's configuration it reads `master_key`, each `api_key`, other keys, tokens and
         passwords, `Authorization` headers and a URL's password. `os.environ/NAME`, a placeholder
-        such as `none`, and a configuration inside a Secret pass.
+        such as `none`, and a configuration inside a Secret pass. It reads the same from LiteLLM's
+        variables, such as `LITELLM_MASTER_KEY`, in a manifest, a ConfigMap or a script.
         """,
         remedy="Rotate the key, take it from a secret store, and restrict the logs that hold the "
         "old one.",

@@ -1,7 +1,7 @@
 """The configuration of LiteLLM's proxy, wherever it stands in a file.
 
 `includes` merges its files as LiteLLM does, and `settings` takes from the result what bears on
-tenants. `keys` finds the keys that are written out.
+tenants. `keys` finds the keys that are written out in it, and `environment` those in its variables.
 """
 
 import os
@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvfence.check.facts import LiteLLMConfig, Position, Reading
+from kvfence.check.sources.litellm.environment import keys_in_manifest
 from kvfence.check.sources.litellm.includes import File, Finder, Merged, beside, in_store, merge
 from kvfence.check.sources.litellm.keys import written_keys
 from kvfence.check.sources.litellm.settings import is_config, place, read_settings, secrets_of
@@ -47,6 +48,8 @@ def read_litellm(
     files = {os.path.realpath(name): File(name, t[0]) for name, t in documents.items() if t}
     found: list[tuple[str, Merged]] = []
     for name, trees in documents.items():
+        if trees and "litellm" in trees[0].source.text.lower():
+            readings[name].written_keys += (key for t in trees for key in keys_in_manifest(t))
         if not trees or not any(word in trees[0].source.text for word in _WORDS):
             continue
         for tree in trees:

@@ -29,12 +29,13 @@ def written_keys(part: Tree) -> Iterator[Fact[str]]:
     """The name of each setting that holds a key or password itself. No value is kept."""
     for tree in part.walk():
         for name, value in tree.fields.items():
-            if _is_written(_credential(name, value.text.strip())):
+            if is_written(credential(name, value.text.strip())):
                 shown = name[-_LONGEST_NAME:]
                 yield Fact(shown, place(value, shown))
 
 
-def _credential(name: str, text: str) -> str:
+def credential(name: str, text: str) -> str:
+    """The part of a setting's value that is a key or password, if any."""
     if url := _URL_PASSWORD.match(text):
         return url[1]
     if name == "vertex_credentials":  # a file's path, or else its content
@@ -44,5 +45,5 @@ def _credential(name: str, text: str) -> str:
     return _SCHEME.sub("", text) if named else ""
 
 
-def _is_written(text: str) -> bool:
+def is_written(text: str) -> bool:
     return bool(text) and not (_REFERENCE.match(text) or _PLACEHOLDER.fullmatch(text))
