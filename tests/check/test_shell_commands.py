@@ -35,7 +35,7 @@ def flags(text, **files):
         ("nohup $PY -m vllm.entrypoints.openai.api_server > log 2>&1 &", Program.VLLM),
         ("ssh gpu1 'cd /srv && vllm serve m'", Program.VLLM),
         ("srun -N1 tini -- bash -lc 'python -m dynamo.sglang'", Program.SGLANG),
-        ("python -m dynamo.frontend", Program.OTHER_ROUTER),
+        ("python -m dynamo.frontend", Program.DYNAMO),
         ("smg launch --port 1", Program.OTHER_ROUTER),
         ("python -m smg.launch_router", Program.SMG),
         ("docker run lmsysorg/sglang-router:v0.3.2 smg launch", Program.SGLANG_ROUTER),

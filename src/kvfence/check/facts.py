@@ -49,7 +49,8 @@ class Program(StrEnum):
     SGLANG_ROUTER = "sglang-router"
     SMG = "smg"
     VLLM_ROUTER = "vllm-router"
-    OTHER_ROUTER = "router"  # Dynamo's front end, llm-d's sidecar and the like
+    DYNAMO = "dynamo"  # its front end
+    OTHER_ROUTER = "router"  # llm-d's sidecar and the like
     GATEWAY = "kvfence-gateway"
 
     @property

@@ -130,7 +130,8 @@ def _describe(node: Node) -> dict[str, Any]:
     facts = ("version", "model", "context_length")
     return {
         "name": node.name,
-        "program": node.program,
+        # Saved reports know Dynamo's front end as a router, and `diff` matches nodes by this.
+        "program": Program.OTHER_ROUTER if node.program is Program.DYNAMO else node.program,
         "role": role(node),
         **{name: fact.value if (fact := getattr(node, name)) else None for name in facts},
         "version_presumed": isinstance(node.version, Presumed),

@@ -21,6 +21,11 @@ from kvfence.findings import Severity
 
 _TEST = "Test it with two accounts: `kvfence audit URL --salted --probe prefix-sharing`."
 _HEADER = "that your proxy sends the salt as x-request-id-kvfence, and removes a caller's own"
+_OUTRANKED = "a caller's x-tenant-id header or nvext.cache_salt outranks cache_salt"
+_FOR_DYNAMO = (
+    'Let only `kvfence gateway` reach it, with salt_header = "x-tenant-id". If your own proxy '
+    "overwrites that header with the salt, waive this."
+)
 _NO_FIELD = {
     Program.SGLANG: "embeddings and /api/generate, which take no salt: keep tenants from them",
     Program.VLLM: "audio, realtime and /cohere/v2/chat, which take no salt: keep tenants from them",
@@ -53,11 +58,42 @@ def _judge(deployment: Deployment, fronted: bool, *, salted: bool) -> Iterator[R
             by_header = sender if takes_salt_header(node) else ()
             yield Pass(node, summary, untested=(*untested, *by_header))
     for router in deployment.routers:
-        if _forwards_header(router) and all(map(takes_salt_header, caching)):
+        if router.program is Program.DYNAMO and not (fronted and proved):
+            sent = all("salts_tenant_header" in each.flags for each in deployment.gateways)
+            yield from _dynamo(router, caching, relied_on, by_header=fronted and sent)
+        elif _forwards_header(router) and all(map(takes_salt_header, caching)):
             summary = f"The guard takes the salt from a header, which {title(router)} forwards."
             yield Pass(router, summary, untested=sender)
         else:
             yield from _router(router, relied_on, enforced)
+
+
+def _dynamo(
+    router: Node, caching: list[Node], relied_on: bool, *, by_header: bool
+) -> Iterator[Result]:
+    """Its front end, where no gateway proves the salt. It was measured only before vLLM."""
+    known, name = behaviour(router), title(router)
+    other_processor = "dyn_chat_processor" in router.flags or "DYN_CHAT_PROCESSOR" in router.env
+    measured = not other_processor and all(node.program is Program.VLLM for node in caching)
+    if not (known and known.drops and measured) or (by_header and not router.all_flags):
+        summary = f"It is not known whether {name} keeps the salt with these workers and flags."
+        remedy = f"{_TEST} If its version is unknown, give --engine-version dynamo=RELEASE."
+        yield from [Inconclusive(router, summary, remedy)] if relied_on else ()
+    elif by_header:
+        yield Pass(router, f"The gateway sends the salt as x-tenant-id, which {name} puts first.")
+    elif all(map(requires_salt, caching)):
+        summary = f"The guard refuses a request that loses its salt, but on {name} {_OUTRANKED}."
+        yield Inconclusive(router, summary, _FOR_DYNAMO)
+    else:
+        yield Fail(
+            router,
+            f"On {', '.join(known.drops)}, {name} drops cache_salt with no error. On every "
+            f"route, {_OUTRANKED}.",
+            _FOR_DYNAMO,
+            [router.version.at if router.version else None],
+            None if relied_on else Severity.MEDIUM,
+            evidence=LostSaltEvidence(routes=list(known.drops)),
+        )
 
 
 def _forwards_header(router: Node) -> bool:
@@ -159,6 +195,11 @@ RULE = Rule(
         drops it on chat, responses and `/generate`. SGLang ignores it on `/v1/messages` before
         1.0.1, in HiCache storage before 0.5.20, in LMCache before 0.5.21 and in FlexKV. On vLLM,
         LMCacheConnectorV1, HF3FSKVConnector and ExampleConnector drop it.
+
+        Dynamo 1.6.1 with vLLM workers drops it on responses and messages, and lets a caller's
+        `x-tenant-id` or `nvext.cache_salt` outrank it. A gateway clears that by its tests, or by
+        `salt_header = "x-tenant-id"`; a guard alone does not. Without a gateway's tests, other
+        releases, other workers and `--dyn-chat-processor` are inconclusive.
 
         A gateway tests that the salt works on each route, and a guard can refuse a request without
         one. With its `salt_header` check on every node that caches, the guard takes the salt from a

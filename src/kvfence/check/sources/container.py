@@ -17,7 +17,7 @@ from kvfence.check.facts import (
     Unresolved,
 )
 from kvfence.check.sources.gateway_config import add_mounted_config
-from kvfence.check.sources.programs import is_other_image
+from kvfence.check.sources.programs import image_version, is_other_image
 from kvfence.check.sources.proxies import possible_proxy
 from kvfence.check.sources.shell.launch import LAUNCH, unreadable
 from kvfence.check.sources.shell.run import read_command
@@ -218,6 +218,8 @@ def is_chore(script: str) -> bool:
 
 def bare_router(container: Container) -> Node:
     router = Node.router(container.name, container.at, Origin.DECLARED)
+    if release := image_version(container.image, Program.DYNAMO):
+        router = replace(router, program=Program.DYNAMO, version=release, env=container.env)
     published = _published(router, container)
     return replace(
         router, image=container.image, placement=container.placement, published=published

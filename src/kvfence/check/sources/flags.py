@@ -50,7 +50,8 @@ def table_for(program: Program) -> FlagTable:
         if flag.program is program and not flag.name.isupper()
     }
     kinds = declared | table.kinds
-    if program is Program.OTHER_ROUTER:  # one router's switch takes a value in another
+    if program in (Program.OTHER_ROUTER, Program.DYNAMO):
+        # One router's switch takes a value in another.
         kinds = {name: kind for name, kind in kinds.items() if kind is not FlagKind.SWITCH}
     return replace(table, kinds=kinds)
 

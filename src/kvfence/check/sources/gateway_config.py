@@ -46,6 +46,8 @@ def read_gateway_config(name: str, text: str) -> Reading:
     node.flags["upstreams"] = Fact([str(endpoint) for endpoint in endpoints], where("url"))
     if any(upstream.get("verify_salt") is False for upstream in upstreams):
         node.flags["skips_proof"] = Fact(True, where("verify_salt", "false"))
+    if all(upstream.get("salt_header") == "x-tenant-id" for upstream in upstreams):
+        node.flags["salts_tenant_header"] = Fact(True, where("salt_header"))
     proxy = config.get("trusted_proxy")
     if isinstance(proxy, dict):
         proxy.setdefault("tenant_header", "x-tenant-id")

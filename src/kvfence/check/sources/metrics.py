@@ -35,7 +35,7 @@ _ROUTERS = {
     "sgl_router_": Program.SGLANG_ROUTER,
     "vllm_router_": Program.VLLM_ROUTER,
     "smg_": Program.OTHER_ROUTER,  # smg's, and also sglang-router 0.3's
-    "dynamo_frontend_": Program.OTHER_ROUTER,
+    "dynamo_frontend_": Program.DYNAMO,
 }
 # Some collectors turn the colon into an underscore.
 _WANTED = re.compile(

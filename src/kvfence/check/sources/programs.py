@@ -15,7 +15,7 @@ _MODULES = {
     "vllm.entrypoints.api_server": Program.VLLM,
     "vllm.entrypoints.cli.main serve": Program.VLLM,
     "dynamo.vllm": Program.VLLM,
-    "dynamo.frontend": Program.OTHER_ROUTER,
+    "dynamo.frontend": Program.DYNAMO,
     "sglang_router.launch_router": Program.SGLANG_ROUTER,
     "sglang.srt.disaggregation.mini_lb": Program.SGLANG_ROUTER,
     "smg.launch_router": Program.SMG,
@@ -53,6 +53,7 @@ _OWN_IMAGES = {
     Program.SGLANG_ROUTER: r"lmsysorg[/_-](sglang-router|sgl-model-gateway)",
     Program.SMG: r"lightseekorg/smg",
     Program.VLLM_ROUTER: r"vllm[/_-]vllm-router",
+    Program.DYNAMO: r"ai-dynamo/(\w+-runtime|dynamo-frontend)",
 }
 # A word in the name of a mirror's or a fork's image.
 _NAMED_AFTER = {
@@ -61,6 +62,7 @@ _NAMED_AFTER = {
     Program.SGLANG_ROUTER: r"(?:sglang|sgl)[-_]router|sgl-model-gateway",
     Program.SMG: r"smg",
     Program.VLLM_ROUTER: r"vllm[-_]router",
+    Program.DYNAMO: r"dynamo",
 }
 # Products that hold an engine, and are tagged with release numbers of their own.
 _OTHER_PRODUCT = re.compile(
@@ -74,7 +76,9 @@ _NO_ENGINE = re.compile(
 _ENGINE_NAME = re.compile(r"sglang|vllm|\bsgl\b|llm-d-(?:cuda|rocm|xpu|cpu|aws|hpu|dev)")
 RELEASE = r"\d{1,4}\.\d{1,4}\.\d{1,4}(?:\.\d{1,4})?(?:\.?(?:post|rc)\d{1,4})?"
 _PYTHON = re.compile(r"python[\d.]*")
-_REQUIREMENT = re.compile(r"((?:sglang|vllm)(?:[-_]router)?|smg)(?:\[[^]]*\])?([=<>~!@ ].*)?")
+_REQUIREMENT = re.compile(
+    r"((?:sglang|vllm)(?:[-_]router)?|smg|ai[-_]dynamo)(?:\[[^]]*\])?([=<>~!@ ].*)?"
+)
 
 
 def base_name(word: Word) -> str:
@@ -174,5 +178,6 @@ def pinned(words: Sequence[Word]) -> dict[str, Fact[str] | None]:
         if found := _REQUIREMENT.fullmatch(text):
             release = re.fullmatch(rf"==({RELEASE})(?:\+\w+)?", found[2] or "")
             if release or found[2] or {"-U", "--upgrade"} & set(texts):
-                pins[found[1].replace("_", "-")] = Fact(release[1], word.at) if release else None
+                program = found[1].replace("_", "-").removeprefix("ai-")
+                pins[program] = Fact(release[1], word.at) if release else None
     return pins

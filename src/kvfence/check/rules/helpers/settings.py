@@ -14,7 +14,7 @@ from kvfence.check.rules.rule import Inconclusive, Result
 
 GET_ENV = "Add the node's manifest, or its environment: `kubectl exec POD -- env > POD.env`."
 GET_LOG = "Add the node's log from its start: `kubectl logs POD > POD.log`."
-_TITLES = {Program.SGLANG: "SGLang", Program.VLLM: "vLLM"}
+_TITLES = {Program.SGLANG: "SGLang", Program.VLLM: "vLLM", Program.DYNAMO: "Dynamo"}
 _WORDS = {
     **dict.fromkeys(("true", "1", "yes", "y"), True),
     **dict.fromkeys(("false", "0", "no", "n"), False),
