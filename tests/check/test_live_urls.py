@@ -205,6 +205,11 @@ def test_gate_and_check_agree_on_the_spare_page(serve, node, status, verdict):
     assert (run_gate(url), found) == (status, [verdict])
 
 
+def test_the_simulator_needs_no_spare_page(serve):
+    info = {"disaggregation_mode": "both", "context_length": 1024, "max_req_input_len": 1018}
+    assert run_gate(serve({"/server_info": json.dumps(info)}).url) == 0
+
+
 @pytest.mark.parametrize(("asked", "status"), [("1024", 0), ("2048", 1)])
 def test_gate_fails_a_prefill_whose_own_context_is_below_decodes(serve, asked, status):
     url = serve(paged("prefill", 8192, 1024, 1)).url

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvfence.catalog import limits
 from kvfence.check.facts import Fact, Node, Position, Program, Role, Unresolved
 from kvfence.check.rules.helpers.nodes import role
-from kvfence.check.rules.helpers.settings import number, version
+from kvfence.check.rules.helpers.settings import number, setting, version
 
 # Speculative and diffusion decoding take a few more tokens off that limit.
 _RESERVING = ("speculative_algorithm", "dllm_algorithm")
@@ -65,7 +65,8 @@ def longest_sent(node: Node, capacity: int, limit: Fact[int] | None) -> int:
 
 def room_in_pages(node: Node, pool: int, *, unknown_page: int = 1) -> int:
     """The longest prompt that a node can schedule. One that prefills keeps a page spare."""
-    if node.program is not Program.SGLANG or role(node) is Role.DECODE:
+    simulated = setting(node, "disaggregation_mode").value == "both"  # it keeps none
+    if node.program is not Program.SGLANG or role(node) is Role.DECODE or simulated:
         return pool
     page = _count(node, "page_size")
     return limits.room_on_sglang_prefill(pool, page.value if page else unknown_page)
