@@ -22,9 +22,10 @@ python -m dynamo.frontend --http-host 127.0.0.1 {flags}
     }
 
 
-def composed(image=IMAGE):
+def composed(image=IMAGE, **more):
     commands = {"front": "python -m dynamo.frontend", "worker": "python -m dynamo.vllm --model m"}
-    return {"a.yaml": compose(**{n: {"image": image, "command": c} for n, c in commands.items()})}
+    services = {n: {"image": image, "command": c, **more} for n, c in commands.items()}
+    return {"a.yaml": compose(**services)}
 
 
 def graph():
@@ -84,6 +85,12 @@ def test_a_gateway_that_proves_the_salt_or_sends_the_header_passes(front_end, se
 )
 def test_what_was_not_measured_is_inconclusive(front_end, files):
     assert front_end(files).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("more", "verdict"), [({}, "pass"), ({"env_file": "x"}, "inconclusive")])
+def test_the_header_counts_only_if_the_environment_is_known(front_end, more, verdict):
+    settings = {"g.toml": BY_HEADER.replace("127.0.0.1", "front")}
+    assert front_end(composed(**more) | settings).verdict == verdict
 
 
 @pytest.mark.parametrize(("program", "verdict"), [("dynamo", "inconclusive"), ("smg", "pass")])

@@ -75,7 +75,8 @@ def _dynamo(
     known, name = behaviour(router), title(router)
     other_processor = "dyn_chat_processor" in router.flags or "DYN_CHAT_PROCESSOR" in router.env
     measured = not other_processor and all(node.program is Program.VLLM for node in caching)
-    if not (known and known.drops and measured) or (by_header and not router.all_flags):
+    seen_whole = router.all_flags and router.all_env
+    if not (known and known.drops and measured) or (by_header and not seen_whole):
         summary = f"It is not known whether {name} keeps the salt with these workers and flags."
         remedy = f"{_TEST} If its version is unknown, give --engine-version dynamo=RELEASE."
         yield from [Inconclusive(router, summary, remedy)] if relied_on else ()
