@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from kvfence.check.run import CheckOptions, run_check
 from tests.check.test_deployments import compose, obj, workload
 from tests.check.test_litellm_config import KEY, MODELS, judged  # noqa: F401
 
@@ -92,6 +93,28 @@ def script(line):
         script(f"docker run -e ANTHROPIC_API_KEY={KEY} {IMAGE}"),
         {"proxy.service": f'[Service]\nEnvironment="{MASTER}={KEY}"\nExecStart=/bin/litellm'},
         {"Dockerfile": f"FROM {IMAGE}\nENV {MASTER}={KEY}"},
+        {"Dockerfile": f"FROM {IMAGE}\nENV {MASTER} {KEY}"},
+        {"override.conf": f"[Service]\nEnvironment={MASTER}={KEY}"},
+        {"start": f"export {MASTER}={KEY}\nlitellm --port 4000"},
+        script(f': "${{{MASTER}:={KEY}}}"'),
+        script(f'export {MASTER}="${{A:-${{B:-{KEY}}}}}"'),
+        script(f"export UI_PASSWORD='#{KEY}'"),
+        script(f"export UI_PASSWORD='${KEY}'"),
+        script(f"export AWS_SECRET_ACCESS_KEY=/{KEY}+"),
+        script(f"export AZURE_OPENAI_KEY=sk-{KEY}"),
+        script(f'export DATABASE_URL="postgresql://u:a&{KEY}@db/x"'),
+        script(f'echo "step #1"; export {MASTER}={KEY}'),
+        script(f'docker run -e "A_TOKEN=none" -e "{MASTER}={KEY}" {IMAGE}'),
+        script(f"vllm serve org/m & AUTHORIZATION={KEY} litellm"),
+        pod("UI_PASSWORD", f"a${KEY}"),
+        pod("UI_PASSWORD", "84629175"),
+        pod("DATABASE_URL", f"postgresql://db/x?user=u&password={KEY}"),
+        pod("DATABASE_URL", f"postgresql://me@server:{KEY}@db/x"),
+        pod("OPENAI_API_KEY", KEY, "acme/litellm-proxy:1"),
+        {"values.yaml": f"image: {{repository: {IMAGE}}}\nmasterkey: {KEY}"},
+        {"a.yaml": obj("ConfigMap", "c", "prod", data={".env": f"{MASTER}={KEY}"})},
+        {"kustomization.yaml": f"configMapGenerator: [{{name: c, literals: [{MASTER}={KEY}]}}]"},
+        {"a.yaml": obj("Application", "a", "prod", helm={"values": f"env:\n {MASTER}: {KEY}"})},
     ],
 )
 def test_a_key_in_the_environment_fails_with_no_configuration(keys, files):
@@ -115,8 +138,40 @@ def test_the_finding_gives_the_variables_line(keys):
         composed(env_file=".env") | {".env": f"{MASTER}={KEY}"},
         script(f"export {MASTER}=sk-$(openssl rand -hex 16)"),
         script(f'export {MASTER}="$1"  # not {MASTER}=sk-1234'),
+        script(f'export {MASTER}="sk-""$SUFFIX"'),
+        script(f"export {MASTER}='$TEMPLATED'"),
+        script(f"printf '{MASTER}=sk-%s' $(openssl rand -hex 16) > .env"),
+        script(f'echo "set {MASTER}=sk-<your key> first"'),
+        script(f'docker run -e "A_TOKEN=none" -e "{MASTER}=$M" {IMAGE}'),
+        script("DB_SECRET=prod-db\naws secretsmanager get-secret-value --secret-id $DB_SECRET"),
+        script(f"gcloud run deploy litellm --set-secrets {MASTER}=master-key:latest"),
+        {"a.service": f"[Service]\n;Environment={MASTER}=sk-1234\nExecStart=/bin/litellm"},
+        composed(environment={"DATABASE_URL": "postgresql://${USER:?}@db/x"}),
+        composed(environment={"DATABASE_URL": "postgresql://u@db:5432/x", "LITELLM_LOG": "INFO"}),
+        *(pod(MASTER, store) for store in ("vault:secret/a#b", "op://a/b/c", "/run/secrets/a")),
         script(f"grep '^{MASTER}=' .env | sed 's/{MASTER}=.*//'"),
     ],
 )
 def test_an_environment_that_only_names_its_keys_passes(keys, files):
     assert keys(files | {"config.yaml": SAFE}) == ["pass"]
+
+
+def waived(tmp_path, text, subject):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/run.sh").write_text(f"#!/bin/sh\n{text}\nlitellm\n")
+    waivers = tmp_path / "waivers.toml"
+    waivers.write_text(
+        f'[[waiver]]\nid = "secret-exposed"\nreason = "r"\nexpires = 2999-01-01\n'
+        f'subject = "{subject}"'
+    )
+    report = run_check(CheckOptions([str(tmp_path / "in")], waivers=waivers))
+    return {finding.id for finding in report.findings if finding.is_open}
+
+
+def test_an_engines_waiver_still_covers_its_key_beside_litellm(tmp_path):
+    text = f"export HF_TOKEN={KEY}\nvllm serve org/m &"
+    assert "secret-exposed" not in waived(tmp_path, text, "*/run.sh")
+
+
+def test_a_waived_key_with_no_engine_is_no_clean_result(tmp_path):
+    assert waived(tmp_path, f"export {MASTER}={KEY}", "*/run.sh (LiteLLM)") == {"unread-input"}

@@ -7,6 +7,7 @@ from tests.check.test_deployments import (
     CACHE,
     POOL,
     ROUTE,
+    VLLM,
     check,  # noqa: F401 (a fixture)
     compose,
     container,
@@ -135,9 +136,16 @@ def composed(**more):
     return {"a.yaml": compose(**services, **more), "g.toml": gateway("http://r:8000") + LIMIT}
 
 
-def litellm(port):
-    params = f"{{model: hosted_vllm/m, api_base: 'http://127.0.0.1:{port}/v1'}}"
-    return {"config.yaml": f"model_list:\n  - litellm_params: {params}\n"}
+def litellm(port, host="127.0.0.1", more=""):
+    params = f"{{model: hosted_vllm/m, api_base: 'http://{host}:{port}/v1'}}"
+    return {"config.yaml": f"model_list:\n  - litellm_params: {params}\n{more}"}
+
+
+def behind_litellm(more=""):
+    mount = {"command": "--config /app/c.yaml", "volumes": ["./config.yaml:/app/c.yaml"]}
+    proxy = {"image": "ghcr.io/berriai/litellm", "ports": ["4000:4000"], **mount}
+    own = {"image": "acme/kvfence", "command": "kvfence gateway"}
+    return composed(proxy=proxy, gw=own) | litellm(8080, "gw", more)
 
 
 @pytest.fixture
@@ -145,7 +153,10 @@ def on_pair(request):
     """The verdicts on a pair whose pools hold only what the gateway lets through."""
 
     def run(files, pool=2048):
-        logs = {f"{role}.log": log(role, pool, 4096, page_size=1) for role in HALVES}
+        logs = {
+            f"{role}.log": log(role, pool, 4096, page_size=1, port=port)
+            for port, role in enumerate(HALVES, 30001)
+        }
         report = request.getfixturevalue("check")(files | logs)
         return [dict(verdicts(report, rule))[node] for rule, node in CREDITING.items()]
 
@@ -158,6 +169,10 @@ def on_pair(request):
         scripted(router_host="0.0.0.0"),
         scripted(decode_host="0.0.0.0"),
         scripted() | litellm(8000),
+        scripted() | litellm(8000, "localhost"),
+        scripted() | litellm(30002),
+        in_cluster() | litellm(8000, "r.prod.svc.cluster.local"),
+        behind_litellm("  - litellm_params: {api_base: os.environ/OTHER}"),
         in_cluster(service("public", "a-pod-that-is-not-given", type="LoadBalancer")),
         composed(front={"image": "nginx", "ports": ["80:80"]}),
     ],
@@ -167,10 +182,37 @@ def test_no_rule_passes_on_a_gateway_that_callers_may_go_round(on_pair, files):
 
 
 @pytest.mark.parametrize(
-    "files", [scripted(), scripted() | litellm(8080), in_cluster(), composed()]
+    "files",
+    [
+        scripted(),
+        scripted() | litellm(8080),
+        in_cluster(),
+        in_cluster() | litellm(8000, "r.staging.svc"),
+        composed(),
+        behind_litellm(),
+    ],
 )
 def test_a_gateway_that_is_the_only_way_in_is_credited(on_pair, files):
     assert on_pair(files) == ["pass"] * 4
+
+
+def test_litellm_goes_round_only_the_gateway_of_its_own_environment(check):  # noqa: F811
+    def stack(name, host):
+        files = {"a.yaml": workload(name, name, VLLM) + service("llm", name, name)}
+        files |= {"g.toml": gateway("http://llm:8000")} | litellm(8000, host)
+        return {f"{name}/{file}": text for file, text in files.items()}
+
+    report = check(stack("prod", "gw") | stack("staging", "llm"))
+    assert verdicts(report, CACHE) == [("prod", "pass"), ("staging", "inconclusive")]
+
+
+@pytest.mark.parametrize(
+    ("words", "unread"),
+    [("init --upstream http://127.0.0.1:8000 --tenant a", False), ("validate", False), ("x", True)],
+)
+def test_a_script_may_prepare_the_gateway(check, words, unread):  # noqa: F811
+    report = check(scripted() | {"set-up.sh": f"#!/bin/sh\nkvfence gateway {words}\n"})
+    assert bool(verdicts(report, "unread-input")) is unread
 
 
 def test_a_published_router_cancels_the_gateway(on_pair):

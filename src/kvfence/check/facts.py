@@ -241,6 +241,8 @@ class LiteLLMConfig:
     caches: Fact[bool | None] | None = None
     semantic: Fact[bool | None] | None = None
     addresses: list[Fact[str]] = field(default_factory=list, repr=False)
+    # The engines and routers that the inputs show at each of those addresses.
+    reaches: dict[str, list[Node]] = field(default_factory=dict, repr=False)
     written_keys: list[Fact[str]] = field(default_factory=list)  # the settings' names
     hosted_only: bool = False  # no model is seen to be the operator's own
 

@@ -47,6 +47,7 @@ _YAML = re.compile(
 )
 _UNKNOWN_FORM = "is about a node, but in a form that kvfence cannot read"
 _NUMBERED = re.compile(r"\s*\d+\t")
+_LAUNCHER = re.compile(r'^(?:ExecStart=|Environment="?\w+=|(?:exec )?litellm -)', re.M)
 _KUBERNETES = re.compile(r"\bkind[\"']?\s*:")
 
 
@@ -270,7 +271,7 @@ def _is_joined(text: str) -> bool:
 def _is_script(name: str, text: str, reading: Reading) -> bool:
     """Whether it starts programs. A .env file or a dump of variables is where keys belong."""
     launches = any(Origin.DECLARED in node.origins for node in reading.nodes)
-    shaped = text.startswith("#!") or "\nExecStart=" in text or is_dockerfile(text)
+    shaped = text.startswith("#!") or bool(_LAUNCHER.search(text)) or is_dockerfile(text)
     return launches or shaped or name.endswith(".sh")
 
 

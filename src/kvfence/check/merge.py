@@ -8,7 +8,16 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import PurePath
 
-from kvfence.check.facts import Fact, Node, Origin, Presumed, Program, Role, UnreadInput
+from kvfence.check.facts import (
+    Fact,
+    LiteLLMConfig,
+    Node,
+    Origin,
+    Presumed,
+    Program,
+    Role,
+    UnreadInput,
+)
 from kvfence.check.inventory import Inventory
 from kvfence.check.topology import arrange
 from kvfence.check.topology.grouping import grouped, model_of, role_of
@@ -39,6 +48,7 @@ def merge(
     versions: Mapping[Program | None, Fact[str]],
     salted: bool = False,
     others: Sequence[Node] = (),
+    litellm: Sequence[LiteLLMConfig] = (),
 ) -> Inventory:
     """`versions` are the user's, for a program or for any engine, where no source has one."""
     unread: list[UnreadInput] = []
@@ -73,7 +83,7 @@ def merge(
     for node in proxies:
         node.version = node.version or versions.get(node.program)
     _name_apart(engines + proxies)
-    inventory = arrange(engines, proxies, others)
+    inventory = arrange(engines, proxies, others, litellm)
     return Inventory(inventory.deployments, unread + inventory.unread, salted)
 
 

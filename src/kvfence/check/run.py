@@ -84,7 +84,7 @@ def run_check(options: CheckOptions, status: Callable[[str], object] = str) -> R
         read_namespaces(options.namespaces, options.context, options.timeout, reading, status)
     status("Applying the rules")
     redactor = Redactor([options.key or "", *reading.secrets])
-    inventory = merge(reading.nodes, versions, options.salted, reading.others)
+    inventory = merge(reading.nodes, versions, options.salted, reading.others, reading.litellm)
     inventory.unread += reading.unread
     inventory.catalogue = catalogue
     inventory.litellm, inventory.written_keys = reading.litellm, reading.written_keys

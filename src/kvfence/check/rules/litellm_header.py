@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvfence.catalog.explanations import Explanation
-from kvfence.check.facts import LiteLLMConfig, Node, Program
+from kvfence.check.facts import LiteLLMConfig, Program
 from kvfence.check.inventory import Inventory
 from kvfence.check.rules.helpers.litellm import (
     ADD_CALLBACK,
@@ -39,12 +39,12 @@ def check(inventory: Inventory) -> Iterator[Result]:
         if doubt := doubted(config):
             yield doubt
         elif config.callbacks:
-            yield _bound(config, gateways)
+            yield _bound(config, inventory)
         else:
             yield _unbound(config, trusted, salted=inventory.salted)
 
 
-def _bound(config: LiteLLMConfig, gateways: list[Node]) -> Result:
+def _bound(config: LiteLLMConfig, inventory: Inventory) -> Result:
     node, (name, *others) = subject(config), config.callbacks
     if others:
         summary = "LiteLLM has both of kvfence's callbacks, and each undoes the other's work."
@@ -52,7 +52,8 @@ def _bound(config: LiteLLMConfig, gateways: list[Node]) -> Result:
     summary = f"{name} takes each request's tenant from its key."
     if name.endswith("alone"):
         return Pass(node, summary, untested=(RUNS_IT, "that the salt reaches the engine"))
-    if at := direct_address(config, gateways):
+    direct = (direct_address(config, deployment) for deployment in inventory.deployments)
+    if at := next(filter(None, direct), None):
         summary = (
             "A model's api_base is a gateway's upstream, so its requests may go round the "
             "gateway. kvfence.litellm.before_gateway adds no salt itself."

@@ -7,7 +7,7 @@ from typing import TypedDict
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node, Origin, Position, Program
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.litellm import subject
+from kvfence.check.rules.helpers.litellm import keys_subject, subject
 from kvfence.check.rules.helpers.settings import as_typed, has, setting
 from kvfence.check.rules.rule import Fail, Pass, Result, Rule
 from kvfence.check.topology.grouping import grouped
@@ -24,6 +24,8 @@ _VARIABLES = (
 )
 _FROM_SECRET = "Rotate it, and take it from a Secret or a variable that the file only names."
 _FROM_ENVIRONMENT = "Rotate it, and write os.environ/NAME, or keep the configuration in a Secret."
+# With the same remedy, it would join an engine's finding, whose waiver would then lapse.
+_FROM_OUTSIDE = "Rotate it, and set the variable from a Secret or from a .env file."
 # A mask, a placeholder, or a reference that something else fills in.
 _NOT_A_KEY = re.compile(r"\*+|<[^<>]*>|\$\w+|\$\{[^{}]*\}|\$\([^()]*\)|\{\{.*\}\}|")
 
@@ -33,8 +35,10 @@ class SecretEvidence(TypedDict):
 
 
 def check(inventory: Inventory) -> Iterator[Result]:
+    reported: set[tuple[str, str, int]] = set()
     for node in inventory.nodes:
         found = [pair for run in node.runs for pair in _literals(run)]
+        reported.update((name, at.file, at.line) for name, at in found)
         if found:
             yield _failure(node, found, _FROM_SECRET)
         elif node.flags or node.env or node.all_flags:
@@ -48,10 +52,10 @@ def check(inventory: Inventory) -> Iterator[Result]:
             yield _failure(subject(config), written, _FROM_ENVIRONMENT)
         elif not config.doubt:
             yield Pass(subject(config), "No key is written out in the input.")
-    for keys in grouped(inventory.written_keys, lambda key: key.at.file).values():
-        at = keys[0].at
+    rest = (k for k in inventory.written_keys if (k.value, k.at.file, k.at.line) not in reported)
+    for keys in grouped(rest, lambda key: key.at.file).values():
         found = [(key.value, key.at) for key in keys]
-        yield _failure(Node(f"{at.file}:{at.line}", at, set()), found, _FROM_SECRET)
+        yield _failure(keys_subject(keys[0].at), found, _FROM_OUTSIDE)
 
 
 def _literals(node: Node) -> Iterator[tuple[str, Position]]:

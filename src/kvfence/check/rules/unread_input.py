@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvfence.catalog.explanations import Explanation
 from kvfence.check.facts import Node
 from kvfence.check.inventory import Inventory
-from kvfence.check.rules.helpers.litellm import subject
+from kvfence.check.rules.helpers.litellm import keys_subject, subject
 from kvfence.check.rules.helpers.settings import GET_LOG
 from kvfence.check.rules.rule import Inconclusive, Result, Rule
 from kvfence.findings import Severity
@@ -23,7 +23,8 @@ def check(inventory: Inventory) -> Iterator[Result]:
     if not engines:
         summary = "The inputs show what stands in front of the engines, but no engine."
         remedy = "Add the engines' manifests, logs or URLs."
-        for node in (*inventory.nodes, *map(subject, inventory.litellm)):
+        fronts = [*inventory.nodes, *map(subject, inventory.litellm)]
+        for node in fronts or [keys_subject(key.at) for key in inventory.written_keys[:1]]:
             yield Inconclusive(node, summary, remedy)
 
 

@@ -61,6 +61,7 @@ _OWN_FLAGS = {
         r"|(?:no-)?enable-prefix-caching|prefix-caching-hash-algo|num-gpu-blocks-override)"
     ),
 }
+_ADDRESSES_ELSEWHERE = re.compile(r"\binclude\W?:|(?:api_base|base_url)\W+os\.environ/", re.I)
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _ENGINE_PORTS = {"8000", "30000"}  # the defaults
 _COMMANDS = {Program.SGLANG: "python3 -m sglang.launch_server", Program.VLLM: "vllm serve"}
@@ -108,6 +109,7 @@ def _place(container: Container, reading: Reading) -> None:
         values = [fact.value for fact in container.env.values() if isinstance(fact.value, str)]
         texts = [*map(text_of, container.words), *values, *container.settings]
         image = container.image.value if container.image else ""
+        texts += _litellm_config(container) if "litellm" in image else ()
         if other := possible_proxy(container.name, container.at, image, texts):
             other.published = _published(other, container)
             reading.others.append(other)
@@ -115,6 +117,13 @@ def _place(container: Container, reading: Reading) -> None:
         node.placement = container.placement
         if node.program is Program.GATEWAY:
             add_mounted_config(node, container.files, reading)
+
+
+def _litellm_config(container: Container) -> list[str]:
+    """The text of the file that its --config names, if that holds every model's address."""
+    named = re.search(r"(?<!\S)(?:--config[ =]|-c )(/\S+)", " ".join(map(text_of, container.words)))
+    found = container.files(named[1]) if named else None
+    return [found[1]] if found and not _ADDRESSES_ELSEWHERE.search(found[1]) else []
 
 
 def doubt(node: Node) -> None:

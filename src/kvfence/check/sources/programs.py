@@ -7,6 +7,8 @@ from kvfence.catalog import engines
 from kvfence.check.facts import Fact, Presumed, Program
 from kvfence.check.sources.words import Env, Word, known, text_of
 
+# Like a file of its settings, a command that prepares a gateway stands for that gateway.
+_GATEWAY = {f"kvfence gateway{v}": Program.GATEWAY for v in ("", " init", " validate", " key")}
 _MODULES = {
     "sglang.launch_server": Program.SGLANG,
     "dynamo.sglang": Program.SGLANG,
@@ -20,12 +22,12 @@ _MODULES = {
     "sglang.srt.disaggregation.mini_lb": Program.SGLANG_ROUTER,
     "smg.launch_router": Program.SMG,
     "vllm_router.launch_router": Program.VLLM_ROUTER,
-    "kvfence gateway": Program.GATEWAY,
+    **_GATEWAY,
 }
 _COMMANDS = {
     "sglang serve": Program.SGLANG,
     "vllm serve": Program.VLLM,
-    "kvfence gateway": Program.GATEWAY,
+    **_GATEWAY,
     "sglang-router launch": Program.SGLANG_ROUTER,
     "sglang-router": Program.SGLANG_ROUTER,
     "sgl-model-gateway launch": Program.SGLANG_ROUTER,
@@ -146,7 +148,7 @@ def identify(words: Sequence[Word], image: Fact[str] | None) -> tuple[Program, i
         if at >= len(texts):
             return None
         command = base_name(words[at])  # a module, or the console script that `ps` shows
-    for phrase in ([command, *texts[at + 1 : at + 2]], [command]):
+    for phrase in ([command, *texts[at + 1 : at + size]] for size in (3, 2, 1)):
         program = table.get(" ".join(phrase))
         if program is Program.OTHER_ROUTER and command in ("smg", "amg"):
             packaged = entry_point(image)

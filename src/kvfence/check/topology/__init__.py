@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kvfence.check.facts import Node, Program, Role, UnreadInput
+from kvfence.check.facts import LiteLLMConfig, Node, Program, Role, UnreadInput
 from kvfence.check.inventory import Deployment, Inventory
 from kvfence.check.topology.exposure import mark_exposed
 from kvfence.check.topology.grouping import group, grouped, role_of
@@ -16,12 +16,19 @@ _LEADS_NOWHERE = "This gateway is not seen to lead to an engine in the inputs, s
 _GIVE_UPSTREAMS = "Add its settings, and the Service, router or engine that each upstream names."
 
 
-def arrange(engines: list[Node], proxies: list[Node], others: Sequence[Node]) -> Inventory:
+def arrange(
+    engines: list[Node],
+    proxies: list[Node],
+    others: Sequence[Node],
+    litellm: Sequence[LiteLLMConfig] = (),
+) -> Inventory:
     """`others` are programs that kvfence does not know, which may pass requests on."""
     gateways = [node for node in proxies if node.program is Program.GATEWAY]
     routers = [node for node in proxies if node.program is not Program.GATEWAY]
     links = Links(engines, routers, gateways, others)
     mark_exposed(links, [*routers, *others])
+    for config in litellm:
+        config.reaches = {url.value: links.nodes_at(url.value, url.at) for url in config.addresses}
     groups = group(engines, routers, links)
     home = {id(node): number for number, nodes in enumerate(groups) for node in nodes}
     fronts: dict[int, list[Node]] = defaultdict(list)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kvfence.check.facts import Node, Program, Role
+from kvfence.check.facts import Node, Position, Program, Role
 from kvfence.check.topology.directory import (
     ANY,
     ENGINES,
@@ -90,6 +90,14 @@ class Links:
             ("relays", id(link.targets)),
             lambda: [n for n in link.targets if not n.is_engine and not _is_gateway(n)],
         )
+
+    def nodes_at(self, url: str, at: Position) -> list[Node]:
+        """The engines and routers at an address that a file of settings names."""
+        asker = Node(at.file, at, set(), Program.GATEWAY)  # so that the port must match too
+        if address := Address.parse(url):
+            self._follow_address(asker, address)
+        targets = (node for link in self._links.pop(id(asker), ()) for node in link.targets)
+        return [node for node in targets if not (node.is_unknown or _is_gateway(node))]
 
     def is_shared(self, gateway: Node) -> bool:
         """Whether it is a file of settings that a gateway's container also stands for."""

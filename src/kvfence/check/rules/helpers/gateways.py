@@ -86,7 +86,7 @@ def _way_round(inventory: Inventory, deployment: Deployment, engine: Node) -> Re
         remedy = "Add the Services, workloads and settings that the path names."
         return Inconclusive(engine, summary, remedy, [engine.exposure.entry.at])
     for config in inventory.litellm:
-        if at := direct_address(config, deployment.gateways):
+        if at := direct_address(config, deployment):
             summary = "LiteLLM sends requests to the gateway's upstream, and so round the gateway."
             return Inconclusive(engine, summary, "Point api_base at the gateway.", [at])
     return unknown_network(deployment, engine)
