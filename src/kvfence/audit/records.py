@@ -75,6 +75,7 @@ class Step(StrEnum):
     # The steps of labelled exchanges.
     OPEN = "open"  # a first turn, for the next request to follow up
     WARM = "warm"
+    REWARM = "rewarm"  # the same between a trial's two reads, as the first may evict it
     REPLAY = "replay"  # the warmed prompt again
     PREFIX = "prefix"  # its start, with another ending
     FRESH = "fresh"  # a prompt like it that nobody has sent

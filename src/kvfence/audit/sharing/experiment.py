@@ -8,7 +8,14 @@ from kvfence.audit.records import Exchange, Step
 from kvfence.audit.route_profile import RouteProfile
 from kvfence.audit.runner import Runner
 from kvfence.audit.sharing.pair_limits import PairReserve
-from kvfence.audit.sharing.trial import Trial, clock_tests, looks_hit, plainly_quicker, whole_trials
+from kvfence.audit.sharing.trial import (
+    Trial,
+    clock_tests,
+    look_evicted,
+    looks_hit,
+    plainly_quicker,
+    whole_trials,
+)
 from kvfence.audit.sharing.trial_counts import CALIBRATION, STRICT, STRONG, TrialCase, TrialCounts
 from kvfence.audit.sharing.trial_sender import PLAIN, TrialSender, TrialSize, Variation
 from kvfence.wire.account import Account
@@ -63,6 +70,11 @@ class CacheExperiment:
                         await self._warm_less()
                     self.calibrated = True
                     return
+            if warming == WARMING[0] and look_evicted(self._largest_calibration()):
+                self.setting = TrialSize(self._sizes[-1], warming, rewarms=True)
+                if await self._hits_plainly():
+                    self.calibrated = True
+                    return
         for warming in WARMING[:2] if self._sizes and self._too_noisy_to_tell() else ():
             self.setting = TrialSize(self._sizes[-1], warming)
             if await self._hits_on_average():
@@ -105,7 +117,7 @@ class CacheExperiment:
                 failures += 1
         if variation != PLAIN and not (counts.own_hits or counts.sensitive_clocks):
             # More did not help this kind of request, so the next kind should not pay for it.
-            self.setting = TrialSize(min(before.words, self.setting.words), before.warming)
+            self.setting = replace(before, words=min(before.words, self.setting.words))
         if case.bounds is STRICT and counts.isolated and not counts.sensitive_clocks:
             # Timing is blind even at this length, so the shortest that counts show will do.
             self._cheapest = min(t.candidate.aim for t in counts.own if t.counted)
@@ -213,9 +225,12 @@ class CacheExperiment:
     def _calibration(self) -> list[Trial]:
         return whole_trials(self.runner.history.trials(self.profile.route, *CALIBRATION))
 
+    def _largest_calibration(self) -> list[Trial]:
+        return [t for t in self._calibration() if t.candidate.aim in self._sizes[-1:]]
+
     def _too_noisy_to_tell(self) -> bool:
         """Whether a hit at the largest size could have gone unnoticed so far."""
-        trials = [t for t in self._calibration() if t.candidate.aim == self._sizes[-1]]
+        trials = self._largest_calibration()
         times = [latency(e) for t in trials for e in (*t.warms, t.candidate, t.fresh)]
         discoveries = self.runner.history.exchanges(self.profile.route, Step.DISCOVER)
         if not times:
@@ -236,17 +251,21 @@ class CacheExperiment:
         trials = self._since_change = [*self._since_change, own]
         if len(trials) < _PLAIN_TRIALS:
             return
-        words, warming = self.setting.words, self.setting.warming
+        setting = self.setting
         counted = [t for t in trials if t.counted]
         # A stream may report no cached tokens, so a hit that only timing shows is no miss.
         reports_counts = counted or any(t.counted for t in self._calibration())
         misses = sum(not looks_hit(t) for t in trials) if reports_counts else 0
         if misses >= 2 and 3 * misses > len(trials):
-            warming = next((n for n in WARMING if n > warming), warming)
+            if look_evicted(trials) and not setting.rewarms:
+                setting = replace(setting, rewarms=True)
+            else:
+                more = next((n for n in WARMING if n > setting.warming), setting.warming)
+                setting = TrialSize(setting.words, more)
         elif 2 * sum(plainly_quicker([t]) for t in counted or trials) <= len(counted or trials):
-            words = self._next_size()
-        if TrialSize(words, warming) != self.setting:
-            self.setting, self._since_change = TrialSize(words, warming), []
+            setting = replace(setting, words=self._next_size())
+        if setting != self.setting:
+            self.setting, self._since_change = setting, []
 
     def _next_size(self) -> int:
         return next((n for n in self._sizes if n > self.setting.words), self.setting.words)

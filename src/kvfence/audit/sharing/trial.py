@@ -109,6 +109,16 @@ def looks_hit(trial: Trial) -> bool:
     return trial.counted or plainly_quicker([trial])
 
 
+def look_evicted(trials: Sequence[Trial]) -> bool:
+    """Whether there were misses, and only when the fresh prompt went first. A guide, not a test."""
+    # By itself, a miss that is quicker by noise looks like a hit.
+    least = max((trial.saving("client") for trial in trials), default=0.0) / 2
+    misses = [
+        t for t in trials if not t.counted and not (looks_hit(t) and t.saving("client") >= least)
+    ]
+    return bool(misses) and all(trial.fresh.id < trial.candidate.id for trial in misses)
+
+
 def _apart(hits: Sequence[float], misses: Sequence[float]) -> bool:
     gap = min(misses) - max(hits)
     return gap > max(LEAST_SAVING_SECONDS, min(0.3 * min(misses), max(misses) - min(misses)))

@@ -28,6 +28,7 @@ _QUICK_REPLY_TOKENS = 4
 class TrialSize:
     words: int
     warming: int
+    rewarms: bool = False  # for a cache that holds only one prompt of this size
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class TrialSender:
         pair = [(step, shared + draw(len(words) - len(shared))), (Step.FRESH, draw(len(words)))]
         self._runner.random.shuffle(pair)
         sends = [(owner, Step.WARM, words)] * setting.warming + [(reader, *arm) for arm in pair]
+        if setting.rewarms:  # in either order, so that the two reads stay alike
+            sends.insert(-1, (owner, Step.REWARM, words))
         return await self._in_turn(label, sends, len(shared), variation)
 
     async def plant(
