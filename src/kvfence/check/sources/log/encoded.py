@@ -25,7 +25,8 @@ def _needles() -> dict[int, list[bytes]]:
     for phrase in _PHRASES:
         for rest in (phrase[shift:] for shift in range(3)):
             needle = base64.b64encode(rest[: len(rest) // 3 * 3])
-            needles[next(c for c in _RARE + needle if c in needle)].append(needle)
+            # One needle has none of those, and under a common letter every block is searched.
+            needles[next(c for c in _RARE + b"M" + needle if c in needle)].append(needle)
     return needles
 
 
