@@ -41,12 +41,13 @@ def find_encoded(block: bytes) -> int | None:
 
 
 def _find(block: bytes) -> int | None:
+    firsts = {letter: block.find(letter) for letter in {*_RARE, *_NEEDLES}}
     for rare, needles in _NEEDLES.items():
-        if (first := block.find(rare)) >= 0:
+        if (first := firsts[rare]) >= 0:
             for needle in needles:
                 if (at := block.find(needle, max(0, first - len(needle)))) >= 0:
                     return at
-    packed = _GZIP.finditer(block) if any(c in block for c in _RARE) else ()
+    packed = _GZIP.finditer(block) if any(firsts[letter] >= 0 for letter in _RARE) else ()
     return next((match.start() for match in packed if _may_hold_log(match[0])), None)
 
 

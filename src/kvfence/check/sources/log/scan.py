@@ -14,7 +14,7 @@ BLOCK = 1 << 18  # stays in the CPU's cache while it is searched many times
 
 # Each needle is listed under a byte, in it or before it on its line, that is rare in a busy log.
 # Looking for one byte is far faster than looking for a string, and spares most blocks the search.
-# No needle has a character that JSON escapes.
+# No needle has a character that JSON escapes. Under a common byte, a longer one is found faster.
 _STARTS = {
     b"=": (b"server_args=",),
     b"{": (b"non-default args: {",),
@@ -24,7 +24,7 @@ _STARTS = {
 _FACTS = {
     b"x": (b"maximum", b" exceeds", b"max_total_num_tokens=", b"Using max model len "),
     b"U": (b"Use a shorter input",),
-    b"(": (b"Input length (", b"init engine (profile"),
+    b"(": (b"Input length (", b"init engine (profile, create kv cache, warmup model) took "),
     b"R": (b"Request length is longer",),
     b"=": (b"swa_layer_tokens=", b"len(req.origin_input_ids)=", b"install_canary: disagg"),
     b"V": (
